@@ -1,0 +1,90 @@
+"""Checks and times sjlt beside its peers, and prints time ÷ floor."""
+
+import argparse
+import json
+import platform
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from benchmarks import timing
+from benchmarks.cases import Case
+from benchmarks.legacy import legacy_seconds
+from benchmarks.measure import SUITES, Record, measure
+from benchmarks.report import LEGACY, report
+from sjlt import _C
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "suites",
+        nargs="*",
+        metavar="suite",
+        help=f"any of {', '.join(SUITES)}; by default all GPU suites, or cpu if there is no GPU",
+    )
+    parser.add_argument("--json", type=Path, help="also save the measurements here")
+    parser.add_argument("--legacy", type=Path, help="a folder with sjlt 0.1.7 installed in it")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="CPU threads")
+    parser.add_argument("--simd", choices=_C._instruction_sets(), default=_C._instruction_sets()[-1])
+    parser.add_argument("--no-peers", action="store_true", help="time only sjlt and the floor")
+    arguments = parser.parse_args()
+
+    gpu_suites = [suite for suite in SUITES if suite != "cpu"]
+    arguments.suites = arguments.suites or (gpu_suites if torch.cuda.is_available() else ["cpu"])
+    for suite in arguments.suites:
+        if suite not in SUITES:
+            parser.error(f"there is no suite {suite!r}: choose from {', '.join(SUITES)}")
+        if suite in gpu_suites and not torch.cuda.is_available():
+            parser.error(f"the suite {suite!r} needs a GPU")
+    if arguments.legacy and not (arguments.legacy / "sjlt").is_dir():
+        parser.error(f"{arguments.legacy} holds no package sjlt")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"there is no folder {arguments.json.parent}")
+    return arguments
+
+
+def add_legacy_times(folder: Path, measured: dict[str, list[Record]]) -> None:
+    records: dict[Case, list[Record]] = {}
+    for suite in measured.keys() & {"forward", "transpose", "small", "tables"}:
+        for case, record in zip(SUITES[suite], measured[suite], strict=True):
+            records.setdefault(replace(case, target=None), []).append(record)
+    if records:
+        torch.cuda.empty_cache()
+        for case, seconds in zip(records, legacy_seconds(folder, list(records)), strict=True):
+            for record in records[case]:
+                record["times"][LEGACY] = seconds
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    torch.manual_seed(0)
+    torch.set_num_threads(arguments.threads)
+    _C._use_instruction_set(arguments.simd)
+    machine = {
+        "torch": torch.__version__,
+        "cpu": f"{platform.machine()}, {arguments.simd}, {arguments.threads} threads",
+    }
+    if arguments.suites != ["cpu"]:
+        machine["gpu"] = torch.cuda.get_device_name()
+        machine["copy"] = f"{timing.copy_bandwidth() / 1e12:.2f} TB/s"
+    print("; ".join(machine.values()), flush=True)
+
+    measured = {
+        suite: [
+            measure(case, "cpu" if suite == "cpu" else "cuda", suite, not arguments.no_peers)
+            for case in SUITES[suite]
+        ]
+        for suite in arguments.suites
+    }
+    if arguments.legacy:
+        add_legacy_times(arguments.legacy, measured)
+    for suite, records in measured.items():
+        print(f"\n## {suite}\n\n{report(suite, records)}")
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"machine": machine, "suites": measured}) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Checks one case's result, and then times it beside the floor and the peers."""
+
+import functools
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import cases, timing
+from benchmarks.cases import Case
+from benchmarks.peers import PEERS, Call
+from sjlt import SJLTProjection, _plain
+
+SUITES = {
+    "forward": cases.FORWARD,
+    "dtypes": cases.OTHER_DTYPES,
+    "transpose": cases.TRANSPOSE,
+    "columns": cases.COLUMNS,
+    "sweep": cases.sweep(),
+    "extra": cases.EXTRA,
+    "small": cases.SMALL,
+    "tables": cases.TABLES,
+    "cpu": cases.CPU,
+}
+SUITES_WITH_PEERS = ("forward", "columns", "cpu")
+
+Record = dict[str, Any]
+
+
+def operation(proj: SJLTProjection, case: Case) -> Call:
+    method = proj.transpose if case.transposed else proj
+    return method if case.dim == 1 else functools.partial(method, dim=case.dim)
+
+
+def check(proj: SJLTProjection, case: Case, x: Tensor) -> None:
+    """Compares the last sample with the same product in plain PyTorch."""
+    result = operation(proj, case)(x).select(1 - case.dim, -1)
+    if proj.seed is None:
+        entries = _plain.table_entries(proj.rand_indices, proj.rand_signs)
+    else:
+        entries = _plain.seeded_entries(proj.matrix_spec[-1], case.k, case.c, 0)
+    apply = _plain.transpose if case.transposed else _plain.project
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    expected = apply(x.select(1 - case.dim, -1), len(result), 0, case.c, entries, dtype)
+    error = float((result - expected).norm() / expected.norm())
+    # One rounding of the result, and a random walk of roundings in each sum.
+    terms = case.c * (1 if case.transposed else case.d / case.k)
+    if not error <= torch.finfo(x.dtype).eps + 2 * torch.finfo(dtype).eps * terms**0.5:
+        raise AssertionError(f"{case} is wrong: relative error {error:.3g}")
+
+
+def measure(case: Case, device: str, suite: str, peers: bool = True, zeros: float = 0) -> Record:
+    """Times in seconds. `zeros` is the share of the input that is set to zero."""
+    proj = SJLTProjection(case.d, case.k, case.c, device=device, seed=0)
+    if suite == "tables":
+        proj.rand_indices.random_(case.k)
+    inputs = timing.rotating_inputs(case, device)
+    for x in inputs if zeros else []:
+        x.masked_fill_(torch.rand_like(x) < zeros, 0)
+    check(proj, case, inputs[0])
+
+    span = 0.02 if device == "cuda" else 0.1
+    if suite == "small":
+        floor = timing.seconds(lambda x: x + 1, inputs, span)
+    else:
+        floor = timing.floor_seconds(case, inputs)
+    times = {"sjlt": timing.seconds(operation(proj, case), inputs, span)}
+    for name, set_up in PEERS.items() if peers and suite in SUITES_WITH_PEERS else []:
+        if call := set_up(case, proj):
+            times[name] = timing.seconds(call, inputs)
+        del call
+    return {"suite": suite, **asdict(case), "floor": floor, "times": times}

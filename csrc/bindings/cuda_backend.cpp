@@ -1,0 +1,127 @@
+#include "bindings/cuda_backend.h"
+
+#include <ATen/ops/aminmax.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <mutex>
+#include <unordered_map>
+
+#include "cuda/kernels.h"
+
+namespace sjlt::bindings {
+namespace {
+
+int device_attribute(cudaDeviceAttr attribute) {
+  int value = 0;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, c10::cuda::current_device()));
+  return value;
+}
+
+const cuda::Device& current_device() {
+  thread_local std::array<cuda::Device, C10_COMPILE_TIME_MAX_GPUS> devices{};
+  cuda::Device& device = devices.at(c10::cuda::current_device());
+  if (device.multiprocessors == 0) {
+    device = {device_attribute(cudaDevAttrMultiProcessorCount),
+              device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
+              device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+              device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+  }
+  return device;
+}
+
+void check_launch(cudaError_t error) {
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion) {
+    const std::string arch = c10::str(device_attribute(cudaDevAttrComputeCapabilityMajor), '.',
+                                      device_attribute(cudaDevAttrComputeCapabilityMinor));
+    TORCH_CHECK(false, "sjlt was not built for this GPU (compute capability ", arch,
+                "). In its source folder, run: TORCH_CUDA_ARCH_LIST=", arch,
+                " pip install --no-build-isolation --no-deps --force-reinstall .");
+  }
+  C10_CUDA_CHECK(error);
+}
+
+template <class Matrix>
+void launch(cuda::Operation operation, const Job& job, const Matrix& matrix, uint64_t offset,
+            bool transposed) {
+  const cuda::Device& device = current_device();
+  const cuda::Plan plan = cuda::choose_plan(operation, job, offset, device);
+  c10::DataPtr scratch;
+  if (plan.scratch_bytes > 0) {
+    scratch = c10::cuda::CUDACachingAllocator::get()->allocate(plan.scratch_bytes);
+  }
+  const cuda::Launch launch{job, plan, scratch.get(), device.shared_per_block,
+                            c10::cuda::getCurrentCUDAStream()};
+  check_launch(transposed ? cuda::transpose(launch, matrix) : cuda::project(launch, matrix));
+}
+
+// The tables that have passed the range check, and the state that they were in.
+class CheckedTables {
+ public:
+  bool has(const at::Tensor& indices, int64_t k) {
+    const std::lock_guard lock(mutex_);
+    const auto found = records_.find(indices.unsafeGetTensorImpl());
+    return found != records_.end() && found->second.state == state_of(indices, k);
+  }
+
+  void add(const at::Tensor& indices, int64_t k) {
+    const std::lock_guard lock(mutex_);
+    for (auto record = records_.begin(); record != records_.end();) {
+      record = record->second.tensor.expired() ? records_.erase(record) : std::next(record);
+    }
+    records_.insert_or_assign(indices.unsafeGetTensorImpl(),
+                              Record{WeakTensor(indices.getIntrusivePtr()), state_of(indices, k)});
+  }
+
+ private:
+  using State = std::tuple<int64_t, const void*, int64_t>;
+  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  struct Record {
+    WeakTensor tensor;  // keeps the address from being reused, but not the data alive
+    State state;
+  };
+
+  static State state_of(const at::Tensor& indices, int64_t k) {
+    return {indices.unsafeGetTensorImpl()->version_counter().current_version(),
+            indices.const_data_ptr(), k};
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<const c10::TensorImpl*, Record> records_;
+};
+
+}  // namespace
+
+void CudaBackend::run(const Job& job, const Seed& seed, bool transposed) {
+  launch(transposed ? cuda::Operation::kTranspose : cuda::Operation::kProject, job, seed,
+         seed.offset, transposed);
+}
+
+void CudaBackend::run(const Job& job, const Tables& tables, bool transposed) {
+  launch(transposed ? cuda::Operation::kTransposeTables : cuda::Operation::kProjectTables, job,
+         tables, 0, transposed);
+}
+
+void CudaBackend::write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices,
+                               int8_t* signs) {
+  check_launch(cuda::write_tables(tiling, seed, indices, signs, c10::cuda::getCurrentCUDAStream()));
+}
+
+// An exception needs the host to wait for the device, so this looks only at tables that have been
+// written since it last did, and never during graph capture. What slips past, such as a write
+// through `.data`, meets an assertion in the kernel.
+void CudaBackend::check_rows(const at::Tensor& indices, int64_t k) {
+  // Never destroyed: the interpreter may be gone by then, and tensors can point into it.
+  static auto* const checked = new CheckedTables;
+  const bool has_version = !indices.is_inference();
+  if (has_version && checked->has(indices, k)) return;
+  if (c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None) return;
+  const auto [lowest, highest] = at::aminmax(indices);
+  for (const int64_t row : {lowest.item<int64_t>(), highest.item<int64_t>()}) {
+    TORCH_CHECK_INDEX(row >= 0 && row < k, "rand_indices must lie in [0, ", k, "), but holds ", row);
+  }
+  if (has_version) checked->add(indices, k);
+}
+
+}  // namespace sjlt::bindings

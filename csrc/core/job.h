@@ -1,0 +1,45 @@
+// The arguments of one call, free of any framework.
+#pragma once
+
+#include <cmath>
+
+#include "core/dtypes.h"
+
+namespace sjlt {
+
+// A tensor seen as (groups, samples, projected axis). Strides count elements.
+struct View {
+  void* data;
+  int64_t group_stride;
+  int64_t sample_stride;
+  int64_t stride;
+
+  SJLT_INLINE int64_t index(int64_t group, int64_t sample, int64_t position = 0) const {
+    return group * group_stride + sample * sample_stride + position * stride;
+  }
+  template <class T>
+  SJLT_INLINE T* at(int64_t group, int64_t sample, int64_t position = 0) const {
+    return static_cast<T*>(data) + index(group, sample, position);
+  }
+};
+
+// y = S x or x = Sᵀ y for every sample. The output is contiguous, and no size is zero.
+struct Job {
+  View in;
+  View out;
+  int64_t groups;
+  int64_t samples;
+  int64_t d;
+  int32_t k;
+  int32_t c;
+  DType dtype;
+  bool unrounded;  // the output holds Sum<T> rather than T; projections only
+
+  SJLT_INLINE int64_t projected_elements() const { return groups * samples * k; }
+  double scale() const { return 1 / std::sqrt(static_cast<double>(c)); }
+};
+
+// Partial sums never take more memory than this.
+constexpr int64_t kMaxPartialBytes = 30 << 20;
+
+}  // namespace sjlt

@@ -1,0 +1,35 @@
+// What the CPU back end offers to the bindings. Results depend neither on the number of threads
+// nor on the instruction set.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/job.h"
+#include "core/matrix.h"
+
+namespace sjlt::cpu {
+
+// The caller's thread pool. `run` calls body(0) to body(tasks - 1), and passes on exceptions.
+struct Threads {
+  int count;
+  void (*run)(int64_t tasks, const std::function<void(int64_t)>& body);
+};
+
+void project(const Job& job, const Seed& seed, const Threads& threads);
+void transpose(const Job& job, const Seed& seed, const Threads& threads);
+// These throw std::out_of_range for a row outside [0, k).
+void project(const Job& job, const Tables& tables, const Threads& threads);
+void transpose(const Job& job, const Tables& tables, const Threads& threads);
+
+// Writes the seeded matrix as (d, c) tables.
+void write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs,
+                  const Threads& threads);
+
+// The instruction sets that this processor has, ending with the one used by default.
+std::vector<std::string> instruction_sets();
+// For tests and benchmarks.
+void use_instruction_set(const std::string& name);
+
+}  // namespace sjlt::cpu

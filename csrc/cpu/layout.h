@@ -1,0 +1,36 @@
+// How the seeded kernels walk over samples.
+#pragma once
+
+#include "cpu/signed_add.h"
+#include "cpu/tasks.h"
+
+namespace sjlt::cpu {
+
+// Samples that are neighbours in memory go side by side, one to a SIMD lane. Otherwise SIMD runs
+// along the projected axis, and a task's samples take turns, sharing only the hashing.
+struct Layout {
+  static constexpr int64_t kMaxLanes = 256;
+  static constexpr int64_t kMaxTurns = 4;
+
+  bool across;
+  int64_t block;
+
+  explicit Layout(const Job& job)
+      : across(job.in.sample_stride == 1 && job.in.stride != 1 && job.samples > 1),
+        block(std::min(job.samples, across ? kMaxLanes : kMaxTurns)) {}
+
+  int64_t lanes(const Task& task) const { return across ? task.samples : 1; }
+  int64_t turns(const Task& task) const { return across ? 1 : task.samples; }
+
+  template <class Isa, class T, size_t kStretches>
+  void add(Sum<T>* sums, const uint32_t* signs, const std::array<Stretch<T>, kStretches>& stretches,
+           int64_t count, int64_t lanes) const {
+    if (across) {
+      SignedAdd<Isa, T, kStretches>::across(sums, signs, stretches, count, lanes);
+    } else {
+      SignedAdd<Isa, T, kStretches>::along(sums, signs, stretches, count);
+    }
+  }
+};
+
+}  // namespace sjlt::cpu

@@ -1,0 +1,135 @@
+// The seeded projection: a gather of a few tiles at a time into sums that stay in the cache.
+#include <utility>
+
+#include "cpu/layout.h"
+
+namespace sjlt::cpu {
+namespace {
+
+// Tiles that are added in registers before the sums are touched.
+constexpr int kFusedTiles = 4;
+// Sums restart after so many tiles, since a float that has grown large drops small terms.
+constexpr int64_t kTilesPerFlush = 1024;
+constexpr int64_t kMaxSumsPerTask = 1 << 19;
+
+// Stands in for a tile at the rows that it does not reach.
+template <class T>
+constexpr std::array<T, Layout::kMaxLanes> kZeros{};
+
+template <class Isa, class T>
+class ProjectTask {
+ public:
+  ProjectTask(const Job& job, const SeededMatrix& matrix, const Layout& layout, const Task& task)
+      : job_(job),
+        matrix_(matrix),
+        layout_(layout),
+        task_(task),
+        lanes_(layout.lanes(task)),
+        signs_(task.rows),
+        sums_(task.rows * task.samples) {}
+
+  void run(uint64_t first_tile, const Sink<T>& sink) {
+    std::vector<Sum<T>> totals;
+    for (int64_t done = task_.begin; done < task_.end; done += kTilesPerSignWord) {
+      if (done > task_.begin && (done - task_.begin) % kTilesPerFlush == 0) {
+        totals.resize(sums_.size());
+        move_into(totals, sums_);
+      }
+      add_word(first_tile + done, std::min<int64_t>(kTilesPerSignWord, task_.end - done));
+    }
+    move_into(sums_, totals);
+    sink.store(task_, Panel<Sum<T>>{sums_.data(), task_.samples, task_.rows,
+                                    layout_.across ? 1 : task_.rows, lanes_});
+  }
+
+ private:
+  static void move_into(std::vector<Sum<T>>& target, std::vector<Sum<T>>& source) {
+    for (size_t i = 0; i < source.size(); ++i) target[i] += std::exchange(source[i], 0);
+  }
+
+  void add_word(uint64_t tile, int64_t tiles) {
+    for (int32_t i = 0; i < task_.rows; ++i) signs_[i] = matrix_.sign_word(tile, task_.first_row + i);
+    const int32_t first_band = matrix_.band_of(task_.first_row);
+    const int32_t last_band = matrix_.band_of(task_.first_row + task_.rows - 1);
+    for (int64_t turn = 0; turn < layout_.turns(task_); ++turn) {
+      for (int64_t i = 0; i < tiles; i += kFusedTiles) {
+        if (matrix_.first_column(tile + i + kFusedTiles) <= 0) continue;
+        for (int32_t band = first_band; band <= last_band; ++band) add_band(turn, tile + i, band);
+      }
+    }
+  }
+
+  // Cuts the band wherever one of the tiles wraps or ends, so each piece reads plain stretches.
+  void add_band(int64_t turn, uint64_t tile, int32_t band) {
+    std::array<Landing, kFusedTiles> landings{};
+    for (int n = 0; n < kFusedTiles; ++n) landings[n] = matrix_.landing(tile + n, band);
+    const T* sample = job_.in.at<T>(task_.group, task_.sample + turn);
+    const int64_t height = matrix_.height(band);
+    const int64_t origin = matrix_.first_row(band) - task_.first_row;
+    const int64_t end = std::min<int64_t>(origin + height, task_.rows);
+    for (int64_t row = std::max<int64_t>(origin, 0), count = 0; row < end; row += count) {
+      count = end - row;
+      std::array<Stretch<T>, kFusedTiles> stretches{};
+      for (int n = 0; n < kFusedTiles; ++n) {
+        const Landing& landing = landings[n];
+        int64_t position = row - origin - landing.start;
+        if (position < 0) position += height;
+        const uint32_t sign_shift = SeededMatrix::sign_shift(tile + n);
+        if (position < landing.count) {
+          // The bands share out the fetching of the next tiles, which keeps memory busy throughout.
+          const int64_t ahead = n % job_.c == band ? int64_t{kFusedTiles} * matrix_.width : 0;
+          stretches[n] = {sample + (landing.column + position) * job_.in.stride, job_.in.stride,
+                          sign_shift, ahead * job_.in.stride};
+          count = std::min(count, landing.count - position);
+        } else {
+          stretches[n] = {kZeros<T>.data(), layout_.across ? 0 : 1, sign_shift, 0};
+          count = std::min({count, height - position, Layout::kMaxLanes});
+        }
+      }
+      layout_.add<Isa>(&sums_[(turn * task_.rows + row) * lanes_], &signs_[row], stretches, count,
+                       lanes_);
+    }
+  }
+
+  const Job& job_;
+  const SeededMatrix matrix_;
+  const Layout layout_;
+  const Task task_;
+  const int64_t lanes_;
+  std::vector<uint32_t> signs_;
+  std::vector<Sum<T>> sums_;
+};
+
+Tasks plan_tasks(const Job& job, const Layout& layout, int64_t tiles, int threads) {
+  Tasks tasks{job, layout.block, tiles};
+  // With one band, sharing out the rows costs nothing. With more, each part reads all the input.
+  const int64_t lanes = layout.across ? layout.block : 1;
+  const int64_t rows = job.c == 1 ? std::max<int64_t>(8192 / lanes, 1) : job.k;
+  tasks.part_rows = std::min(rows, kMaxSumsPerTask / layout.block);
+  tasks.split(tasks.most_partial_sums(), kTilesPerSignWord);
+  const int64_t more = std::min<int64_t>(threads, tasks.wanted()) / tasks.count();
+  if (more > 1) tasks.part_rows = ceil_div(std::min<int64_t>(tasks.part_rows, job.k), more);
+  return tasks;
+}
+
+}  // namespace
+
+void project(const Job& job, const Seed& seed, const Threads& threads) {
+  const SeededMatrix matrix({job.d, job.k, job.c, seed.offset}, seed);
+  const uint64_t first_tile = matrix.tile_of(0) / kTilesPerSignWord * kTilesPerSignWord;
+  const auto tiles = static_cast<int64_t>(matrix.tile_of(job.d - 1) + 1 - first_tile);
+  const Layout layout(job);
+  const Tasks tasks = plan_tasks(job, layout, tiles, threads.count);
+  with_dtype(job.dtype, [&](auto element) {
+    using T = decltype(element);
+    const Sink<T> sink(job, tasks.splits());
+    tasks.run(threads, [&](const Task& task) {
+      with_simd([&](auto isa) {
+        ProjectTask<decltype(isa), T>(job, matrix, layout, task).run(first_tile, sink);
+      });
+    });
+    sink.finish(threads);
+  });
+}
+
+}  // namespace sjlt::cpu

@@ -1,0 +1,85 @@
+// Instruction sets, and the choice among them at run time.
+//
+// Kernels are templates over one of these structs. `run` inlines a whole kernel into a function
+// compiled for the instruction set, so no file needs special flags, and no AVX code can leak into
+// a function that other processors call.
+#pragma once
+
+#include "core/dtypes.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace sjlt::cpu {
+
+template <class T, int kLanes>
+using Vector [[gnu::vector_size(kLanes * sizeof(T))]] = T;
+
+struct Portable {
+  static constexpr int kBytes = 16;
+
+  template <class T>
+  static void widen_from(const T* source, Vector<float, 4>& values) {
+    for (int i = 0; i < 4; ++i) values[i] = widen(source[i]);
+  }
+  template <class Kernel>
+  [[gnu::flatten]] static void run(const Kernel& kernel) {
+    kernel(Portable{});
+  }
+};
+
+#ifdef __x86_64__
+#define SJLT_AVX2 gnu::target("avx2,fma,f16c")
+#define SJLT_AVX512 gnu::target("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl")
+
+struct Avx2 {
+  static constexpr int kBytes = 32;
+
+  [[SJLT_AVX2]] static void widen_from(const Half* source, Vector<float, 8>& values) {
+    values = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
+  }
+  [[SJLT_AVX2]] static void widen_from(const BFloat16* source, Vector<float, 8>& values) {
+    const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source));
+    values = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+  }
+  template <class Kernel>
+  [[SJLT_AVX2, gnu::flatten]] static void run(const Kernel& kernel) {
+    kernel(Avx2{});
+  }
+};
+
+struct Avx512 {
+  static constexpr int kBytes = 64;
+  // The unmasked intrinsics compile to the same code, but set off false warnings in GCC 12.
+  static constexpr __mmask16 kAll = 0xffff;
+
+  [[SJLT_AVX512]] static void widen_from(const Half* source, Vector<float, 16>& values) {
+    values = _mm512_maskz_cvtph_ps(kAll, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source)));
+  }
+  [[SJLT_AVX512]] static void widen_from(const BFloat16* source, Vector<float, 16>& values) {
+    const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source));
+    values = _mm512_castsi512_ps(_mm512_maskz_slli_epi32(kAll, _mm512_maskz_cvtepu16_epi32(kAll, bits), 16));
+  }
+  template <class Kernel>
+  [[SJLT_AVX512, gnu::flatten]] static void run(const Kernel& kernel) {
+    kernel(Avx512{});
+  }
+};
+#endif
+
+// An index into instruction_sets().
+int active_instruction_set();
+
+// Calls kernel(isa) as code for the active instruction set.
+template <class Kernel>
+void with_simd(const Kernel& kernel) {
+#ifdef __x86_64__
+  const int active = active_instruction_set();
+  if (active == 2) return Avx512::run(kernel);
+  if (active == 1) return Avx2::run(kernel);
+#endif
+  Portable::run(kernel);
+}
+
+}  // namespace sjlt::cpu

@@ -1,0 +1,82 @@
+// Everything that depends on the GPU's generation or on CUDA's own syntax.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace sjlt::cuda {
+
+__device__ __forceinline__ char* shared_memory() {
+  extern __shared__ __align__(128) char memory[];
+  return memory;
+}
+
+__device__ __forceinline__ uint32_t shared_address() {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory()));
+}
+
+template <class T>
+__device__ __forceinline__ T* shared_at(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+template <class... Parameters, class... Arguments>
+cudaError_t enqueue(void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes,
+                    cudaStream_t stream, const Arguments&... arguments) {
+  kernel<<<static_cast<unsigned>(blocks), threads, shared_bytes, stream>>>(arguments...);
+  return cudaGetLastError();
+}
+
+// Starts a copy of up to 16 bytes between 16-byte aligned addresses. It reads only `bytes`, and
+// may write all 16.
+__device__ __forceinline__ void start_copy(uint32_t target, const char* global, int bytes) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(global),
+               "r"(bytes)
+               : "memory");
+#else
+  char* shared = shared_at<char>(target);
+  if (bytes == 16) {
+    *reinterpret_cast<int4*>(shared) = *reinterpret_cast<const int4*>(global);
+  } else {
+    for (int i = 0; i < bytes; ++i) shared[i] = global[i];
+  }
+#endif
+}
+
+__device__ __forceinline__ void end_copy_batch() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for this thread's copies, except those of its last `pending` (0 to 2) batches.
+__device__ __forceinline__ void wait_for_copies(int pending) {
+#if __CUDA_ARCH__ >= 800
+  if (pending >= 2) {
+    asm volatile("cp.async.wait_group 2;" ::: "memory");
+  } else if (pending == 1) {
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
+  } else {
+    asm volatile("cp.async.wait_group 0;" ::: "memory");
+  }
+#endif
+}
+
+// min(a + b, c), which sm_90 does in one instruction if it is asked by name.
+__device__ __forceinline__ uint32_t add_then_min(uint32_t a, uint32_t b, uint32_t c) {
+#if __CUDA_ARCH__ >= 900
+  return __viaddmin_u32(a, b, c);
+#else
+  return min(a + b, c);
+#endif
+}
+
+#if __CUDA_ARCH__ >= 900
+constexpr int kWidestAtomicBytes = 16;
+#else
+constexpr int kWidestAtomicBytes = 8;
+#endif
+
+}  // namespace sjlt::cuda

@@ -1,0 +1,83 @@
+// Launch plans: which kernel runs a job, and in what shape. This is host code with no CUDA in it,
+// so it is built and tested everywhere.
+#pragma once
+
+#include <vector>
+
+#include "core/job.h"
+#include "core/matrix.h"
+#include "cuda/variants.h"
+
+namespace sjlt::cuda {
+
+struct Device {
+  int multiprocessors;
+  int threads_per_multiprocessor;
+  int shared_per_multiprocessor;
+  int shared_per_block;
+};
+
+enum class Operation : uint8_t { kProject, kTranspose, kProjectTables, kTransposeTables };
+
+// A direct kernel works straight on global memory, and takes any job. A staged kernel keeps the
+// side that it reuses in shared memory.
+enum class Kernel : uint8_t { kDirect, kStaged };
+
+// The bytes of a window's tile pitch that lie beyond its wrap, so that the aligned copies of
+// neighbouring windows never overlap.
+constexpr int kWindowSlack = 64;
+
+// How the staged projection lays a job over a block. See project_staged.cuh.
+struct Staging {
+  int bands;         // per block
+  int windows;       // per band; above 1, a block owns only some rows of one band
+  int teams;         // groups of threads that own the same rows and take different tiles
+  int run;           // consecutive tiles per team and stage; divides kTilesPerSignWord
+  int stages;        // 2 to 4: one being summed, and the rest being copied
+  int buffers;       // as many as stages, unless a block has fewer steps than that
+  int tile_pitch;    // bytes from one tile to the next in a buffer
+  int sample_pitch;  // bytes from one sample to the next
+  int buffer_bytes;
+  // Multiples of the pitch. Read from the parameters, they ride along in each load instruction;
+  // computed in the kernel, they cost an addition per load.
+  int sample_offsets[kMaxStagedSamples];
+
+  SJLT_INLINE int tiles() const { return teams * run; }
+  SJLT_INLINE int routes() const { return tiles() * bands; }
+  SJLT_INLINE int spans() const { return windows > 1 ? 2 * tiles() : 1; }
+  // Routes and spans take 16 bytes each, and are written one stage ahead of the buffers.
+  SJLT_INLINE int table_bytes() const { return 16 * (routes() + spans()); }
+  SJLT_INLINE int ring_bytes() const { return buffers * buffer_bytes + (stages + 1) * table_bytes(); }
+};
+
+struct Plan {
+  Kernel kernel = Kernel::kDirect;
+  Variant variant{};
+  int threads = 0;
+  int shared_bytes = 0;
+  int64_t blocks = 0;
+  int lanes = 1;              // threads side by side: on samples if direct, else on rows or columns
+  int parts = 1;              // blocks that share the k rows of a sample
+  int64_t sample_blocks = 1;  // per group
+  int64_t splits = 1;         // blocks that share the d columns of a sample
+  int64_t split_size = 0;     // in tiles for the seeded matrix, in columns for tables
+  uint64_t first_tile = 0;    // of the first split
+  int64_t tiles = 0;          // from first_tile to the end of the input
+  int chunk_words = 0;        // staged transpose: sign words per row that are held at a time
+  int replicas = 1;           // staged scatter: copies of the sums, to spread contention
+  Staging staging{};
+  int64_t scratch_bytes = 0;
+  double cost = 0;  // estimated time in multiprocessor cycles
+};
+
+// Every plan worth considering. Each gives the right result.
+std::vector<Plan> candidate_plans(Operation operation, const Job& job, uint64_t offset,
+                                  const Device& device);
+
+// The cheapest candidate. It depends only on the arguments' sizes, strides and alignment.
+Plan choose_plan(Operation operation, const Job& job, uint64_t offset, const Device& device);
+
+// For tests and tuning: take this candidate, modulo their number, or the cheapest if negative.
+void force_plan(int index);
+
+}  // namespace sjlt::cuda

@@ -1,0 +1,153 @@
+// The projection under tables: a scatter-add, into shared memory where the rows fit there.
+#include "cuda/columns.cuh"
+#include "cuda/sink.cuh"
+
+namespace sjlt::cuda {
+namespace {
+
+// Shared memory has no floating-point atomic, so any addition is a compare-and-swap loop. A wide
+// one serves several samples for the price of one.
+template <class S, int kCount>
+__device__ __forceinline__ void add_atomically(Pack<S, kCount>* target,
+                                               const Pack<S, kCount>& terms, S sign) {
+  if constexpr (kCount == 1) {
+    atomicAdd(target->values, terms[0] * sign);
+  } else {
+    using Bits = std::conditional_t<sizeof(terms) == 8, unsigned long long, ulonglong2>;
+    auto* cell = reinterpret_cast<Bits*>(target);
+    Bits seen = *cell;
+    while (true) {
+      auto sums = bit_cast<Pack<S, kCount>>(seen);
+      sums.add(terms, sign);
+      const Bits found = atomicCAS(cell, seen, bit_cast<Bits>(sums));
+      if constexpr (sizeof(Bits) == 8) {
+        if (found == seen) return;
+      } else {
+        if (found.x == seen.x && found.y == seen.y) return;
+      }
+      seen = found;
+    }
+  }
+}
+
+// A block sums its part of the rows for kSamples samples, laid out [pack][row][replica].
+template <class T, int kSamples, int kColumns, bool kWide>
+__global__ void __launch_bounds__(kWideThreads)
+    scatter_staged_kernel(Job job, Plan plan, TableSource tables, Sink<T> sink) {
+  constexpr int kWidest = kWide ? kWidestAtomicBytes / sizeof(Sum<T>) : 1;
+  constexpr int kPack = kSamples < kWidest ? kSamples : kWidest;
+  constexpr int kPacks = kSamples / kPack;
+  using Sums = Pack<Sum<T>, kPack>;
+
+  uint32_t block = blockIdx.x;
+  const int part_rows = ceil_div(job.k, plan.parts);
+  const int first_row = peel(block, plan.parts) * part_rows;
+  const Slice slice(block, job, plan, kSamples);
+  const int samples = min(job.samples - slice.sample, int64_t{kSamples});
+  const T* in = job.in.at<T>(slice.group, slice.sample);
+
+  auto* sums = reinterpret_cast<Sums*>(shared_memory());
+  const int pack_cells = part_rows * plan.replicas;
+  for (int i = threadIdx.x; i < kPacks * pack_cells; i += kWideThreads) sums[i] = {};
+  __syncthreads();
+
+  Sums* replica = sums + threadIdx.x % plan.replicas;
+  const int64_t begin = slice.split * plan.split_size;
+  const int64_t end = min(begin + plan.split_size, job.d);
+  for (int64_t first = begin + threadIdx.x; first < end; first += kColumns * kWideThreads) {
+    const auto column = [&](int i) { return min(first + i * kWideThreads, end - 1); };
+    Sums values[kColumns][kPacks];
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) {
+#pragma unroll
+      for (int s = 0; s < kSamples; ++s) {
+        values[i][s / kPack][s % kPack] = widen(in[job.in.index(0, s < samples ? s : 0, column(i))]);
+      }
+    }
+#pragma unroll 1
+    for (int slot = 0; slot < job.c; ++slot) {
+      Entry entries[kColumns];
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) entries[i] = tables.entry(column(i), slot);
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) {
+        const auto row = static_cast<uint32_t>(entries[i].row - first_row);
+        if (first + i * kWideThreads >= end || row >= static_cast<uint32_t>(part_rows)) continue;
+#pragma unroll
+        for (int p = 0; p < kPacks; ++p) {
+          add_atomically(replica + p * pack_cells + row * plan.replicas, values[i][p],
+                         static_cast<Sum<T>>(entries[i].sign));
+        }
+      }
+    }
+  }
+  __syncthreads();
+
+  for (int row = threadIdx.x; row < min(part_rows, job.k - first_row); row += kWideThreads) {
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p) {
+      Sums total = {};
+      for (int i = 0; i < plan.replicas; ++i) {
+        // Starting at a different replica for each row avoids bank conflicts.
+        total.add(sums[p * pack_cells + row * plan.replicas + ((i + row) & (plan.replicas - 1))], 1);
+      }
+#pragma unroll
+      for (int s = p * kPack; s < (p + 1) * kPack; ++s) {
+        const int64_t index = job.out.index(slice.group, slice.sample + s, first_row + row);
+        if (s < samples) sink.store(slice.split, index, total[s % kPack]);
+      }
+    }
+  }
+  tables.report();
+}
+
+// A thread adds one element into global memory. The sums are doubles because global float atomics
+// flush subnormals to zero.
+template <class T>
+__global__ void __launch_bounds__(kDirectThreads)
+    scatter_direct_kernel(Job job, Plan plan, TableSource tables, double* sums) {
+  uint64_t index = global_thread();
+  const int lane = peel(index, plan.lanes);
+  const int64_t column = peel(index, job.d);
+  const Slice slice(index, job, plan, plan.lanes);
+  const int64_t sample = slice.sample + lane;
+  if (slice.split > 0 || sample >= job.samples) return;
+  const double value = widen(*job.in.at<T>(slice.group, sample, column));
+  for (int slot = 0; slot < job.c; ++slot) {
+    const Entry entry = tables.entry(column, slot);
+    atomicAdd(sums + job.out.index(slice.group, sample, entry.row), value * entry.sign);
+  }
+  tables.report();
+}
+
+template <class T>
+cudaError_t scatter_direct(const Launch& launch, const TableSource& tables) {
+  cudaError_t error = cudaMemsetAsync(launch.scratch, 0, launch.plan.scratch_bytes, launch.stream);
+  if (error != cudaSuccess) return error;
+  error = run_plan(scatter_direct_kernel<T>, launch, tables, static_cast<double*>(launch.scratch));
+  return error != cudaSuccess ? error : finish<T, double>(launch, 1);
+}
+
+template <class T>
+cudaError_t scatter_staged(const Launch& launch, const TableSource& tables) {
+  const Plan& plan = launch.plan;
+  const cudaError_t error = with_variant<kScatterStaged>(plan.variant, [&](auto constant) {
+    constexpr Variant v = decltype(constant)::value;
+    return run_plan(scatter_staged_kernel<T, v.samples, v.items, v.packed>, launch, tables,
+                    Sink<T>::of(launch));
+  });
+  return error != cudaSuccess || plan.splits == 1 ? error : finish<T>(launch, plan.splits);
+}
+
+}  // namespace
+
+cudaError_t project(const Launch& launch, const Tables& tables) {
+  const TableSource source{tables, launch.job.k};
+  return with_dtype(launch.job.dtype, [&](auto element) {
+    using T = decltype(element);
+    return launch.plan.kernel == Kernel::kDirect ? scatter_direct<T>(launch, source)
+                                                 : scatter_staged<T>(launch, source);
+  });
+}
+
+}  // namespace sjlt::cuda

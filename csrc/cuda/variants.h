@@ -1,0 +1,71 @@
+// The compiled shapes of each kernel. Planners choose from these lists and launchers instantiate
+// them, so adding a line here is all that a new variant takes.
+#pragma once
+
+#include <array>
+
+namespace sjlt::cuda {
+
+// What one thread holds in registers.
+struct Variant {
+  int samples;          // counted in packs if `packed`
+  int items = 1;        // rows in a projection, columns in a transpose or scatter
+  bool packed = false;  // neighbouring samples move as packs of 16 bytes
+
+  constexpr bool operator==(const Variant& other) const {
+    return samples == other.samples && items == other.items && packed == other.packed;
+  }
+  constexpr int pack(int element_bytes) const { return packed ? 16 / element_bytes : 1; }
+};
+
+constexpr int kDirectThreads = 128;
+constexpr int kStagedThreads = 512;
+constexpr int kWideThreads = 1024;  // staged transposes and scatters
+
+constexpr int kDirectTilesInFlight = 4;
+constexpr int kMaxStagedSamples = 8;
+
+inline constexpr std::array kProjectDirect{Variant{1}, Variant{4}, Variant{1, 1, true},
+                                           Variant{2, 1, true}};
+
+// The registers per thread that the compiler is held to, so that the planner knows the occupancy.
+constexpr int direct_registers(Variant variant, int element_bytes) {
+  const int values = variant.samples * variant.pack(element_bytes);
+  return values * element_bytes <= 16 ? 64 : (values <= 8 ? 80 : 128);
+}
+
+inline constexpr std::array kProjectStaged{
+    Variant{1, 4},       Variant{1, 8},       Variant{1, 16},      Variant{1, 32},
+    Variant{2, 4},       Variant{2, 8},       Variant{2, 16},      Variant{2, 32},
+    Variant{4, 4},       Variant{4, 8},       Variant{4, 16},      Variant{8, 2},
+    Variant{8, 4},       Variant{8, 8},       Variant{1, 16, true}, Variant{2, 8, true},
+    Variant{2, 4, true}, Variant{4, 4, true}, Variant{4, 2, true}, Variant{8, 2, true}};
+
+// Registers that a thread of the staged projection spends on sums, and on sums and signs.
+constexpr int sum_registers(Variant variant, int element_bytes) {
+  return variant.samples * variant.pack(element_bytes) * variant.items *
+         (element_bytes == 8 ? 2 : 1);
+}
+constexpr bool fits_registers(Variant variant, int element_bytes) {
+  return sum_registers(variant, element_bytes) <= 64;
+}
+// Blocks of kStagedThreads that the compiler must leave room for on one multiprocessor.
+constexpr int staged_occupancy(Variant variant, int element_bytes) {
+  return sum_registers(variant, element_bytes) + variant.items <= 24 ? 2 : 1;
+}
+
+inline constexpr std::array kTransposeDirect{Variant{1}, Variant{4}, Variant{8}, Variant{16}};
+
+inline constexpr std::array kTransposeStaged{Variant{1, 8}, Variant{1, 4}, Variant{2, 4},
+                                             Variant{4, 4}, Variant{8, 2}, Variant{1, 1},
+                                             Variant{4, 1}, Variant{8, 1}};
+
+inline constexpr std::array kTablesStaged{Variant{1, 8}, Variant{2, 4}, Variant{4, 2},
+                                          Variant{8, 2}};
+
+inline constexpr std::array kScatterStaged{Variant{1, 8},       Variant{2, 4},
+                                           Variant{4, 2},       Variant{8, 2},
+                                           Variant{2, 4, true}, Variant{4, 2, true},
+                                           Variant{8, 2, true}};
+
+}  // namespace sjlt::cuda

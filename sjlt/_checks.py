@@ -1,0 +1,89 @@
+"""Checks of arguments, with messages that give the offending and the expected value."""
+
+import operator
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+MAX_PROJ_DIM = 2**31 - 1
+MAX_INT64 = 2**63 - 1
+
+
+def integer(name: str, value: Any) -> int:
+    """Takes Python, NumPy and symbolic integers, but neither a float nor a bool."""
+    # operator.index would make torch.compile specialise on the value.
+    if type(value) is int or isinstance(value, torch.SymInt):
+        return value  # type: ignore[return-value]
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be an integer, but is {value!r} ({type(value).__name__})")
+
+
+def in_range(name: str, value: SupportsIndex, low: int, high: int = MAX_INT64) -> int:
+    number = integer(name, value)
+    if number < low:
+        raise ValueError(f"{name} must be at least {low}, but is {number}")
+    if number > high:
+        raise ValueError(f"{name} must be at most {high}, but is {number}")
+    return number
+
+
+def matrix_sizes(d: SupportsIndex, k: SupportsIndex, c: SupportsIndex) -> tuple[int, int, int]:
+    d = in_range("original_dim", d, 1)
+    k = in_range("proj_dim", k, 1, MAX_PROJ_DIM)
+    c = in_range("c", c, 1)
+    if c > k:
+        raise ValueError(f"c must be at most proj_dim ({k}), but is {c}")
+    return d, k, c
+
+
+def column_offset(offset: SupportsIndex, d: int) -> int:
+    offset = in_range("offset", offset, 0)
+    if offset > MAX_INT64 - (d - 1):
+        raise ValueError(f"columns must stay below 2**63, but {d} start at offset {offset}")
+    return offset
+
+
+def signed_seed(seed: SupportsIndex) -> int:
+    """The seed modulo 2**64, as the int64 with the same bits."""
+    number = integer("seed", seed)
+    if number > MAX_INT64 or number < -MAX_INT64:
+        if number >= 2**64:
+            raise ValueError(f"seed must be below 2**64, but is {number}")
+        return (number + 2**63) % 2**64 - 2**63
+    return number
+
+
+def float_dtype(name: str, dtype: Any) -> None:
+    if dtype not in DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but is {dtype}")
+
+
+def dense_input(name: str, tensor: Any, dim: SupportsIndex) -> int:
+    """Checks a tensor to be projected or transposed, and returns `dim` as an int."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, but is {type(tensor).__name__}")
+    float_dtype(name, tensor.dtype)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise TypeError(f"{name} must be a dense tensor, but is {kind}")
+    dim = integer("dim", dim)
+    rank = tensor.dim()
+    if rank == 0:
+        raise ValueError(f"{name} must have at least one dimension, but is a scalar")
+    if not -rank <= dim < rank:
+        raise IndexError(f"dim must be from {-rank} to {rank - 1} for {name}, but is {dim}")
+    return dim
+
+
+def table_rows(indices: Tensor, k: int) -> None:
+    if indices.is_meta:
+        return
+    for row in map(int, indices.aminmax()):
+        if not 0 <= row < k:
+            raise IndexError(f"rand_indices must lie in [0, {k}), but holds {row}")

@@ -1,0 +1,38 @@
+"""What this installation can run on, under the names of the 0.1 interface."""
+
+from typing import Any
+
+import torch
+
+from sjlt._extension import native
+
+CUDA_AVAILABLE: bool = torch.cuda.is_available()
+# Whether the default device has native kernels: false only for a CPU-only build beside a GPU.
+EXTENSION_AVAILABLE: bool = native._with_cuda or not CUDA_AVAILABLE
+
+
+def get_cuda_info() -> dict[str, Any]:
+    """Describes the GPUs that PyTorch sees, and whether sjlt has kernels for the default device."""
+    info: dict[str, Any] = {
+        "cuda_available": CUDA_AVAILABLE,
+        "extension_available": EXTENSION_AVAILABLE,
+    }
+    if CUDA_AVAILABLE:
+        count = torch.cuda.device_count()
+        info.update(
+            cuda_version=torch.version.cuda,
+            cudnn_version=torch.backends.cudnn.version(),
+            device_count=count,
+            current_device=torch.cuda.current_device(),
+            devices=[_describe(index) for index in range(count)],
+        )
+    return info
+
+
+def _describe(index: int) -> dict[str, Any]:
+    properties = torch.cuda.get_device_properties(index)
+    return {
+        "name": properties.name,
+        "compute_capability": f"{properties.major}.{properties.minor}",
+        "total_memory": properties.total_memory,
+    }

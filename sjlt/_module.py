@@ -1,0 +1,242 @@
+"""The projection as a torch.nn.Module, seeded or with tables."""
+
+from collections.abc import Callable
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from sjlt import _checks, _operators, _state
+from sjlt._state import SPEC, TABLES
+
+Device = torch.device | str | int
+
+
+class SJLTProjection(torch.nn.Module):
+    """Multiplies by a random matrix S, (proj_dim, original_dim), with c entries ±1/√c per column.
+
+    S follows from a seed, and takes no memory. Reading or writing `rand_indices` or `rand_signs`
+    writes it out as those two tables, which define it from then on.
+
+    Args:
+        original_dim: d, the size of the input.
+        proj_dim: k, the size of the output.
+        c: entries per column, from 1 to `proj_dim`.
+        threads, fixed_blocks: kept from the 0.1 interface. They have no effect.
+        device: where to compute; by default CUDA if there is a GPU, else the CPU.
+        seed: by default drawn from PyTorch's global generator.
+    """
+
+    # Pickles store this name, so they outlive any move of the class.
+    __module__ = "sjlt"
+
+    matrix_spec: Tensor
+    rand_indices: Tensor
+    rand_signs: Tensor
+
+    def __init__(
+        self,
+        original_dim: SupportsIndex,
+        proj_dim: SupportsIndex,
+        c: SupportsIndex = 1,
+        threads: SupportsIndex = 1024,
+        fixed_blocks: SupportsIndex = 84,
+        device: Device | None = None,
+        *,
+        seed: SupportsIndex | None = None,
+    ) -> None:
+        super().__init__()
+        self.original_dim, self.proj_dim, self.c = _checks.matrix_sizes(original_dim, proj_dim, c)
+        self.threads = _checks.in_range("threads", threads, 1)
+        self.fixed_blocks = _checks.in_range("fixed_blocks", fixed_blocks, 1)
+        self.normalization_factor: float = self.c**-0.5
+        if device is None:
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        if seed is None:
+            seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(-(2**63), None))
+        # Read only while the spec is a meta tensor, which holds no values.
+        self._meta_seed = _checks.signed_seed(seed)
+        self.register_buffer(
+            SPEC, _state.make_spec(self._sizes(), self._meta_seed, torch.device(device))
+        )
+
+    @classmethod
+    def from_tables(
+        cls, rand_indices: Tensor, rand_signs: Tensor, proj_dim: SupportsIndex
+    ) -> "SJLTProjection":
+        """Makes a module from copies of two (d, c) tables, on the device of `rand_indices`."""
+        if not isinstance(rand_indices, Tensor):
+            kind = type(rand_indices).__name__
+            raise TypeError(f"rand_indices must be a torch.Tensor, but is {kind}")
+        if rand_indices.dim() != 2:
+            shape = list(rand_indices.shape)
+            raise ValueError(f"rand_indices must have shape [d, c], but has {shape}")
+        d, c = rand_indices.shape
+        module = cls(d, proj_dim, c, device=rand_indices.device, seed=0)
+        tables = {"rand_indices": rand_indices, "rand_signs": rand_signs}
+        _state.check_saved(tables, module._sizes())
+        module._allocate_tables()
+        for name, table in tables.items():
+            getattr(module, name).copy_(table.detach())
+        return module
+
+    def forward(self, x: Tensor, dim: SupportsIndex = -1) -> Tensor:
+        """Computes S x along `dim`: by default (..., original_dim) to (..., proj_dim)."""
+        dim = _checks.dense_input("x", x, dim)
+        return self._multiply(x, dim, transposed=False)
+
+    def transpose(self, y: Tensor, dim: SupportsIndex = -1) -> Tensor:
+        """Computes Sᵀ y along `dim`: by default (batch, ..., proj_dim) to (..., original_dim)."""
+        dim = _checks.dense_input("y", y, dim)
+        if y.dim() < 2:
+            raise ValueError(f"y must have at least 2 dimensions, but has shape {list(y.shape)}")
+        return self._multiply(y, dim, transposed=True)
+
+    def to_dense(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Returns S as a (proj_dim, original_dim) tensor, in the default dtype unless given one."""
+        rows, values = self._entries(dtype)
+        dense = values.new_zeros((self.proj_dim, self.original_dim))
+        return dense.scatter_add_(0, rows.T, values.T)
+
+    def to_sparse(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Returns S as a coalesced COO tensor, in the default dtype unless given one."""
+        rows, values = self._entries(dtype)
+        columns = torch.arange(self.original_dim, device=rows.device).repeat_interleave(self.c)
+        where = torch.stack([rows.flatten(), columns])
+        # The rows are known to be in range. Passing this as an argument would still warn.
+        with torch.sparse.check_sparse_tensor_invariants(False):
+            shape = self.proj_dim, self.original_dim
+            return torch.sparse_coo_tensor(where, values.flatten(), shape).coalesce()
+
+    def get_compression_ratio(self) -> float:
+        """The input's size over the output's."""
+        return self.original_dim / self.proj_dim
+
+    def get_sparsity_ratio(self) -> float:
+        """The share of S that is zero."""
+        return 1 - self.c / self.proj_dim
+
+    @property
+    def device(self) -> torch.device:
+        """Where the module computes. Inputs are moved there."""
+        return self.matrix_spec.device
+
+    @device.setter
+    def device(self, device: Device) -> None:
+        self.to(device)
+
+    @property
+    def seed(self) -> int | None:
+        """The seed, from 0 to 2**64 - 1, or None once tables define the matrix."""
+        return None if self._has_tables() else self._signed_seed() % 2**64
+
+    def extra_repr(self) -> str:
+        form = "form=tables" if self._has_tables() else f"form=seeded, seed={self.seed}"
+        return f"original_dim={self.original_dim}, proj_dim={self.proj_dim}, c={self.c}, {form}"
+
+    def _multiply(self, tensor: Tensor, dim: int, transposed: bool) -> Tensor:
+        d, k = self.original_dim, self.proj_dim
+        width, size = (k, d) if transposed else (d, k)
+        if tensor.shape[dim] != width:
+            name = "proj_dim" if transposed else "original_dim"
+            raise ValueError(
+                f"dimension {dim} of the input must be {name} ({width}), but is {tensor.shape[dim]}"
+            )
+        # Reading the dictionary directly saves a small call about a tenth of its time.
+        buffers: dict[str, Any] = self._buffers
+        spec = buffers[SPEC]
+        if tensor.device != spec.device:
+            tensor = tensor.to(spec.device)
+        if "rand_indices" in buffers:
+            tables = _operators.transpose_tables if transposed else _operators.project_tables
+            return tables(tensor, size, dim, buffers["rand_indices"], buffers["rand_signs"])
+        seeded = _operators.transpose if transposed else _operators.project
+        return seeded(tensor, size, dim, self.c, 0, spec, 0, False)
+
+    def _sizes(self) -> _state.Sizes:
+        return self.original_dim, self.proj_dim, self.c
+
+    def _signed_seed(self) -> int:
+        return self._meta_seed if self.matrix_spec.is_meta else int(self.matrix_spec[-1])
+
+    def _has_tables(self) -> bool:
+        return "rand_indices" in self._buffers
+
+    def _seeded_tables(self) -> tuple[Tensor, Tensor]:
+        indices, signs = torch.ops.sjlt.tables(self.matrix_spec, *self._sizes())
+        return indices, signs
+
+    def _entries(self, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+        dtype = torch.get_default_dtype() if dtype is None else dtype
+        _checks.float_dtype("dtype", dtype)
+        if self._has_tables():
+            rows, signs = self.rand_indices.long(), self.rand_signs
+            _checks.table_rows(rows, self.proj_dim)
+        else:
+            rows, signs = self._seeded_tables()
+        return rows, signs.to(dtype) * self.normalization_factor
+
+    def _allocate_tables(self) -> None:
+        """Switches to tables that hold the seeded matrix."""
+        # Tensors made in inference mode could not be written to afterwards.
+        with torch.inference_mode(False):
+            self._buffers.update(zip(TABLES, self._seeded_tables(), strict=True))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in TABLES and not self._has_tables():
+            self._allocate_tables()
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in TABLES:
+            value = _state.as_table(name, value, self._sizes())
+            if not self._has_tables():
+                self._allocate_tables()
+            value = value.to(self.device)
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SJLTProjection":
+        spec = self.matrix_spec
+
+        def keep_matrix(buffer: Tensor) -> Tensor:
+            result = fn(buffer)
+            if buffer is spec and result is not spec:
+                # to_empty() would lose the seed.
+                self._meta_seed = self._signed_seed()
+                return _state.make_spec(self._sizes(), self._meta_seed, result.device)
+            # type() would cast the integers.
+            return result if result.dtype == buffer.dtype else buffer.to(result.device)
+
+        super()._apply(keep_matrix, recurse)
+        return self
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        saved = {
+            name: state_dict[prefix + name] for name in (SPEC, *TABLES) if prefix + name in state_dict
+        }
+        try:
+            _state.check_saved(saved, self._sizes())
+        except (TypeError, ValueError, IndexError) as error:
+            error_msgs.append(f"{prefix.rstrip('.') or 'SJLTProjection'}: {error}")
+            return
+        if "rand_indices" in saved:
+            if not self._has_tables():
+                self._allocate_tables()
+            if SPEC not in saved:  # as 0.1 wrote it
+                device = saved["rand_indices"].device
+                state_dict[prefix + SPEC] = _state.make_spec(self._sizes(), 0, device)
+        elif SPEC in saved:
+            for name in TABLES:
+                self._buffers.pop(name, None)
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )

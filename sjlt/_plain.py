@@ -1,0 +1,94 @@
+"""The operators in plain PyTorch, a piece of the columns at a time so that memory stays bounded.
+
+They serve devices without a native kernel, and tables on CUDA in deterministic mode.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from sjlt import _checks
+
+TERMS_PER_PIECE = 2**22
+
+# Gives the rows and signs, each (count, c), of `count` columns from `first` on.
+Entries = Callable[[int, int], tuple[Tensor, Tensor]]
+
+
+def _shift_right(value: Tensor, bits: int) -> Tensor:
+    """A logical shift: int64 stands in for uint64, which few devices compute in."""
+    return (value >> bits) & ((1 << (64 - bits)) - 1)
+
+
+def _stream(key: Tensor, index: Tensor | int) -> Tensor:
+    z = key + (0x9E3779B97F4A7C15 - 2**64) * (torch.as_tensor(index, device=key.device) + 1)
+    z = (z ^ _shift_right(z, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    z = (z ^ _shift_right(z, 27)) * (0x94D049BB133111EB - 2**64)
+    return z ^ _shift_right(z, 31)
+
+
+def seeded_entries(seed: Tensor, k: int, c: int, offset: int) -> Entries:
+    shift_key, sign_key = _stream(seed, 0), _stream(seed, 1)
+    width, taller = divmod(k, c)
+    band = torch.arange(c, device=seed.device)
+    height = width + (band < taller)
+    first_row = band * width + band.clamp(max=taller)
+
+    def entries(first: int, count: int) -> tuple[Tensor, Tensor]:
+        column = torch.arange(count, device=seed.device)[:, None] + (offset + first)
+        tile, position = column // width, column % width
+        shift = (_shift_right(_stream(shift_key, tile * c + band), 32) * height) >> 32
+        rows = first_row + (position + shift) % height
+        bits = (_stream(sign_key, (tile >> 5) * k + rows) >> (tile & 31)) & 1
+        return rows, 1 - 2 * bits
+
+    return entries
+
+
+def table_entries(indices: Tensor, signs: Tensor) -> Entries:
+    return lambda first, count: (
+        indices.narrow(0, first, count).long(),
+        signs.narrow(0, first, count),
+    )
+
+
+def _pieces(d: int, terms_per_column: int) -> Iterator[tuple[int, int]]:
+    step = max(1, TERMS_PER_PIECE // max(1, terms_per_column))
+    return ((first, min(step, d - first)) for first in range(0, d, step))
+
+
+def _sum_dtype(tensor: Tensor) -> torch.dtype:
+    _checks.float_dtype("the input", tensor.dtype)
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def project(x: Tensor, k: int, dim: int, c: int, entries: Entries, dtype: torch.dtype) -> Tensor:
+    columns = x.movedim(dim, 0)
+    samples = columns[0].numel()
+    sums = x.new_zeros((k, samples), dtype=_sum_dtype(x))
+    for first, count in _pieces(len(columns), samples * c):
+        rows, signs = entries(first, count)
+        values = columns.narrow(0, first, count).reshape(count, 1, samples).to(sums.dtype)
+        sums.index_add_(0, rows.flatten(), (values * signs[..., None]).flatten(0, 1))
+    return (sums * c**-0.5).to(dtype).view(k, *columns.shape[1:]).movedim(0, dim).contiguous()
+
+
+def transpose(y: Tensor, d: int, dim: int, c: int, entries: Entries, dtype: torch.dtype) -> Tensor:
+    shape = list(y.shape)
+    shape[dim] = d
+    x = y.new_empty(shape, dtype=dtype)
+    values = y.movedim(dim, -1).to(_sum_dtype(y))
+    for first, count in _pieces(d, values[..., 0].numel() * c):
+        rows, signs = entries(first, count)
+        sums = (values[..., rows] * signs).sum(-1)
+        x.movedim(dim, -1).narrow(-1, first, count).copy_(sums * c**-0.5)
+    return x
+
+
+def tables(spec: Tensor, d: int, k: int, c: int) -> tuple[Tensor, Tensor]:
+    indices, signs = spec.new_empty((d, c)), spec.new_empty((d, c), dtype=torch.int8)
+    entries = seeded_entries(spec[-1], k, c, 0)
+    for first, count in _pieces(d, c):
+        indices[first : first + count], signs[first : first + count] = entries(first, count)
+    return indices, signs

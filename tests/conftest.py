@@ -1,0 +1,41 @@
+import hypothesis
+import pytest
+import torch
+from support import DEVICES, DTYPES
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_generator():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(params=["seeded", "tables"])
+def form(request):
+    return request.param
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def restore_threads():
+    count = torch.get_num_threads()
+    yield
+    torch.set_num_threads(count)

@@ -1,0 +1,130 @@
+"""The CUDA planner: its limits on any machine, and each of its candidates where there is a GPU."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import Matrix
+from support import DTYPES, guarded, integers, make, needs_cuda
+
+import sjlt
+from sjlt import _C
+
+# Multiprocessors, and threads and shared memory for each, and shared memory for a block.
+GPUS = {
+    "T4": (40, 1024, 65536, 65536),
+    "RTX 4090": (128, 1536, 102400, 101376),
+    "H100": (132, 2048, 233472, 232448),
+}
+
+
+def powers(most):
+    return st.integers(0, most).flatmap(lambda bits: st.integers(2**bits // 2 + 1, 2**bits))
+
+
+@given(
+    gpu=st.sampled_from(list(GPUS.values())),
+    batch=powers(17),
+    d=powers(34),
+    k=powers(30),
+    c=powers(7),
+    element=st.sampled_from(DTYPES),
+    dim=st.sampled_from([0, 1]),
+    transposed=st.booleans(),
+    tables=st.booleans(),
+)
+def test_plans_respect_the_limits(gpu, batch, d, k, c, element, dim, transposed, tables):
+    batch = min(batch, 2**36 // max(d, k))
+    size, width = (d, k) if transposed else (k, d)
+    x = torch.empty((batch, width) if dim else (width, batch), dtype=element, device="meta")
+    plans = _C._plans(x, size, dim, min(c, k), 12345, transposed, tables, gpu)
+    assert plans
+    for plan in plans:
+        assert 1 <= plan["blocks"] < 2**31
+        assert plan["threads"] in range(32, 1025, 32)
+        assert plan["shared_bytes"] <= gpu[3]
+        assert plan["scratch_bytes"] <= max(32e6, 8 * batch * k * tables)
+        assert 0 < plan["cost"] < float("inf")
+
+
+def cheapest(batch, d, k, c):
+    plans = _C._plans(torch.empty(batch, d, device="meta"), k, 1, c, 0, False, False, GPUS["H100"])
+    return min(plans, key=lambda plan: plan["cost"])
+
+
+@pytest.mark.parametrize("shape", [(100, 1024, 128, 4), (4, 16384, 4096, 1)], ids=str)
+def test_small_calls_take_one_launch(shape):
+    assert cheapest(*shape)["splits"] == 1
+
+
+def test_one_long_sample_fills_the_gpu():
+    assert cheapest(1, 2**30, 4096, 1)["blocks"] >= 128
+
+
+def each_plan(x, size, dim, c, offset, transposed, tables):
+    gpu = torch.cuda.get_device_properties(x.device)
+    limits = (
+        gpu.multi_processor_count,
+        gpu.max_threads_per_multi_processor,
+        gpu.shared_memory_per_multiprocessor,
+        gpu.shared_memory_per_block_optin,
+    )
+    try:
+        for index, plan in enumerate(_C._plans(x, size, dim, c, offset, transposed, tables, limits)):
+            _C._force_plan(index)
+            yield plan
+    finally:
+        _C._force_plan(-1)
+
+
+def check_and_poison(expected, result, plan):
+    expected.check(result, plan)
+    # The next plan gets this memory back, and must not pass by leaving it alone.
+    result.fill_(torch.nan)
+
+
+SHAPES = [  # batch, d, k, c, offset
+    (9, 40_001, 256, 1, 0),
+    (16, 30_000, 50, 3, 12_345),
+    (1, 200_003, 4096, 4, 2**40 + 5),
+    (8, 9_001, 17, 17, 3),
+    (5, 150_001, 40_001, 2, 77_777),
+    (40, 70_000, 5_003, 5, 0),
+    (3, 3, 9_000, 1, 8_999),
+]
+LAYOUTS = [("contiguous", 1), ("unaligned", 1), ("transposed", 1), ("transposed", 0)]
+
+
+def operands(batch, d, k, dtype, layout, dim):
+    pair = [guarded(integers(batch, n, dtype=dtype, device="cuda"), layout) for n in (d, k)]
+    return pair if dim else [each.T for each in pair]
+
+
+@needs_cuda
+@pytest.mark.parametrize(("layout", "dim"), LAYOUTS)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_every_seeded_plan(dtype, shape, layout, dim):
+    batch, d, k, c, offset = shape
+    matrix = Matrix.seeded(d, k, c, 5, offset)
+    x, y = operands(batch, d, k, dtype, layout, dim)
+    expected = matrix.project(x, dim).to("cuda")
+    for plan in each_plan(x, k, dim, c, offset, False, False):
+        check_and_poison(expected, sjlt.project(x, k, c, seed=5, dim=dim, offset=offset), plan)
+    expected = matrix.transpose(y, dim).to("cuda")
+    for plan in each_plan(y, d, dim, c, offset, True, False):
+        check_and_poison(expected, sjlt.transpose(y, d, c, seed=5, dim=dim, offset=offset), plan)
+
+
+@needs_cuda
+@pytest.mark.parametrize(("layout", "dim"), LAYOUTS[1::2])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_every_table_plan(dtype, shape, layout, dim):
+    batch, d, k, c, _ = shape
+    proj, matrix = make("tables", d, k, c, "cuda")
+    x, y = operands(batch, d, k, dtype, layout, dim)
+    expected = matrix.project(x, dim).to("cuda")
+    for plan in each_plan(x, k, dim, c, 0, False, True):
+        check_and_poison(expected, proj(x, dim), plan)
+    expected = matrix.transpose(y, dim).to("cuda")
+    for plan in each_plan(y, d, dim, c, 0, True, True):
+        check_and_poison(expected, proj.transpose(y, dim), plan)
