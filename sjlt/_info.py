@@ -24,15 +24,6 @@ def get_cuda_info() -> dict[str, Any]:
             cudnn_version=torch.backends.cudnn.version(),
             device_count=count,
             current_device=torch.cuda.current_device(),
-            devices=[_describe(index) for index in range(count)],
+            devices=[torch.cuda.get_device_name(index) for index in range(count)],
         )
     return info
-
-
-def _describe(index: int) -> dict[str, Any]:
-    properties = torch.cuda.get_device_properties(index)
-    return {
-        "name": properties.name,
-        "compute_capability": f"{properties.major}.{properties.minor}",
-        "total_memory": properties.total_memory,
-    }

@@ -47,7 +47,8 @@ class SJLTProjection(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.original_dim, self.proj_dim, self.c = _checks.matrix_sizes(original_dim, proj_dim, c)
-        self.threads = _checks.in_range("threads", threads, 1)
+        # Rounded to whole warps, as 0.1 does.
+        self.threads = max(32, _checks.integer("threads", threads) // 32 * 32)
         self.fixed_blocks = _checks.in_range("fixed_blocks", fixed_blocks, 1)
         self.normalization_factor: float = self.c**-0.5
         if device is None:

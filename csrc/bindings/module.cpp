@@ -40,7 +40,7 @@ std::vector<at::Tensor> call_0_1(const at::Tensor& input, const at::Tensor& indi
 
 py::dict describe_plan(const cuda::Plan& plan) {
   const cuda::Staging& staging = plan.staging;
-  return py::dict("kernel"_a = plan.kernel == cuda::Kernel::kDirect ? "direct" : "staged",
+  return py::dict("kernel"_a = std::array{"direct", "staged", "spread"}[static_cast<int>(plan.kernel)],
                   "samples"_a = plan.variant.samples, "items"_a = plan.variant.items,
                   "packed"_a = plan.variant.packed, "threads"_a = plan.threads,
                   "blocks"_a = plan.blocks, "lanes"_a = plan.lanes, "parts"_a = plan.parts,

@@ -28,9 +28,11 @@ struct Seed {
   uint64_t offset;        // the number of the input's first column
 };
 
+constexpr uint64_t kGamma = 0x9E3779B97F4A7C15ULL;
+
 // Output number `index` of the SplitMix64 generator started at `key`.
 SJLT_INLINE uint64_t stream(uint64_t key, uint64_t index) {
-  uint64_t z = key + 0x9E3779B97F4A7C15ULL * (index + 1);
+  uint64_t z = key + kGamma * (index + 1);
   z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9ULL;
   z = (z ^ (z >> 27)) * 0x94D049BB133111EBULL;
   return z ^ (z >> 31);
@@ -91,6 +93,17 @@ class SeededMatrix : public Tiling {
   SJLT_INLINE uint32_t sign_word(uint64_t tile, uint32_t row) const {
     return static_cast<uint32_t>(stream(sign_key_, tile / kTilesPerSignWord * k + row));
   }
+  // The sign words of rows that lie `step` apart.
+  template <int kRows>
+  SJLT_INLINE void sign_words(uint32_t (&words)[kRows], uint64_t tile, uint32_t row,
+                              uint32_t step) const {
+    // Moving the key along saves each row a 64-bit multiplication.
+    uint64_t key = sign_key_ + kGamma * (tile / kTilesPerSignWord * k + row);
+    for (uint32_t& word : words) {
+      word = static_cast<uint32_t>(stream(key, 0));
+      key += kGamma * step;
+    }
+  }
   // Shifting a sign word left by this moves the tile's sign to the top bit.
   SJLT_INLINE static uint32_t sign_shift(uint64_t tile) {
     return ~static_cast<uint32_t>(tile) % kTilesPerSignWord;
@@ -111,6 +124,7 @@ class SeededMatrix : public Tiling {
 
   SJLT_INLINE Landing landing(uint64_t tile, int32_t band) const {
     const int64_t first = first_column(tile);
+    if (first >= 0 && first + width <= d) return {first, width, shift(tile, band)};
     const int64_t begin = clamp(first, 0, d);
     const auto count = static_cast<int32_t>(clamp(first + width, 0, d) - begin);
     const auto skipped = static_cast<uint32_t>(count > 0 ? begin - first : 0);

@@ -40,22 +40,36 @@ struct TableSource {
   mutable bool bad_row = false;
 };
 
-// Copies all k rows of the block's samples to shared memory, with the samples interleaved so that
-// one load serves them all.
+// One row of the block's samples, interleaved so that one load from shared memory serves them all.
 template <class T, int kSamples>
-__device__ const Pack<T, kSamples>* stage_rows(const Job& job, const Slice& slice) {
-  auto* rows = reinterpret_cast<Pack<T, kSamples>*>(shared_memory());
-  const T* first = job.in.at<T>(slice.group, slice.sample);
-#pragma unroll 4
-  for (int row = threadIdx.x; row < job.k; row += blockDim.x) {
-    Pack<T, kSamples> values = {};
+__device__ __forceinline__ Pack<T, kSamples> read_row(const Job& job, const Slice& slice, int row) {
+  const T* first = job.in.at<T>(slice.group, slice.sample, row);
+  Pack<T, kSamples> values = {};
 #pragma unroll
-    for (int s = 0; s < kSamples; ++s) {
-      if (slice.sample + s < job.samples) values[s] = first[job.in.index(0, s, row)];
-    }
-    rows[row] = values;
+  for (int s = 0; s < kSamples; ++s) {
+    if (slice.sample + s < job.samples) values[s] = first[s * job.in.sample_stride];
   }
-  return rows;
+  return values;
+}
+
+// Stores a warp's stretch of kWarp * kColumns elements, of which this thread has those at `own`,
+// `own + kWarp` and so on. Stores that end inside a sector are slow, so where the stretch is not
+// aligned, the lanes past the boundary hold each value back for the next store.
+template <class T, int kColumns>
+__device__ __forceinline__ void store_stretch(T* own, const T (&values)[kColumns]) {
+  constexpr uint32_t kSector = 32 / sizeof(T);
+  const uint32_t lane = threadIdx.x % kWarp;
+  const uint32_t excess = (static_cast<uint32_t>(reinterpret_cast<uintptr_t>(own)) / sizeof(T) - lane) % kSector;
+  const bool late = lane + excess >= kWarp;
+  T* target = late ? own - kWarp : own;
+  if (!late) target[0] = values[0];
+#pragma unroll
+  for (int i = 1; i < kColumns; ++i) {
+    const T held = values[i - 1];
+    const T fresh = values[i];
+    target[i * kWarp] = late ? held : fresh;
+  }
+  if (late) target[kColumns * kWarp] = values[kColumns - 1];
 }
 
 // Scales, rounds and stores one column of the first `count` samples, which lie `stride` apart.

@@ -64,6 +64,44 @@ __device__ __forceinline__ void wait_for_copies(int pending) {
 #endif
 }
 
+// The copy engine of sm_90 moves a whole stretch for one instruction, and reports to a barrier in
+// shared memory. Call these only if kHasCopyEngine.
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasCopyEngine = true;
+#else
+constexpr bool kHasCopyEngine = false;
+#endif
+
+// Each phase of the barrier waits for `copies` calls of start_bulk_copy.
+__device__ __forceinline__ void init_copy_barrier(uint32_t barrier, int copies) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(copies) : "memory");
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Addresses and `bytes` are multiples of 16.
+__device__ __forceinline__ void start_bulk_copy(uint32_t target, const char* global, int bytes,
+                                                uint32_t barrier) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+  if (bytes == 0) return;
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(target),
+      "l"(global), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+__device__ __forceinline__ void wait_for_bulk_copies(uint32_t barrier, uint32_t phase) {
+  for (uint32_t done = 0; done == 0;) {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; "
+        "selp.b32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(barrier), "r"(phase)
+        : "memory");
+  }
+}
+
 // min(a + b, c), which sm_90 does in one instruction if it is asked by name.
 __device__ __forceinline__ uint32_t add_then_min(uint32_t a, uint32_t b, uint32_t c) {
 #if __CUDA_ARCH__ >= 900

@@ -13,10 +13,10 @@ std::atomic<int> forced_index{-1};
 // Searching takes longer than a small call does. A model has some hundreds of shapes at most.
 constexpr size_t kRememberedPlans = 2048;
 
-using PlanKey = std::array<int64_t, 14>;
+using PlanKey = std::array<int64_t, 15>;
 
-PlanKey key_of(Operation operation, const Job& job, uint64_t offset, const Device& device) {
-  return {job.d,
+PlanKey key_of(Operation operation, const Job& job, uint64_t offset, const Device& device, int forced) {
+  return {forced, job.d,
           job.samples,
           job.groups,
           job.k,
@@ -45,6 +45,7 @@ std::vector<Plan> candidate_plans(Operation operation, const Job& job, uint64_t 
     case Operation::kTranspose:
       plan_transpose_direct(planner, false);
       plan_transpose_staged(planner);
+      plan_transpose_spread(planner);
       break;
     case Operation::kProjectTables:
       plan_scatter_direct(planner);
@@ -60,15 +61,13 @@ std::vector<Plan> candidate_plans(Operation operation, const Job& job, uint64_t 
 }
 
 Plan choose_plan(Operation operation, const Job& job, uint64_t offset, const Device& device) {
-  if (const int index = forced_index; index >= 0) {
-    const std::vector<Plan> plans = candidate_plans(operation, job, offset, device);
-    return plans[index % plans.size()];
-  }
+  const int forced = forced_index;
   thread_local std::map<PlanKey, Plan> remembered;
-  const PlanKey key = key_of(operation, job, offset, device);
+  const PlanKey key = key_of(operation, job, offset, device, forced);
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
   if (remembered.size() == kRememberedPlans) remembered.clear();
   const std::vector<Plan> plans = candidate_plans(operation, job, offset, device);
+  if (forced >= 0) return remembered[key] = plans[forced % plans.size()];
   return remembered[key] = *std::min_element(
              plans.begin(), plans.end(), [](const Plan& a, const Plan& b) { return a.cost < b.cost; });
 }

@@ -20,8 +20,8 @@ struct Device {
 enum class Operation : uint8_t { kProject, kTranspose, kProjectTables, kTransposeTables };
 
 // A direct kernel works straight on global memory, and takes any job. A staged kernel keeps the
-// side that it reuses in shared memory.
-enum class Kernel : uint8_t { kDirect, kStaged };
+// side that it reuses in shared memory. The spread kernel is a transpose for c = 1.
+enum class Kernel : uint8_t { kDirect, kStaged, kSpread };
 
 // The bytes of a window's tile pitch that lie beyond its wrap, so that the aligned copies of
 // neighbouring windows never overlap.
@@ -35,6 +35,8 @@ struct Staging {
   int run;           // consecutive tiles per team and stage; divides kTilesPerSignWord
   int stages;        // 2 to 4: one being summed, and the rest being copied
   int buffers;       // as many as stages, unless a block has fewer steps than that
+  int round;         // stages whose tables are written together
+  int row_step;      // between a thread's rows: kWarp if bands have whole warps, else all lanes
   int tile_pitch;    // bytes from one tile to the next in a buffer
   int sample_pitch;  // bytes from one sample to the next
   int buffer_bytes;
@@ -45,9 +47,13 @@ struct Staging {
   SJLT_INLINE int tiles() const { return teams * run; }
   SJLT_INLINE int routes() const { return tiles() * bands; }
   SJLT_INLINE int spans() const { return windows > 1 ? 2 * tiles() : 1; }
-  // Routes and spans take 16 bytes each, and are written one stage ahead of the buffers.
+  // Routes and spans take 16 bytes each, and are written a round ahead of the buffers.
+  SJLT_INLINE int tables() const { return stages + round; }
   SJLT_INLINE int table_bytes() const { return 16 * (routes() + spans()); }
-  SJLT_INLINE int ring_bytes() const { return buffers * buffer_bytes + (stages + 1) * table_bytes(); }
+  // Shared memory starts with the buffers and the tables, and ends with the copy barriers.
+  SJLT_INLINE int tables_offset() const { return buffers * buffer_bytes; }
+  SJLT_INLINE int ring_bytes() const { return tables_offset() + tables() * table_bytes(); }
+  SJLT_INLINE int barrier_bytes() const { return 8 * stages; }
 };
 
 struct Plan {
@@ -64,6 +70,8 @@ struct Plan {
   uint64_t first_tile = 0;    // of the first split
   int64_t tiles = 0;          // from first_tile to the end of the input
   int chunk_words = 0;        // staged transpose: sign words per row that are held at a time
+  int band_pitch = 0;         // staged transpose: rows held per band, if its first ones are repeated
+  int staged_rows = 0;        // staged transpose: rows held in all
   int replicas = 1;           // staged scatter: copies of the sums, to spread contention
   Staging staging{};
   int64_t scratch_bytes = 0;

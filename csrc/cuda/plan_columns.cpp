@@ -23,9 +23,9 @@ Plan direct_plan(const Job& job, Variant variant) {
 
 // Offers a staged plan with each useful split of `size` tiles or columns.
 template <class WorkOf>
-void offer_splits(Planner& planner, Plan plan, int64_t size, int64_t grain, bool partial_sums,
+void offer_splits(Planner& planner, Plan plan, int registers, int64_t size, int64_t grain, bool partial_sums,
                   WorkOf&& work_of) {
-  const int resident = planner.resident_blocks(plan, kWideRegisters);
+  const int resident = planner.resident_blocks(plan, registers);
   if (resident == 0 || plan.variant.samples >= 2 * planner.job.samples) return;
   plan.sample_blocks = ceil_div(planner.job.samples, plan.variant.samples);
   const int64_t blocks = plan.parts * plan.sample_blocks * planner.job.groups;
@@ -71,28 +71,56 @@ void plan_transpose_direct(Planner& planner, bool tables) {
 void plan_transpose_staged(Planner& planner) {
   const Job& job = planner.job;
   const int width = planner.tiling.width;
-  if (job.out.stride != 1) return;
+  if (job.out.stride != 1 || !fits_shared(planner, job.k)) return;
   for (const Variant variant : kTransposeStaged) {
-    for (const int threads : {kWideThreads / 4, kWideThreads / 2, kWideThreads}) {
+    if (variant.items > 1 && width < kWarp * variant.items) continue;
+    const int most_threads = transpose_threads(variant, planner.bytes());
+    for (const int threads : {most_threads / 4, most_threads / 2, most_threads}) {
       Plan plan{Kernel::kStaged, variant, threads};
       plan.lanes = variant.items == 1 ? width : round_up(ceil_div(width, variant.items), kWarp);
-      plan.chunk_words = static_cast<int>(ceil_div(int64_t{threads}, job.k));
-      const int64_t bytes = round_up(int64_t{job.k} * variant.samples * planner.bytes(), 16) +
-                            4 * plan.chunk_words * (job.k + int64_t{kTilesPerSignWord} * job.c);
+      plan.band_pitch = planner.tiling.height(0) + kWarp * (variant.items - 1);
+      plan.staged_rows = variant.items == 1 ? job.k : job.c * plan.band_pitch;
+      plan.chunk_words = variant.items == 1 ? ceil_div(threads, job.k) : 1;
+      const int64_t bytes = round_up(plan.staged_rows * variant.samples * planner.bytes(), 16) +
+                            4 * plan.chunk_words * (plan.staged_rows + kTilesPerSignWord * job.c);
       if (!fits_shared(planner, bytes)) continue;
       plan.shared_bytes = static_cast<int>(bytes);
       planner.cover_tiles(plan, 1);
-      offer_splits(planner, plan, plan.tiles, 1, false, [&](const Plan& split) {
+      offer_splits(planner, plan, 65536 / most_threads, plan.tiles, 1, false, [&](const Plan& split) {
         const double visits = column_visits(job, split) * plan.lanes * variant.items / width;
         Work work;
         work.cache_bytes = planner.long_bytes() + planner.short_bytes() * static_cast<double>(split.splits);
         work.instructions = visits * (30.0 / variant.items + 4 * variant.samples +
-                                      job.c * (8 + 8.0 / variant.items + 2 * variant.samples));
+                                      job.c * (4 + 12.0 / variant.items + 2 * variant.samples));
         work.shared_cycles = visits * job.c * (4 + std::max(4, variant.samples * planner.bytes())) / 128;
         work.bytes_in_flight = 64.0 * threads;
         work.serial_cycles = 3000;
         return work;
       });
+    }
+  }
+}
+
+void plan_transpose_spread(Planner& planner) {
+  const Job& job = planner.job;
+  if (job.c > 1 || job.out.stride != 1) return;
+  for (const Variant variant : kTransposeSpread) {
+    if (variant.samples >= 2 * job.samples || job.k < 2 * kWarp * variant.items) continue;
+    Plan plan{Kernel::kSpread, variant, kDirectThreads};
+    plan.parts = static_cast<int>(ceil_div(int64_t{job.k}, kWarp * variant.items));
+    plan.sample_blocks = ceil_div(job.samples, variant.samples);
+    const int64_t threads = plan.parts * plan.sample_blocks * job.groups * kWarp;
+    int64_t offered = 0;
+    for (const int tiles : {32, 16, 8, 4, 2}) {
+      planner.cover_tiles(plan, tiles);
+      Planner::split(plan, plan.tiles, ceil_div(plan.tiles, tiles), tiles);
+      if (plan.splits == offered) continue;
+      offered = plan.splits;
+      plan.blocks = ceil_div(threads * plan.splits, kDirectThreads);
+      Work work;
+      work.cache_bytes = planner.long_bytes();
+      work.bytes_in_flight = 256.0 * kDirectThreads;
+      planner.offer(plan, planner.resident_blocks(plan, 80), work);
     }
   }
 }
@@ -104,7 +132,7 @@ void plan_transpose_tables_staged(Planner& planner) {
     const int64_t bytes = int64_t{job.k} * variant.samples * planner.bytes();
     if (!fits_shared(planner, bytes)) continue;
     const Plan plan{Kernel::kStaged, variant, kWideThreads, static_cast<int>(bytes)};
-    offer_splits(planner, plan, job.d, kWideThreads, false, [&](const Plan& split) {
+    offer_splits(planner, plan, kWideRegisters, job.d, kWideThreads, false, [&](const Plan& split) {
       const double visits = column_visits(job, split);
       Work work;
       work.cache_bytes = planner.long_bytes() + visits * job.c * kTableEntryBytes;
@@ -141,7 +169,7 @@ void plan_scatter_staged(Planner& planner) {
       plan.replicas *= 2;
     }
     plan.shared_bytes = rows * plan.replicas * row_bytes;
-    offer_splits(planner, plan, job.d, kWideThreads, true, [&](const Plan& split) {
+    offer_splits(planner, plan, kWideRegisters, job.d, kWideThreads, true, [&](const Plan& split) {
       const double visits = column_visits(job, split);
       Work work;
       work.cache_bytes = planner.long_bytes() * plan.parts + visits * job.c * kTableEntryBytes;

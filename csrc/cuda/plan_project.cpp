@@ -17,9 +17,12 @@ bool lay_out_rows(const Planner& planner, int max_threads, Plan& plan) {
     layout.windows = ceil_div(band_lanes, plan.lanes);
     layout.bands = 1;
   } else {
-    plan.lanes = band_lanes;
+    // Whole warps take a quicker path, which is worth some idle lanes.
+    const int whole_warps = round_up(band_lanes, kWarp);
+    plan.lanes = 4 * whole_warps <= 5 * band_lanes ? whole_warps : band_lanes;
     layout.bands = ceil_div(c, ceil_div(c, max_threads / plan.lanes));
   }
+  layout.row_step = plan.lanes % kWarp == 0 ? kWarp : plan.lanes;
   plan.parts = ceil_div(c, layout.bands) * layout.windows;
   layout.teams = max_threads / (plan.lanes * layout.bands);
   if (layout.windows > 1) layout.teams = 1;
@@ -33,9 +36,10 @@ void lay_out_buffer(const Planner& planner, Plan& plan) {
   layout.tile_pitch = layout.windows > 1
                           ? plan.lanes * plan.variant.items * element + 32 + kWindowSlack
                           : planner.tiling.width * element;
-  // Rows that take nothing from a tile read up to `items` elements past it, and copies up to 15
-  // bytes on either side.
-  const int bytes = layout.tiles() * layout.tile_pitch + plan.variant.items * element + 48;
+  // Rows past the band's end read as far past the tile, and copies write up to 15 bytes on either
+  // side.
+  const int spare_rows = std::max(0, plan.lanes * plan.variant.items - planner.tiling.width);
+  const int bytes = layout.tiles() * layout.tile_pitch + spare_rows * element + 48;
   // Packs of neighbouring samples go to different banks. Otherwise the pitch keeps each sample's
   // address modulo 16.
   layout.sample_pitch =
@@ -43,6 +47,8 @@ void lay_out_buffer(const Planner& planner, Plan& plan) {
           ? round_up(bytes, 128) + std::max(16, 128 / plan.variant.samples)
           : round_up(bytes, 16) + static_cast<int>(planner.job.in.sample_stride * element % 16);
   for (int s = 0; s < plan.variant.samples; ++s) layout.sample_offsets[s] = s * layout.sample_pitch;
+  layout.round = 1;
+  while (2 * layout.round * layout.run <= std::min(plan.lanes, kWarp)) layout.round *= 2;
   layout.buffer_bytes = round_up(plan.variant.samples * layout.sample_pitch + 16, 128);
 }
 
@@ -56,8 +62,9 @@ Work staged_work(const Planner& planner, const Plan& plan) {
   const double rehash = std::min(1.0, static_cast<double>(layout.tiles()) / kTilesPerSignWord);
   Work work;
   work.cache_bytes = planner.long_bytes() * plan.parts / layout.windows;
-  work.instructions = visits * (6 + plan.variant.samples * (1 + pack * per_value)) +
-                      steps * plan.threads * (100 + 12 * layout.run + 20 * rehash * plan.variant.items) +
+  const double wrapping = std::min(1.0, 1.0 * kWarp * plan.variant.items / planner.tiling.width);
+  work.instructions = visits * (2 + 4 * wrapping + plan.variant.samples * (1 + pack * per_value)) +
+                      steps * plan.threads * (70 + 16 * layout.run + 20 * rehash * plan.variant.items) +
                       steps * layout.routes() * 70;
   work.shared_cycles = visits * plan.variant.samples * std::max(4, pack * planner.bytes()) / 128;
   work.bytes_in_flight = work.cache_bytes / steps * (layout.stages - 1);
@@ -73,7 +80,7 @@ void offer_staged(Planner& planner, Plan plan) {
   const int registers = 128 / staged_occupancy(plan.variant, bytes);
   const auto set_buffers = [&](int64_t steps) {
     layout.buffers = static_cast<int>(std::min<int64_t>(layout.stages, steps));
-    plan.shared_bytes = std::max(layout.ring_bytes(), merge_bytes);
+    plan.shared_bytes = std::max(layout.ring_bytes(), merge_bytes) + layout.barrier_bytes();
     return planner.resident_blocks(plan, registers);
   };
   planner.cover_tiles(plan, layout.run);
@@ -143,7 +150,7 @@ void plan_project_staged(Planner& planner) {
         lay_out_buffer(planner, plan);
         const bool last = layout.run == kTilesPerSignWord ||
                           int64_t{layout.tiles()} * planner.tiling.width >= job.d;
-        if (layout.buffer_bytes >= 32 * plan.threads || last) {
+        if (layout.buffer_bytes >= 48 * plan.threads || last) {
           for (layout.stages = 2; layout.stages <= 4; ++layout.stages) offer_staged(planner, plan);
         }
         if (last || layout.buffer_bytes > 160 * plan.threads) break;

@@ -5,8 +5,6 @@
 
 namespace sjlt::cuda {
 
-constexpr int kWarp = 32;
-
 // What a whole launch asks of the hardware.
 struct Work {
   double cache_bytes = 0;      // moved between L2 and the multiprocessors
@@ -47,6 +45,7 @@ struct Planner {
 void plan_project_direct(Planner& planner);
 void plan_project_staged(Planner& planner);
 void plan_transpose_direct(Planner& planner, bool tables);
+void plan_transpose_spread(Planner& planner);
 void plan_transpose_staged(Planner& planner);
 void plan_transpose_tables_staged(Planner& planner);
 void plan_scatter_direct(Planner& planner);

@@ -43,76 +43,59 @@ template <class T, int kPack, int kSamples, int kRows, int kOccupancy>
 __global__ void __launch_bounds__(kStagedThreads, kOccupancy)
     project_staged_kernel(const Job job, const Plan plan, Tiling tiling, Seed seed, Sink<T> sink) {
   using Element = Pack<T, kPack>;
+  constexpr int kBytes = sizeof(Element);
   const Staging& layout = plan.staging;
   uint32_t block = blockIdx.x;
   const Owner owner(job, plan, peel(block, plan.parts), kRows);
   const Slice slice(block, job, plan, kSamples * kPack);
   const SeededMatrix matrix(tiling, seed);
-  const StageRing<T, kPack, kSamples> ring(job, plan, matrix, slice, owner);
-
-  const uint64_t first_tile = plan.first_tile + slice.split * plan.split_size;
-  const int steps = ceil_div(min(plan.split_size, plan.tiles - slice.split * plan.split_size),
-                             layout.tiles());
-  const auto tile_at = [&](int step) { return first_tile + int64_t{step} * layout.tiles(); };
-  const uint32_t first_row = matrix.first_row(owner.band) + owner.first + owner.lane;
-
-  for (int step = 0; step < min(layout.stages, steps); ++step) {
-    ring.prepare(tile_at(step), step, step);
-  }
-  __syncthreads();
-  const int lookahead = layout.stages - 1;
-  for (int step = 0; step < lookahead; ++step) {
-    if (step < steps) ring.start_copies(step);
-    end_copy_batch();
-  }
+  StageRing<T, kPack, kSamples> ring(job, plan, matrix, slice, owner);
+  const uint32_t first_row = matrix.first_row(owner.band) + owner.first + owner.row;
 
   Pack<Sum<T>, kPack> sums[kRows][kSamples] = {};
   uint32_t signs[kRows];
-  // Step n uses buffer n mod stages, and table n mod (stages + 1).
-  int buffer = 0;
-  int table = 0;
-  for (int step = 0; step < steps; ++step) {
-    const uint64_t tile = tile_at(step) + owner.team * layout.run;
+  for (int step = 0; step < ring.steps(); ++step) {
+    const uint64_t tile = ring.tile(step) + owner.team * layout.run;
     if (step == 0 || tile % kTilesPerSignWord < static_cast<uint32_t>(layout.tiles())) {
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) signs[r] = matrix.sign_word(tile, first_row + r * plan.lanes);
+      matrix.sign_words(signs, tile, first_row, layout.row_step);
     }
+    ring.enter(step);
 
-    wait_for_copies(lookahead - 1);
-    __syncthreads();
-    const int free_table = table == 0 ? layout.stages : table - 1;
-    if (step + lookahead < steps) ring.start_copies(free_table == 0 ? layout.stages : free_table - 1);
-    end_copy_batch();
-    if (step + layout.stages < steps) ring.prepare(tile_at(step + layout.stages), free_table, buffer);
-
-    const Route* routes = ring.own_routes(table);
 #pragma unroll 1
     for (int i = 0; i < layout.run; ++i) {
       // Teams that share a warp start at different tiles, and so in different banks.
       const int place = (i + owner.team) & (layout.run - 1);
-      const Route route = routes[place * layout.bands];
+      const Route route = ring.route(place);
       const uint32_t sign_shift = matrix.sign_shift(tile + place);
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        uint32_t at = (owner.lane + r * plan.lanes) * int{sizeof(Element)} - route.cut;
-        at = add_then_min(at, ring.wrap(), at);
+      const auto offset_of = [&](int r) {
+        const uint32_t at = (owner.row + r * layout.row_step) * kBytes - route.cut;
+        return add_then_min(at, ring.wrap(), at);
+      };
+      // Loading even where the row takes nothing keeps this free of branches.
+      const auto add_row = [&](int r, uint32_t address, bool takes) {
         const auto sign = unit_from_top_bit<Sum<T>>(signs[r] << sign_shift);
-        const uint32_t element = route.base + at;
 #pragma unroll
         for (int s = 0; s < kSamples; ++s) {
-          // Loading even where the row takes nothing keeps the loop free of branches.
-          const auto value = *shared_at<Element>(element + layout.sample_offsets[s]);
-          sums[r][s].add_if(at < route.end, value, sign);
+          const Element value = *shared_at<Element>(address + layout.sample_offsets[s]);
+          sums[r][s].add_if(takes, value, sign);
         }
+      };
+      // Most warps meet neither the wrap nor the tile's end, and need no arithmetic per row.
+      const uint32_t first = offset_of(0);
+      if (layout.row_step == kWarp &&
+          __all_sync(~0U, first + (kRows - 1) * kWarp * kBytes < route.end)) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) add_row(r, route.base + first + r * kWarp * kBytes, true);
+      } else {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) add_row(r, route.base + offset_of(r), offset_of(r) < route.end);
       }
     }
-    buffer = buffer + 1 == layout.stages ? 0 : buffer + 1;
-    table = table == layout.stages ? 0 : table + 1;
   }
 
   merge_teams(sums, plan, owner.team);
   if (!owner.active || owner.team > 0) return;
-  const int rows_left = matrix.height(owner.band) - owner.first - owner.lane;
+  const int rows_left = matrix.height(owner.band) - owner.first - owner.row;
   sink.open(slice.split, [&](auto* out, auto store) {
     out += job.out.index(slice.group, slice.sample, first_row);
 #pragma unroll
@@ -120,8 +103,8 @@ __global__ void __launch_bounds__(kStagedThreads, kOccupancy)
       if (slice.sample + s * kPack >= job.samples) break;
       auto* target = out;
 #pragma unroll
-      for (int r = 0; r < kRows; ++r, target += plan.lanes * job.out.stride) {
-        store(r * plan.lanes < rows_left, target, sums[r][s]);
+      for (int r = 0; r < kRows; ++r, target += layout.row_step * job.out.stride) {
+        store(r * layout.row_step < rows_left, target, sums[r][s]);
       }
     }
   });

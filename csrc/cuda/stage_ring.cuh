@@ -23,13 +23,14 @@ struct alignas(16) Span {
   int count;
 };
 
-// The rows that a thread owns: `lane`, `lane + plan.lanes` and so on, counted from `first`.
+// The rows that a thread owns: `row`, `row + row_step` and so on, counted from `first`.
 struct Owner {
   int team;
   int slot;  // the band, counted within the block
   int lane;
   int band;
   int first;  // the block's first row within the band
+  int row;
   bool active;
 
   __device__ Owner(const Job& job, const Plan& plan, int part, int rows_per_thread) {
@@ -38,88 +39,148 @@ struct Owner {
     slot = peel(team, plan.staging.bands);
     first = peel(part, plan.staging.windows) * plan.lanes * rows_per_thread;
     band = part * plan.staging.bands + slot;
+    row = plan.staging.row_step == kWarp ? lane / kWarp * kWarp * rows_per_thread + lane % kWarp
+                                         : lane;
     active = team < plan.staging.teams && band < job.c;
   }
 };
 
+// Step n of a block uses buffer n mod stages, and table n mod tables.
 template <class T, int kPack, int kSamples>
 class StageRing {
  public:
   static constexpr int kBytes = sizeof(T) * kPack;
 
+  // Starts the first copies.
   __device__ StageRing(const Job& job, const Plan& plan, const SeededMatrix& matrix,
                        const Slice& slice, const Owner& owner)
       : job_(job), plan_(plan), layout_(plan.staging), matrix_(matrix), owner_(owner) {
-    // Neighbouring threads must copy neighbouring bytes of global memory.
-    copiers_ = blockDim.x / kSamples;
-    const int sample = kPack > 1 ? threadIdx.x % kSamples : threadIdx.x / copiers_;
-    copier_ = kPack > 1 ? threadIdx.x / kSamples : threadIdx.x % copiers_;
-    const T* first = job.in.at<T>(slice.group, slice.sample);
-    misalignment_ = reinterpret_cast<uintptr_t>(first) % 16;
-    source_ = first + sample * kPack * job.in.sample_stride;
-    if (slice.sample + sample * kPack >= job.samples) source_ = nullptr;
-    first_route_ = owner.active ? owner.team * layout_.run * layout_.bands + owner.slot : 0;
-    sample_offset_ = sample * layout_.sample_pitch;
+    const int64_t done = slice.split * plan.split_size;
+    first_tile_ = plan.first_tile + done;
+    steps_ = ceil_div(min(plan.split_size, plan.tiles - done), layout_.tiles());
 
+    // Neighbouring threads must copy neighbouring bytes of global memory.
+    const int sample = kPack > 1 ? threadIdx.x % kSamples : threadIdx.x / copiers();
+    copier_ = kPack > 1 ? threadIdx.x / kSamples : threadIdx.x % copiers();
+    const int samples = min(int64_t{kSamples}, (job.samples - slice.sample) / kPack);
+    const T* first = job.in.at<T>(slice.group, slice.sample);
+    origin_ = shared_address() + reinterpret_cast<uintptr_t>(first) % 16;
+    source_ = sample < samples ? first + sample * kPack * job.in.sample_stride : nullptr;
+    sample_offset_ = sample * layout_.sample_pitch;
+    first_route_ = owner.active ? owner.team * layout_.run * layout_.bands + owner.slot : 0;
     const uint32_t band_bytes = static_cast<uint32_t>(matrix.height(owner.band)) * kBytes;
     wrap_ = layout_.windows > 1 ? layout_.tile_pitch - kWindowSlack + band_bytes % 16 : band_bytes;
+
+    if constexpr (kBulk) {
+      if (threadIdx.x < layout_.stages) {
+        init_copy_barrier(barrier(threadIdx.x), samples * layout_.spans());
+      }
+    }
+    write_tables(0, layout_.stages, 0);
+    __syncthreads();
+    for (int step = 0; step < layout_.stages - 1; ++step) start_copies(step, step, step);
   }
 
+  __device__ int steps() const { return steps_; }
   __device__ uint32_t wrap() const { return wrap_; }
+  __device__ uint64_t tile(int step) const { return first_tile_ + int64_t{step} * layout_.tiles(); }
 
-  // The routes of the thread's band in its team's run, `bands` apart. Idle threads follow thread
-  // 0, since a loop that all threads take can use the uniform registers.
-  __device__ Route* own_routes(int table) const { return routes(table) + first_route_; }
-
-  // Writes the table for the stage that starts at `tile` and will be copied to `buffer`.
-  __device__ void prepare(uint64_t tile, int table, int buffer) const {
-    if (!owner_.active || owner_.lane >= layout_.run) return;
-    const int origin = shared_address() + buffer * layout_.buffer_bytes + misalignment_;
-    const int64_t column = clamp(matrix_.first_column(tile), 0, job_.d);
-    const int target = origin + phase(column);
-    if (layout_.windows == 1 && threadIdx.x == 0) {
-      const int64_t end = clamp(matrix_.first_column(tile + layout_.tiles()), 0, job_.d);
-      spans(table)[0] = {column, target, static_cast<int>(end - column)};
+  // Refills the buffer that all threads have just left, and waits for the one of `step`.
+  __device__ void enter(int step) {
+    wait_for_copies(layout_.stages - 2);
+    __syncthreads();
+    const int left_buffer = buffer_;
+    buffer_ = wrapped(buffer_ + 1, layout_.stages);
+    table_ = wrapped(table_ + 1, layout_.tables());
+    if (buffer_ == 0) phase_ ^= 1;
+    const int ahead = layout_.stages - 1;
+    start_copies(step + ahead, wrapped(table_ + ahead, layout_.tables()),
+                 step == 0 ? ahead : left_buffer);
+    if ((step & (layout_.round - 1)) == 0) {
+      write_tables(step + layout_.stages, layout_.round, table_ + layout_.stages);
     }
-    for (int i = owner_.lane; i < layout_.run; i += plan_.lanes) {
-      const int place = owner_.team * layout_.run + i;
-      const Landing landing = matrix_.landing(tile + place, owner_.band);
-      if (layout_.windows == 1) {
-        own_routes(table)[i * layout_.bands] = {target + static_cast<int>(landing.column - column) * kBytes,
-                           landing.start * kBytes, static_cast<uint32_t>(landing.count) * kBytes};
-      } else {
-        own_routes(table)[i * layout_.bands] =
-            window(landing, origin + place * layout_.tile_pitch, spans(table) + 2 * place);
-      }
-    }
+    if constexpr (kBulk) wait_for_bulk_copies(barrier(buffer_), phase_);
   }
 
-  __device__ void start_copies(int table) const {
-    if (source_ == nullptr) return;
-    const int64_t source_step = kPack > 1 ? job_.in.stride * sizeof(T) : 16;
-    for (int i = 0; i < layout_.spans(); ++i) {
-      const Span span = spans(table)[i];
-      if (span.count == 0) continue;
-      const auto* source = reinterpret_cast<const char*>(source_ + span.column * job_.in.stride);
-      const int lead = reinterpret_cast<uintptr_t>(source) % 16;
-      uint32_t target = sample_offset_ + span.target - lead + 16 * copier_;
-      source += copier_ * source_step - lead;
-      int left = lead + span.count * kBytes - 16 * copier_;
-#pragma unroll 1
-      for (; left >= 16; left -= 16 * copiers_) {
-        start_copy(target, source, 16);
-        target += 16 * copiers_;
-        source += source_step * copiers_;
-      }
-      if (left > 0) start_copy(target, source, left);
-    }
+  // The route of the thread's band in a tile of its team's run. Idle threads follow thread 0, since
+  // a loop that all threads take can use the uniform registers.
+  __device__ Route route(int place) const {
+    Route route = routes(table_)[first_route_ + place * layout_.bands];
+    route.base += buffer_ * layout_.buffer_bytes;
+    return route;
   }
 
  private:
+  // Packs lie apart in global memory, and the copy engine is slow on pieces so small.
+  static constexpr bool kBulk = kHasCopyEngine && kPack == 1;
+
+  __device__ static int wrapped(int index, int size) { return index >= size ? index - size : index; }
+  __device__ static int copiers() { return blockDim.x / kSamples; }
+  __device__ uint32_t barrier(int buffer) const {
+    return shared_address() + plan_.shared_bytes - 8 * (buffer + 1);
+  }
+
+  // Writes the tables of `count` steps. Addresses in them are those of the first buffer.
+  __device__ void write_tables(int first_step, int count, int first_table) const {
+    const int items = owner_.active ? min(count, steps_ - first_step) * layout_.run : 0;
+#pragma unroll 1
+    for (int item = owner_.lane; item < items; item += plan_.lanes) {
+      const int ahead = item >> (__ffs(layout_.run) - 1);
+      const int table = wrapped(first_table + ahead, layout_.tables());
+      const int place = owner_.team * layout_.run + (item & (layout_.run - 1));
+      const uint64_t first = tile(first_step + ahead);
+      const Landing landing = matrix_.landing(first + place, owner_.band);
+      Route& route = routes(table)[place * layout_.bands + owner_.slot];
+      if (layout_.windows > 1) {
+        route = window(landing, origin_ + place * layout_.tile_pitch, spans(table) + 2 * place);
+        continue;
+      }
+      const int64_t column = max(matrix_.first_column(first), int64_t{0});
+      const int target = origin_ + phase(column);
+      route = {target + static_cast<int>(landing.column - column) * kBytes, landing.start * kBytes,
+               static_cast<uint32_t>(landing.count) * kBytes};
+      if (place == layout_.tiles() - 1 && owner_.slot == 0) {
+        spans(table)[0] = {column, target, static_cast<int>(landing.column - column) + landing.count};
+      }
+    }
+  }
+
+  __device__ void start_copies(int step, int table, int buffer) const {
+    if (source_ != nullptr && step < steps_) {
+#pragma unroll 1
+      for (int i = kBulk ? copier_ : 0; i < layout_.spans(); i += kBulk ? copiers() : 1) {
+        copy(spans(table)[i], buffer);
+      }
+    }
+    end_copy_batch();
+  }
+
+  __device__ void copy(const Span span, int buffer) const {
+    const auto* source = reinterpret_cast<const char*>(source_ + span.column * job_.in.stride);
+    const int lead = kPack > 1 || span.count == 0 ? 0 : reinterpret_cast<uintptr_t>(source) % 16;
+    uint32_t target = buffer * layout_.buffer_bytes + sample_offset_ + span.target - lead;
+    int left = lead + span.count * kBytes;
+    source -= lead;
+    const auto skip = [&](int pieces) {
+      source += pieces * (kPack > 1 ? job_.in.stride * int64_t{sizeof(T)} : 16);
+      target += 16 * pieces;
+      left -= 16 * pieces;
+    };
+    if constexpr (kBulk) {
+      start_bulk_copy(target, source, left & ~15, barrier(buffer));
+      skip(left >> 4);
+    } else {
+#pragma unroll 1
+      for (skip(copier_); left >= 16; skip(copiers())) start_copy(target, source, 16);
+    }
+    // The ragged end goes by itself, so that nothing past the tensor is read.
+    if (left > 0) start_copy(target, source, left);
+  }
+
   __device__ static int phase(int64_t column) { return static_cast<int>(column % 16) * kBytes % 16; }
 
   __device__ Route* routes(int table) const {
-    return reinterpret_cast<Route*>(shared_memory() + layout_.buffers * layout_.buffer_bytes +
+    return reinterpret_cast<Route*>(shared_memory() + layout_.tables_offset() +
                                     table * layout_.table_bytes());
   }
   __device__ Span* spans(int table) const {
@@ -152,10 +213,14 @@ class StageRing {
   const T* source_;  // the sample that this thread helps to copy
   int sample_offset_;
   int copier_;
-  int copiers_;
-  int misalignment_;
+  int origin_;  // the shared address of the first sample's column 0, were it in the first buffer
   int first_route_;
   uint32_t wrap_;
+  uint64_t first_tile_;
+  int steps_;
+  int buffer_ = -1;
+  int table_ = -1;
+  uint32_t phase_ = 1;
 };
 
 }  // namespace sjlt::cuda

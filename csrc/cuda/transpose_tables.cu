@@ -9,7 +9,11 @@ template <class T, int kSamples, int kColumns>
 __global__ void __launch_bounds__(kWideThreads)
     transpose_tables_kernel(Job job, Plan plan, TableSource tables, Sum<T> scale) {
   const Slice slice(blockIdx.x, job, plan, kSamples);
-  const Pack<T, kSamples>* rows = stage_rows<T, kSamples>(job, slice);
+  auto* rows = reinterpret_cast<Pack<T, kSamples>*>(shared_memory());
+#pragma unroll 4
+  for (int row = threadIdx.x; row < job.k; row += kWideThreads) {
+    rows[row] = read_row<T, kSamples>(job, slice, row);
+  }
   const int samples = min(job.samples - slice.sample, int64_t{kSamples});
   T* out = job.out.at<T>(slice.group, slice.sample);
   __syncthreads();

@@ -18,6 +18,7 @@ struct Variant {
   constexpr int pack(int element_bytes) const { return packed ? 16 / element_bytes : 1; }
 };
 
+constexpr int kWarp = 32;
 constexpr int kDirectThreads = 128;
 constexpr int kStagedThreads = 512;
 constexpr int kWideThreads = 1024;  // staged transposes and scatters
@@ -26,7 +27,7 @@ constexpr int kDirectTilesInFlight = 4;
 constexpr int kMaxStagedSamples = 8;
 
 inline constexpr std::array kProjectDirect{Variant{1}, Variant{4}, Variant{1, 1, true},
-                                           Variant{2, 1, true}};
+                                           Variant{2, 1, true}, Variant{4, 1, true}};
 
 // The registers per thread that the compiler is held to, so that the planner knows the occupancy.
 constexpr int direct_registers(Variant variant, int element_bytes) {
@@ -54,18 +55,24 @@ constexpr int staged_occupancy(Variant variant, int element_bytes) {
   return sum_registers(variant, element_bytes) + variant.items <= 24 ? 2 : 1;
 }
 
-inline constexpr std::array kTransposeDirect{Variant{1}, Variant{4}, Variant{8}, Variant{16}};
+inline constexpr std::array kTransposeDirect{Variant{1}, Variant{4}, Variant{8}};
 
-inline constexpr std::array kTransposeStaged{Variant{1, 8}, Variant{1, 4}, Variant{2, 4},
-                                             Variant{4, 4}, Variant{8, 2}, Variant{1, 1},
+inline constexpr std::array kTransposeStaged{Variant{1, 8}, Variant{2, 8}, Variant{2, 4}, Variant{4, 4},
+                                             Variant{4, 8}, Variant{8, 4}, Variant{1, 1},
                                              Variant{4, 1}, Variant{8, 1}};
 
-inline constexpr std::array kTablesStaged{Variant{1, 8}, Variant{2, 4}, Variant{4, 2},
-                                          Variant{8, 2}};
+constexpr int transpose_threads(Variant variant, int element_bytes) {
+  return sum_registers(variant, element_bytes) <= 16 ? kWideThreads : kStagedThreads;
+}
 
-inline constexpr std::array kScatterStaged{Variant{1, 8},       Variant{2, 4},
-                                           Variant{4, 2},       Variant{8, 2},
-                                           Variant{2, 4, true}, Variant{4, 2, true},
-                                           Variant{8, 2, true}};
+inline constexpr std::array kTransposeSpread{Variant{1, 8}, Variant{1, 16}, Variant{2, 8}, Variant{4, 4}, Variant{4, 8}};
+
+inline constexpr std::array kTablesStaged{Variant{1, 8}, Variant{1, 2}, Variant{2, 4}, Variant{2, 1}, Variant{4, 2},
+                                          Variant{8, 2}, Variant{8, 1}};
+
+inline constexpr std::array kScatterStaged{Variant{1, 8}, Variant{1, 2},      Variant{2, 4},
+                                           Variant{4, 2},       Variant{8, 2}, Variant{8, 1},
+                                           Variant{2, 4, true}, Variant{2, 1, true}, Variant{4, 2, true},
+                                           Variant{8, 2, true}, Variant{8, 1, true}};
 
 }  // namespace sjlt::cuda
