@@ -19,14 +19,23 @@ int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
-const cuda::Device& current_device() {
-  thread_local std::array<cuda::Device, C10_COMPILE_TIME_MAX_GPUS> devices{};
-  cuda::Device& device = devices.at(c10::cuda::current_device());
+struct Gpu : cuda::Device {
+  int generation;
+
+  cuda::Queue queue() const {
+    return {c10::cuda::getCurrentCUDAStream(), shared_per_block, generation == 9};
+  }
+};
+
+const Gpu& current_device() {
+  thread_local std::array<Gpu, C10_COMPILE_TIME_MAX_GPUS> devices{};
+  Gpu& device = devices.at(c10::cuda::current_device());
   if (device.multiprocessors == 0) {
-    device = {device_attribute(cudaDevAttrMultiProcessorCount),
+    device = {{device_attribute(cudaDevAttrMultiProcessorCount),
               device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
               device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-              device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+              device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)},
+ device_attribute(cudaDevAttrComputeCapabilityMajor)};
   }
   return device;
 }
@@ -45,14 +54,13 @@ void check_launch(cudaError_t error) {
 template <class Matrix>
 void launch(cuda::Operation operation, const Job& job, const Matrix& matrix, uint64_t offset,
             bool transposed) {
-  const cuda::Device& device = current_device();
+  const Gpu& device = current_device();
   const cuda::Plan plan = cuda::choose_plan(operation, job, offset, device);
   c10::DataPtr scratch;
   if (plan.scratch_bytes > 0) {
     scratch = c10::cuda::CUDACachingAllocator::get()->allocate(plan.scratch_bytes);
   }
-  const cuda::Launch launch{job, plan, scratch.get(), device.shared_per_block,
-                            c10::cuda::getCurrentCUDAStream()};
+  const cuda::Launch launch{job, plan, scratch.get(), device.queue()};
   check_launch(transposed ? cuda::transpose(launch, matrix) : cuda::project(launch, matrix));
 }
 
@@ -105,7 +113,7 @@ void CudaBackend::run(const Job& job, const Tables& tables, bool transposed) {
 
 void CudaBackend::write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices,
                                int8_t* signs) {
-  check_launch(cuda::write_tables(tiling, seed, indices, signs, c10::cuda::getCurrentCUDAStream()));
+  check_launch(cuda::write_tables(tiling, seed, indices, signs, current_device().queue()));
 }
 
 // An exception needs the host to wait for the device, so this looks only at tables that have been

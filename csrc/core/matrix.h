@@ -93,15 +93,13 @@ class SeededMatrix : public Tiling {
   SJLT_INLINE uint32_t sign_word(uint64_t tile, uint32_t row) const {
     return static_cast<uint32_t>(stream(sign_key_, tile / kTilesPerSignWord * k + row));
   }
-  // The sign words of rows that lie `step` apart.
-  template <int kRows>
-  SJLT_INLINE void sign_words(uint32_t (&words)[kRows], uint64_t tile, uint32_t row,
-                              uint32_t step) const {
+  // Calls take(r, word) with the sign words of kRows rows that lie `step` apart.
+  template <int kRows, class Take>
+  SJLT_INLINE void sign_words(uint64_t tile, uint32_t row, uint32_t step, Take&& take) const {
     // Moving the key along saves each row a 64-bit multiplication.
     uint64_t key = sign_key_ + kGamma * (tile / kTilesPerSignWord * k + row);
-    for (uint32_t& word : words) {
-      word = static_cast<uint32_t>(stream(key, 0));
-      key += kGamma * step;
+    for (int r = 0; r < kRows; ++r, key += kGamma * step) {
+      take(r, static_cast<uint32_t>(stream(key, 0)));
     }
   }
   // Shifting a sign word left by this moves the tile's sign to the top bit.

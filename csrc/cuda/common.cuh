@@ -16,17 +16,28 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
   __device__ T& operator[](int i) { return values[i]; }
   __device__ const T& operator[](int i) const { return values[i]; }
 
-  template <class Term>
-  __device__ void add_if(bool wanted, const Pack<Term, kCount>& terms, T factor) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const T sum = values[i] + factor * widen(terms[i]);
-      values[i] = wanted ? sum : values[i];
-    }
-  }
+  // The fma is explicit because the compiler would merge the additions of two branches, and spill
+  // all their products.
   template <class Term>
   __device__ void add(const Pack<Term, kCount>& terms, T factor) {
-    add_if(true, terms, factor);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = fma(factor, widen(terms[i]), values[i]);
+  }
+
+  // The same for terms in memory. Read as words, each bfloat16 widens in one instruction, not two.
+  template <class Term>
+  __device__ void add_from(const Pack<Term, kCount>* terms, T factor) {
+    if constexpr (std::is_same_v<Term, BFloat16> && kCount > 1) {
+      const auto pairs = *reinterpret_cast<const Pack<uint32_t, kCount / 2>*>(terms);
+      Pack widened;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        widened[i] = bit_cast<float>(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xffff0000);
+      }
+      add(widened, factor);
+    } else {
+      add(Pack<Term, kCount>{*terms}, factor);
+    }
   }
 };
 
@@ -69,10 +80,10 @@ cudaError_t run_plan(void (*kernel)(Parameters...), const Launch& launch,
   if (plan.shared_bytes > 48 * 1024) {
     // Always the same limit, so that threads with different plans cannot undercut each other.
     const cudaError_t error = cudaFuncSetAttribute(
-        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, launch.shared_per_block);
+        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, launch.queue.shared_per_block);
     if (error != cudaSuccess) return cudaGetLastError();
   }
-  return enqueue(kernel, plan.blocks, plan.threads, plan.shared_bytes, launch.stream, launch.job,
+  return enqueue(kernel, plan.blocks, plan.threads, plan.shared_bytes, launch.queue, launch.job,
                  plan, arguments...);
 }
 

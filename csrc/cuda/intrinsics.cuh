@@ -3,9 +3,17 @@
 
 #include <cuda_runtime.h>
 
-#include <cstdint>
+#include <initializer_list>
+
+#include "cuda/kernels.h"
 
 namespace sjlt::cuda {
+
+#if __CUDA_ARCH__ >= 900
+constexpr bool kIsHopperOrLater = true;
+#else
+constexpr bool kIsHopperOrLater = false;
+#endif
 
 __device__ __forceinline__ char* shared_memory() {
   extern __shared__ __align__(128) char memory[];
@@ -21,10 +29,29 @@ __device__ __forceinline__ T* shared_at(uint32_t address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+// Every kernel calls this before it touches global memory. It lets sm_90 set a kernel up while the
+// one before it is still finishing.
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+  if constexpr (kIsHopperOrLater) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+constexpr bool built_for_hopper() {
+  for (const int arch : {__CUDA_ARCH_LIST__}) {
+    if (arch == 900) return true;
+  }
+  return false;
+}
+
 template <class... Parameters, class... Arguments>
 cudaError_t enqueue(void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes,
-                    cudaStream_t stream, const Arguments&... arguments) {
-  kernel<<<static_cast<unsigned>(blocks), threads, shared_bytes, stream>>>(arguments...);
+                    const Queue& queue, const Arguments&... arguments) {
+  cudaLaunchAttribute early_start{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+  // Code built for an older GPU would run here too, and would not wait.
+  const bool waits = built_for_hopper() && queue.is_hopper;
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), static_cast<size_t>(shared_bytes),
+                                  queue.stream, &early_start, waits ? 1U : 0U};
+  cudaLaunchKernelEx(&config, kernel, arguments...);
   return cudaGetLastError();
 }
 
@@ -65,12 +92,7 @@ __device__ __forceinline__ void wait_for_copies(int pending) {
 }
 
 // The copy engine of sm_90 moves a whole stretch for one instruction, and reports to a barrier in
-// shared memory. Call these only if kHasCopyEngine.
-#if __CUDA_ARCH__ >= 900
-constexpr bool kHasCopyEngine = true;
-#else
-constexpr bool kHasCopyEngine = false;
-#endif
+// shared memory. Call the next three functions only if kIsHopperOrLater.
 
 // Each phase of the barrier waits for `copies` calls of start_bulk_copy.
 __device__ __forceinline__ void init_copy_barrier(uint32_t barrier, int copies) {
@@ -110,11 +132,5 @@ __device__ __forceinline__ uint32_t add_then_min(uint32_t a, uint32_t b, uint32_
   return min(a + b, c);
 #endif
 }
-
-#if __CUDA_ARCH__ >= 900
-constexpr int kWidestAtomicBytes = 16;
-#else
-constexpr int kWidestAtomicBytes = 8;
-#endif
 
 }  // namespace sjlt::cuda

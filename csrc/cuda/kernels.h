@@ -7,12 +7,17 @@
 
 namespace sjlt::cuda {
 
+struct Queue {
+  cudaStream_t stream;
+  int shared_per_block;
+  bool is_hopper;
+};
+
 struct Launch {
   Job job;
   Plan plan;
   void* scratch;  // plan.scratch_bytes of device memory
-  int shared_per_block;
-  cudaStream_t stream;
+  Queue queue;
 };
 
 cudaError_t project(const Launch& launch, const Seed& seed);
@@ -22,6 +27,6 @@ cudaError_t transpose(const Launch& launch, const Tables& tables);
 
 // Writes the seeded matrix as (d, c) tables.
 cudaError_t write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs,
-                         cudaStream_t stream);
+                         const Queue& queue);
 
 }  // namespace sjlt::cuda

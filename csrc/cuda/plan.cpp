@@ -49,11 +49,11 @@ std::vector<Plan> candidate_plans(Operation operation, const Job& job, uint64_t 
       break;
     case Operation::kProjectTables:
       plan_scatter_direct(planner);
-      plan_scatter_staged(planner);
+      plan_tables_staged(planner, false);
       break;
     case Operation::kTransposeTables:
       plan_transpose_direct(planner, true);
-      plan_transpose_tables_staged(planner);
+      plan_tables_staged(planner, true);
       break;
   }
   if (planner.plans.empty()) throw std::length_error("sjlt: the tensor is too large for one launch");

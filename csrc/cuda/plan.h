@@ -26,6 +26,8 @@ enum class Kernel : uint8_t { kDirect, kStaged, kSpread };
 // The bytes of a window's tile pitch that lie beyond its wrap, so that the aligned copies of
 // neighbouring windows never overlap.
 constexpr int kWindowSlack = 64;
+// Each sample's part of a buffer starts with this many bytes that no copy touches.
+constexpr int kZeroBytes = 32;
 
 // How the staged projection lays a job over a block. See project_staged.cuh.
 struct Staging {

@@ -1,53 +1,98 @@
 // Plans for the kernels in which a thread owns columns: transposes and scatters.
-#include <algorithm>
-
 #include "cuda/planner.h"
 
 namespace sjlt::cuda {
 namespace {
 
 constexpr int kTableEntryBytes = sizeof(int64_t) + sizeof(int8_t);
-constexpr int kWideRegisters = 64;
+constexpr int kDirectRegisters = 40;
+constexpr int kSpreadRegisters = 80;
+// Each part of a staged scatter reads the whole input. Past this many, global atomics win.
+constexpr int kMaxScatterParts = 8;
+constexpr int kMaxReplicas = 256;
+
+double table_bytes(const Job& job) { return static_cast<double>(job.d) * job.c * kTableEntryBytes; }
+double store_cycles(const Planner& planner) { return 1.4 * planner.bytes(); }
 
 // One thread for each column of each `variant.samples` samples.
 Plan direct_plan(const Job& job, Variant variant) {
   Plan plan{Kernel::kDirect, variant, kDirectThreads};
   const int64_t sample_threads = ceil_div(job.samples, variant.samples);
-  if (job.out.stride > 1) {
-    plan.lanes = static_cast<int>(std::min<int64_t>(sample_threads, kWarp));
-  }
+  if (job.out.stride > 1) plan.lanes = static_cast<int>(std::min<int64_t>(sample_threads, kWarp));
   plan.sample_blocks = ceil_div(sample_threads, plan.lanes);
   plan.blocks = ceil_div(job.groups * plan.sample_blocks * plan.lanes * job.d, kDirectThreads);
   return plan;
 }
 
-// Offers a staged plan with each useful split of `size` tiles or columns.
-template <class WorkOf>
-void offer_splits(Planner& planner, Plan plan, int registers, int64_t size, int64_t grain, bool partial_sums,
-                  WorkOf&& work_of) {
+// Offers a staged plan with each worthwhile split of `size` tiles or columns.
+void offer_staged(Planner& planner, Plan plan, int registers, int64_t size, int64_t grain,
+                  bool partial_sums, Work (*work_of)(const Planner&, const Plan&)) {
   const int resident = planner.resident_blocks(plan, registers);
-  if (resident == 0 || plan.variant.samples >= 2 * planner.job.samples) return;
+  if (resident == 0 || planner.too_many(plan.variant.samples)) return;
   plan.sample_blocks = ceil_div(planner.job.samples, plan.variant.samples);
   const int64_t blocks = plan.parts * plan.sample_blocks * planner.job.groups;
-  int64_t offered = 0;
-  for (const int64_t splits : planner.split_choices(blocks, resident, partial_sums)) {
-    Planner::split(plan, size, splits, grain);
-    if (plan.splits == offered) continue;
-    offered = plan.splits;
-    plan.blocks = blocks * plan.splits;
-    plan.scratch_bytes = partial_sums ? planner.partial_bytes(plan.splits) : 0;
-    planner.offer(plan, resident, work_of(plan));
-  }
+  planner.for_each_split(plan, size, grain, blocks, resident, partial_sums, [&](Plan split) {
+    split.blocks = blocks * split.splits;
+    planner.offer(split, resident, work_of(planner, split));
+  });
 }
 
-// Columns that the threads of a staged plan visit, padding included.
-double column_visits(const Job& job, const Plan& plan) {
-  return static_cast<double>(plan.parts * plan.sample_blocks * job.groups) *
-         static_cast<double>(job.d);
+Work transpose_staged_work(const Planner& planner, const Plan& plan) {
+  const Job& job = planner.job;
+  const int samples = plan.variant.samples;
+  const int columns = plan.variant.items;
+  const int row_bytes = samples * planner.bytes();
+  const auto tiles = static_cast<double>(plan.split_size);
+  const double chunks = rounds(tiles, kTilesPerSignWord * plan.chunk_words);
+  const double items = chunks * rounds(tiles / chunks * plan.lanes, plan.threads);
+  const double rows = columns > 1 ? job.c * rounds(plan.band_pitch, plan.threads) : rounds(job.k, plan.threads);
+  const double row_cycles = 1 + std::max(1, row_bytes / 4) * (row_bytes > 16 ? 1.9 : 1);
+  const bool ragged = (job.d | planner.tiling.width) * planner.bytes() % 32 != 0;
+  Work work;
+  work.instructions = 130 + rows * (11 * chunks * plan.chunk_words + 39 * samples) +
+                      items * (48 + samples * (3 + 6.4 * columns) +
+                               job.c * (22 + columns * (5.6 + samples * planner.add_cost())));
+  work.load_cycles = items * columns * ratio(plan.threads, kWarp) *
+                     (0.67 * job.c * row_cycles + samples * store_cycles(planner));
+  work.wait_cycles = 1200 + 820 * rows + 320 * chunks;
+  work.memory_bytes = planner.short_bytes() +
+                      planner.long_bytes() * (1 + (ragged ? ratio(2.6, columns * planner.bytes()) : 0));
+  return work;
 }
 
-bool fits_shared(const Planner& planner, int64_t bytes) {
-  return bytes <= planner.device.shared_per_block;
+Work spread_work(const Planner& planner, const Plan& plan) {
+  const int rows = plan.variant.items;
+  const int values = plan.variant.samples * rows;
+  const auto tiles = static_cast<double>(std::min(plan.split_size, plan.tiles));
+  const double wrapping = share(kWarp * rows, planner.job.k);
+  Work work;
+  work.instructions = 410 + 25 * rows + 6.4 * values + tiles * (26 + values * (3 + 12 * wrapping));
+  work.load_cycles = ratio(kDirectThreads, kWarp) * tiles * values * store_cycles(planner);
+  work.wait_cycles = 750;
+  work.memory_bytes = planner.short_bytes() +
+                      planner.long_bytes() * (1 + ratio(5, rows * planner.bytes()) + 0.003 * tiles);
+  return work;
+}
+
+template <bool kTransposed>
+Work tables_staged_work(const Planner& planner, const Plan& plan) {
+  const Job& job = planner.job;
+  const int samples = plan.variant.samples;
+  const int columns = plan.variant.items;
+  const double turns = rounds(static_cast<double>(std::min(plan.split_size, job.d)), kWideThreads * columns);
+  const double entries = turns * columns * job.c;
+  const double rows = rounds(ratio(job.k, plan.parts) * plan.replicas, kWideThreads);
+  // A thread reads a column's entries one by one, and with too many columns they leave the cache.
+  const double table_cycles = std::min(job.c, 16) * (int64_t{columns} * job.c > 8 ? 3.8 : 1.5);
+  const double row_cycles = kTransposed ? 4.2 * std::max(1, samples * planner.bytes() / 4)
+                                        : 2.7 * samples * sum_bytes(job.dtype) / plan.parts;
+  Work work;
+  work.instructions = 39 * rows * samples + (kTransposed ? entries * (20 + 2 * samples) + 22 * turns * columns * samples
+                                                         : entries * (68 + 25 * samples));
+  work.load_cycles = ratio(kWideThreads, kWarp) * entries * (table_cycles + row_cycles);
+  work.wait_cycles = 1200 * (1 + turns);
+  work.memory_bytes = planner.long_bytes() + planner.short_bytes() + table_bytes(job);
+  return work;
 }
 
 }  // namespace
@@ -55,48 +100,36 @@ bool fits_shared(const Planner& planner, int64_t bytes) {
 void plan_transpose_direct(Planner& planner, bool tables) {
   const Job& job = planner.job;
   for (const Variant variant : kTransposeDirect) {
-    if (variant.samples >= 2 * job.samples) continue;
+    if (planner.too_many(variant.samples)) continue;
     const Plan plan = direct_plan(job, variant);
-    const double threads = static_cast<double>(plan.blocks) * kDirectThreads;
     Work work;
-    work.cache_bytes = planner.long_bytes() * (1 + job.c * (tables ? 4 : 1));
-    work.instructions =
-        threads * (150 + 5 * variant.samples + job.c * ((tables ? 15 : 60) + 5 * variant.samples));
-    work.bytes_in_flight = 4.0 * kDirectThreads * variant.samples * planner.bytes();
-    work.serial_cycles = 1000;
-    planner.offer(plan, planner.resident_blocks(plan, 40), work);
+    work.instructions = 140 + 38 * variant.samples + job.c * ((tables ? 15.0 : 112.0) + 14 * variant.samples);
+    work.load_cycles = (tables ? 160.0 : 8.0) * variant.samples * job.c;
+    work.wait_cycles = 900.0 * job.c;
+    work.memory_bytes = planner.long_bytes();
+    if (tables) work.memory_bytes += table_bytes(job) * static_cast<double>(plan.sample_blocks) / 2;
+    planner.offer(plan, planner.resident_blocks(plan, kDirectRegisters), work);
   }
 }
 
 void plan_transpose_staged(Planner& planner) {
   const Job& job = planner.job;
   const int width = planner.tiling.width;
-  if (job.out.stride != 1 || !fits_shared(planner, job.k)) return;
+  if (job.out.stride != 1 || job.k > planner.device.shared_per_block) return;
   for (const Variant variant : kTransposeStaged) {
-    if (variant.items > 1 && width < kWarp * variant.items) continue;
+    const bool repeats = variant.items > 1;
+    if (repeats && width < kWarp * variant.items) continue;
     const int most_threads = transpose_threads(variant, planner.bytes());
     for (const int threads : {most_threads / 4, most_threads / 2, most_threads}) {
       Plan plan{Kernel::kStaged, variant, threads};
-      plan.lanes = variant.items == 1 ? width : round_up(ceil_div(width, variant.items), kWarp);
+      plan.lanes = repeats ? round_up(ceil_div(width, variant.items), kWarp) : width;
       plan.band_pitch = planner.tiling.height(0) + kWarp * (variant.items - 1);
-      plan.staged_rows = variant.items == 1 ? job.k : job.c * plan.band_pitch;
-      plan.chunk_words = variant.items == 1 ? ceil_div(threads, job.k) : 1;
-      const int64_t bytes = round_up(plan.staged_rows * variant.samples * planner.bytes(), 16) +
-                            4 * plan.chunk_words * (plan.staged_rows + kTilesPerSignWord * job.c);
-      if (!fits_shared(planner, bytes)) continue;
-      plan.shared_bytes = static_cast<int>(bytes);
+      plan.staged_rows = repeats ? job.c * plan.band_pitch : job.k;
+      plan.chunk_words = repeats ? 1 : ceil_div(threads, job.k);
+      plan.shared_bytes = round_up(plan.staged_rows * variant.samples * planner.bytes(), 16) +
+                          4 * plan.chunk_words * (plan.staged_rows + kTilesPerSignWord * job.c);
       planner.cover_tiles(plan, 1);
-      offer_splits(planner, plan, 65536 / most_threads, plan.tiles, 1, false, [&](const Plan& split) {
-        const double visits = column_visits(job, split) * plan.lanes * variant.items / width;
-        Work work;
-        work.cache_bytes = planner.long_bytes() + planner.short_bytes() * static_cast<double>(split.splits);
-        work.instructions = visits * (30.0 / variant.items + 4 * variant.samples +
-                                      job.c * (4 + 12.0 / variant.items + 2 * variant.samples));
-        work.shared_cycles = visits * job.c * (4 + std::max(4, variant.samples * planner.bytes())) / 128;
-        work.bytes_in_flight = 64.0 * threads;
-        work.serial_cycles = 3000;
-        return work;
-      });
+      offer_staged(planner, plan, 65536 / most_threads, plan.tiles, 1, false, transpose_staged_work);
     }
   }
 }
@@ -105,42 +138,19 @@ void plan_transpose_spread(Planner& planner) {
   const Job& job = planner.job;
   if (job.c > 1 || job.out.stride != 1) return;
   for (const Variant variant : kTransposeSpread) {
-    if (variant.samples >= 2 * job.samples || job.k < 2 * kWarp * variant.items) continue;
+    if (planner.too_many(variant.samples) || job.k < 2 * kWarp * variant.items) continue;
     Plan plan{Kernel::kSpread, variant, kDirectThreads};
-    plan.parts = static_cast<int>(ceil_div(int64_t{job.k}, kWarp * variant.items));
+    plan.parts = static_cast<int>(ceil_div(int64_t{job.k}, int64_t{kWarp} * variant.items));
     plan.sample_blocks = ceil_div(job.samples, variant.samples);
     const int64_t threads = plan.parts * plan.sample_blocks * job.groups * kWarp;
-    int64_t offered = 0;
-    for (const int tiles : {32, 16, 8, 4, 2}) {
+    for (int tiles = 2; tiles <= kTilesPerSignWord; tiles *= 2) {
       planner.cover_tiles(plan, tiles);
-      Planner::split(plan, plan.tiles, ceil_div(plan.tiles, tiles), tiles);
-      if (plan.splits == offered) continue;
-      offered = plan.splits;
+      plan.split_size = tiles;
+      plan.splits = ceil_div(plan.tiles, tiles);
       plan.blocks = ceil_div(threads * plan.splits, kDirectThreads);
-      Work work;
-      work.cache_bytes = planner.long_bytes();
-      work.bytes_in_flight = 256.0 * kDirectThreads;
-      planner.offer(plan, planner.resident_blocks(plan, 80), work);
+      planner.offer(plan, planner.resident_blocks(plan, kSpreadRegisters), spread_work(planner, plan));
+      if (plan.splits == 1) break;
     }
-  }
-}
-
-void plan_transpose_tables_staged(Planner& planner) {
-  const Job& job = planner.job;
-  if (job.out.stride != 1) return;
-  for (const Variant variant : kTablesStaged) {
-    const int64_t bytes = int64_t{job.k} * variant.samples * planner.bytes();
-    if (!fits_shared(planner, bytes)) continue;
-    const Plan plan{Kernel::kStaged, variant, kWideThreads, static_cast<int>(bytes)};
-    offer_splits(planner, plan, kWideRegisters, job.d, kWideThreads, false, [&](const Plan& split) {
-      const double visits = column_visits(job, split);
-      Work work;
-      work.cache_bytes = planner.long_bytes() + visits * job.c * kTableEntryBytes;
-      work.instructions = visits * (4 * variant.samples + job.c * (14 + 2 * variant.samples));
-      work.bytes_in_flight = 64.0 * kWideThreads;
-      work.serial_cycles = 3000;
-      return work;
-    });
   }
 }
 
@@ -148,36 +158,28 @@ void plan_scatter_direct(Planner& planner) {
   const Job& job = planner.job;
   Plan plan = direct_plan(job, Variant{1});
   plan.scratch_bytes = job.projected_elements() * int64_t{sizeof(double)};
-  const double additions = planner.long_bytes() / planner.bytes() * job.c;
-  Work work;
-  work.cache_bytes = additions * 64;
-  work.bytes_in_flight = 256.0 * kDirectThreads;
-  planner.offer(plan, planner.resident_blocks(plan, 32), work);
+  // Atomics on few addresses queue up.
+  const double contention = 1 + ratio(1024, job.k);
+  const Work work{200, 3.3 * kDirectThreads * job.c * contention, 900, planner.long_bytes() + table_bytes(job)};
+  planner.offer(plan, planner.resident_blocks(plan, kDirectRegisters), work);
 }
 
-void plan_scatter_staged(Planner& planner) {
+void plan_tables_staged(Planner& planner, bool transposed) {
   const Job& job = planner.job;
-  for (const Variant variant : kScatterStaged) {
-    const int row_bytes = variant.samples * sum_bytes(job.dtype);
-    const int capacity = planner.device.shared_per_block / row_bytes;
+  if (transposed && job.out.stride != 1) return;
+  for (const Variant variant : kTablesStaged) {
+    const int row_bytes = variant.samples * (transposed ? planner.bytes() : sum_bytes(job.dtype));
+    const int64_t capacity = planner.device.shared_per_block / row_bytes;
     Plan plan{Kernel::kStaged, variant, kWideThreads};
-    plan.parts = ceil_div(int64_t{job.k}, capacity);
-    if (plan.parts > 8) continue;
+    plan.parts = static_cast<int>(ceil_div(int64_t{job.k}, capacity));
+    if (plan.parts > (transposed ? 1 : kMaxScatterParts)) continue;
     const int rows = ceil_div(job.k, plan.parts);
-    // More copies than a block has columns to add would cost more to merge than they save.
-    while (plan.replicas < 256 && 2 * plan.replicas * rows <= std::min<int64_t>(capacity, job.d / 4)) {
-      plan.replicas *= 2;
-    }
+    // More sums than there are columns to add would cost more to merge than they save.
+    const int64_t cells = transposed ? 0 : std::min(capacity, job.d / 4);
+    while (plan.replicas < kMaxReplicas && int64_t{2} * plan.replicas * rows <= cells) plan.replicas *= 2;
     plan.shared_bytes = rows * plan.replicas * row_bytes;
-    offer_splits(planner, plan, kWideRegisters, job.d, kWideThreads, true, [&](const Plan& split) {
-      const double visits = column_visits(job, split);
-      Work work;
-      work.cache_bytes = planner.long_bytes() * plan.parts + visits * job.c * kTableEntryBytes;
-      work.shared_cycles = visits / plan.parts * job.c * variant.samples / 2.5;
-      work.bytes_in_flight = 64.0 * kWideThreads;
-      work.serial_cycles = 3000;
-      return work;
-    });
+    offer_staged(planner, plan, 65536 / kWideThreads, job.d, kWideThreads, !transposed,
+                 transposed ? tables_staged_work<true> : tables_staged_work<false>);
   }
 }
 

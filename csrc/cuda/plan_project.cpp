@@ -1,6 +1,4 @@
 // Plans for the seeded projection.
-#include <algorithm>
-
 #include "cuda/planner.h"
 
 namespace sjlt::cuda {
@@ -36,10 +34,8 @@ void lay_out_buffer(const Planner& planner, Plan& plan) {
   layout.tile_pitch = layout.windows > 1
                           ? plan.lanes * plan.variant.items * element + 32 + kWindowSlack
                           : planner.tiling.width * element;
-  // Rows past the band's end read as far past the tile, and copies write up to 15 bytes on either
-  // side.
-  const int spare_rows = std::max(0, plan.lanes * plan.variant.items - planner.tiling.width);
-  const int bytes = layout.tiles() * layout.tile_pitch + spare_rows * element + 48;
+  // The data starts up to 30 bytes in, and a copy writes up to 15 bytes past its end.
+  const int bytes = kZeroBytes + layout.tiles() * layout.tile_pitch + 48;
   // Packs of neighbouring samples go to different banks. Otherwise the pitch keeps each sample's
   // address modulo 16.
   layout.sample_pitch =
@@ -52,85 +48,110 @@ void lay_out_buffer(const Planner& planner, Plan& plan) {
   layout.buffer_bytes = round_up(plan.variant.samples * layout.sample_pitch + 16, 128);
 }
 
-Work staged_work(const Planner& planner, const Plan& plan) {
+Work staged_work(const Planner& planner, const Plan& plan, int resident) {
   const Staging& layout = plan.staging;
-  const int pack = plan.variant.pack(planner.bytes());
-  const double steps = static_cast<double>(plan.blocks / plan.splits) *
-                       static_cast<double>(ceil_div(plan.tiles, layout.tiles()));
-  const double visits = steps * plan.threads * layout.run * plan.variant.items;
-  const double per_value = planner.bytes() == 2 ? 2 : 1;
-  const double rehash = std::min(1.0, static_cast<double>(layout.tiles()) / kTilesPerSignWord);
+  const Variant variant = plan.variant;
+  const int pack = variant.pack(planner.bytes());
+  const double element = planner.bytes() * pack;
+  const double width = planner.tiling.width;
+  const auto blocks = static_cast<double>(plan.blocks);
+  const double steps = rounds(static_cast<double>(std::min(plan.split_size, plan.tiles)), layout.tiles());
+  const double tiles = steps * layout.run;
+  const double reads = ratio(plan.parts, layout.windows);
+  const double bytes = planner.long_bytes() * reads / blocks;
+  const double copies = steps * variant.samples * layout.spans();
+  const bool whole_warps = layout.row_step == kWarp;
+
+  const double wrapping = whole_warps ? share(kWarp * variant.items, width) : 1;
+  const double per_row = 1.4 + 6.2 * wrapping + variant.samples * (1 + pack * planner.add_cost());
+  const double hashes = 1 + steps * share(layout.tiles(), sign_bits(variant.items));
+  const double conflicts = whole_warps ? 0 : 1.8 * share(24, plan.lanes) * share(width * element, 128);
+  const double loads = variant.items * variant.samples * std::max(1.0, element / 4);
+  const double copying = variant.packed ? bytes / 9.4 : bytes / 32 + 14 * copies;
+  // Memory serves many requests at once less well, and blocks that read the same data drift apart.
+  const double in_flight = std::min<double>(resident, rounds(blocks, planner.device.multiprocessors)) *
+                           bytes / steps * layout.buffers / (128 << 10);
+  const double waste = 0.076 * in_flight + (variant.packed ? 0.2 : 24 * copies / bytes);
+
   Work work;
-  work.cache_bytes = planner.long_bytes() * plan.parts / layout.windows;
-  const double wrapping = std::min(1.0, 1.0 * kWarp * plan.variant.items / planner.tiling.width);
-  work.instructions = visits * (2 + 4 * wrapping + plan.variant.samples * (1 + pack * per_value)) +
-                      steps * plan.threads * (70 + 16 * layout.run + 20 * rehash * plan.variant.items) +
-                      steps * layout.routes() * 70;
-  work.shared_cycles = visits * plan.variant.samples * std::max(4, pack * planner.bytes()) / 128;
-  work.bytes_in_flight = work.cache_bytes / steps * (layout.stages - 1);
-  work.serial_cycles = 3000;
+  work.instructions = 450 + 145 * steps + tiles * (19 + ratio(128, plan.lanes) + variant.items * per_row) +
+                      variant.items * (30 * hashes + 19 * variant.samples * pack);
+  work.load_cycles = copying + tiles * ratio(plan.threads, kWarp) *
+                                   (0.24 * loads * (1 + conflicts) + ratio(4, std::min(plan.lanes, 8)));
+  work.wait_cycles = 1400 + steps * (430 + ratio(275, layout.stages - 1)) + bytes / steps / 18 +
+                     (variant.packed && layout.stages == 2 ? 0.5 * copying : 0);
+  work.memory_bytes = planner.short_bytes() +
+                      planner.long_bytes() * (1 + (reads - 1) * (0.18 + 0.045 * in_flight)) * (1 + waste);
   return work;
 }
 
 void offer_staged(Planner& planner, Plan plan) {
-  Staging& layout = plan.staging;
   const int bytes = planner.bytes();
-  const int merge_bytes =
-      layout.teams / 2 * layout.bands * plan.lanes * sum_registers(plan.variant, bytes) * 4;
-  const int registers = 128 / staged_occupancy(plan.variant, bytes);
-  const auto set_buffers = [&](int64_t steps) {
-    layout.buffers = static_cast<int>(std::min<int64_t>(layout.stages, steps));
-    plan.shared_bytes = std::max(layout.ring_bytes(), merge_bytes) + layout.barrier_bytes();
-    return planner.resident_blocks(plan, registers);
+  const int tiles = plan.staging.tiles();
+  const int merge_bytes = plan.staging.teams / 2 * plan.staging.bands * plan.lanes *
+                          sum_registers(plan.variant, bytes) * 4;
+  // Sizes the shared memory for blocks of so many tiles, and returns how many fit side by side.
+  const auto fit = [&](Plan& sized, int64_t block_tiles) {
+    Staging& layout = sized.staging;
+    layout.buffers = static_cast<int>(std::min<int64_t>(layout.stages, ceil_div(block_tiles, tiles)));
+    sized.shared_bytes = std::max(layout.ring_bytes(), merge_bytes) + layout.barrier_bytes();
+    return planner.resident_blocks(sized, 128 / staged_occupancy(sized.variant, bytes));
   };
-  planner.cover_tiles(plan, layout.run);
-  const int resident = set_buffers(ceil_div(plan.tiles, layout.tiles()));
+  planner.cover_tiles(plan, plan.staging.run);
+  const int resident = fit(plan, plan.tiles);
   if (resident == 0) return;
   const int64_t blocks = plan.parts * plan.sample_blocks * planner.job.groups;
-  int64_t offered = 0;
-  for (const int64_t splits : planner.split_choices(blocks, resident, true)) {
-    Planner::split(plan, plan.tiles, splits, layout.tiles());
-    if (plan.splits == offered) continue;
-    offered = plan.splits;
-    plan.blocks = blocks * plan.splits;
-    plan.scratch_bytes = planner.partial_bytes(plan.splits);
-    const int resident_now = set_buffers(plan.split_size / layout.tiles());
-    planner.offer(plan, resident_now, staged_work(planner, plan));
+  planner.for_each_split(plan, plan.tiles, tiles, blocks, resident, true, [&](Plan split) {
+    split.blocks = blocks * split.splits;
+    const int together = fit(split, split.split_size);
+    planner.offer(split, together, staged_work(planner, split, together));
+  });
+}
+
+// Offers stages of 48 to 320 bytes per thread, or as large as they can get.
+void offer_stage_sizes(Planner& planner, Plan plan) {
+  Staging& layout = plan.staging;
+  for (layout.run = 1;; layout.run *= 2) {
+    lay_out_buffer(planner, plan);
+    const bool last = layout.run == sign_bits(plan.variant.items) ||
+                      int64_t{layout.tiles()} * planner.tiling.width >= planner.job.d;
+    if (layout.buffer_bytes >= 48 * plan.threads || last) {
+      for (layout.stages = 2; layout.stages <= 3; ++layout.stages) offer_staged(planner, plan);
+    }
+    if (last || layout.buffer_bytes > 160 * plan.threads) return;
   }
 }
 
-void offer_direct(Planner& planner, Variant variant, int max_lanes) {
+Work direct_work(const Planner& planner, const Plan& plan, int resident, bool across_samples) {
+  const Job& job = planner.job;
+  const int samples = plan.variant.samples;
+  const int pack = plan.variant.pack(planner.bytes());
+  const auto tiles = static_cast<double>(plan.split_size);
+  const double element = pack * planner.bytes();
+  const double stretch = element * (across_samples ? plan.lanes : kWarp);
+  // Bands find each other's data in the cache only if they run together, and keep in step.
+  const double running = 1.0 * resident * planner.device.multiprocessors * kDirectThreads;
+  const double passes = std::clamp<double>(1.85 * job.k * plan.lanes / running, 1, job.c);
+  const double reads = passes + (job.c - passes) * (0.1 + 0.15 * tiles / (tiles + 256));
+  const bool scattered = across_samples && job.out.stride == 1;
+  const double waste = across_samples ? 0.02 + 6.5 / (stretch * samples) + (scattered ? 0.0005 * plan.lanes : 0)
+                                      : 0.1 + 6.5 / stretch;
+  Work work;
+  work.instructions = 240 + tiles * (69 + samples * (8 + pack * planner.add_cost()));
+  work.load_cycles = 2.4 * tiles * samples * std::max(1.0, kWarp * element / std::min(stretch, 128.0)) +
+                     (scattered ? 5.5 * kDirectThreads * samples * pack * share(plan.lanes, kWarp) : 0);
+  work.wait_cycles = 900 + 850 * tiles / kDirectTilesInFlight;
+  work.memory_bytes = planner.short_bytes() + planner.long_bytes() * reads * (1 + waste);
+  return work;
+}
+
+bool serves(const Planner& planner, Variant variant) {
   const Job& job = planner.job;
   const int pack = variant.pack(planner.bytes());
-  const int64_t sample_threads = ceil_div(job.samples, variant.samples * pack);
-  Plan plan{Kernel::kDirect, variant, kDirectThreads};
-  plan.lanes = static_cast<int>(std::min<int64_t>(sample_threads, max_lanes));
-  plan.sample_blocks = ceil_div(sample_threads, plan.lanes);
-  planner.cover_tiles(plan, kDirectTilesInFlight);
-  const int64_t threads = job.groups * plan.sample_blocks * plan.lanes * job.k;
-  const int resident = planner.resident_blocks(plan, direct_registers(variant, planner.bytes()));
-  int64_t offered = 0;
-  for (const int64_t splits : planner.split_choices(threads, resident * kDirectThreads, true)) {
-    Planner::split(plan, plan.tiles, splits, kDirectTilesInFlight);
-    if (plan.splits == offered) continue;
-    offered = plan.splits;
-    plan.blocks = ceil_div(threads * plan.splits, kDirectThreads);
-    plan.scratch_bytes = planner.partial_bytes(plan.splits);
-    const double visits = static_cast<double>(threads * plan.splits * plan.split_size);
-    Work work;
-    work.cache_bytes = planner.long_bytes() * job.c;
-    work.instructions = visits * (50 + variant.samples * (3 + 2 * pack));
-    work.bytes_in_flight =
-        1.0 * kDirectThreads * kDirectTilesInFlight * variant.samples * pack * planner.bytes();
-    work.serial_cycles = 1000;
-    planner.offer(plan, resident, work);
-  }
-}
-
-// Whether so many samples per thread would mostly be padding.
-bool too_many_samples(const Planner& planner, Variant variant) {
-  const int samples = variant.samples * variant.pack(planner.bytes());
-  return variant.samples > 1 && samples >= 2 * planner.job.samples;
+  if (variant.samples > 1 && planner.too_many(variant.samples * pack)) return false;
+  return !variant.packed ||
+         (job.in.sample_stride == 1 && job.samples % pack == 0 && job.in.stride % pack == 0 &&
+          job.in.group_stride % pack == 0 && reinterpret_cast<uintptr_t>(job.in.data) % 16 == 0);
 }
 
 }  // namespace
@@ -138,22 +159,15 @@ bool too_many_samples(const Planner& planner, Variant variant) {
 void plan_project_staged(Planner& planner) {
   const Job& job = planner.job;
   for (const Variant variant : kProjectStaged) {
-    if (variant.packed ? !planner.packable() : job.in.stride != 1) continue;
-    if (!fits_registers(variant, planner.bytes()) || too_many_samples(planner, variant)) continue;
+    if (!serves(planner, variant) || !fits_registers(variant, planner.bytes())) continue;
+    if (!variant.packed && job.in.stride != 1) continue;
     for (const int max_threads : {kStagedThreads / 4, kStagedThreads / 2, kStagedThreads}) {
       Plan plan{Kernel::kStaged, variant};
       if (!lay_out_rows(planner, max_threads, plan)) continue;
-      if (plan.parts > job.c && max_threads < kStagedThreads && job.c > 1) continue;
       plan.sample_blocks = ceil_div(job.samples, variant.samples * variant.pack(planner.bytes()));
-      Staging& layout = plan.staging;
-      for (layout.run = 1; layout.run <= kTilesPerSignWord; layout.run *= 2) {
-        lay_out_buffer(planner, plan);
-        const bool last = layout.run == kTilesPerSignWord ||
-                          int64_t{layout.tiles()} * planner.tiling.width >= job.d;
-        if (layout.buffer_bytes >= 48 * plan.threads || last) {
-          for (layout.stages = 2; layout.stages <= 4; ++layout.stages) offer_staged(planner, plan);
-        }
-        if (last || layout.buffer_bytes > 160 * plan.threads) break;
+      // Small blocks would only add to the re-reading that windows cause where c > 1.
+      if (job.c == 1 || plan.staging.windows == 1 || max_threads == kStagedThreads) {
+        offer_stage_sizes(planner, plan);
       }
     }
   }
@@ -163,12 +177,22 @@ void plan_project_direct(Planner& planner) {
   const Job& job = planner.job;
   const bool across_samples = job.in.sample_stride < job.in.stride && job.samples > 1;
   for (const Variant variant : kProjectDirect) {
-    if ((variant.packed && !planner.packable()) || too_many_samples(planner, variant)) continue;
-    if (!across_samples) {
-      offer_direct(planner, variant, 1);
-      continue;
+    if (!serves(planner, variant)) continue;
+    const int64_t sample_threads = ceil_div(job.samples, variant.samples * variant.pack(planner.bytes()));
+    for (const int max_lanes : {4, 8, 32, 256}) {
+      Plan plan{Kernel::kDirect, variant, kDirectThreads};
+      if (across_samples) plan.lanes = static_cast<int>(std::min<int64_t>(sample_threads, max_lanes));
+      plan.sample_blocks = ceil_div(sample_threads, plan.lanes);
+      planner.cover_tiles(plan, kDirectTilesInFlight);
+      const int64_t threads = job.groups * plan.sample_blocks * plan.lanes * job.k;
+      const int resident = planner.resident_blocks(plan, direct_registers(variant, planner.bytes()));
+      planner.for_each_split(plan, plan.tiles, kDirectTilesInFlight, threads, resident * kDirectThreads,
+                             true, [&](Plan split) {
+        split.blocks = ceil_div(threads * split.splits, kDirectThreads);
+        planner.offer(split, resident, direct_work(planner, split, resident, across_samples));
+      });
+      if (!across_samples || sample_threads <= max_lanes) break;
     }
-    for (const int max_lanes : {4, 8, 32, 256}) offer_direct(planner, variant, max_lanes);
   }
 }
 

@@ -9,6 +9,7 @@ namespace sjlt::cuda {
 template <class T, int kPack, int kSamples, int kRegisters>
 __global__ void __launch_bounds__(kDirectThreads, 65536 / (kRegisters * kDirectThreads))
     project_direct_kernel(Job job, Plan plan, Tiling tiling, Seed seed, Sink<T> sink) {
+  wait_for_earlier_kernels();
   using Element = Pack<T, kPack>;
   uint64_t index = global_thread();
   const int lane = peel(index, plan.lanes);

@@ -7,6 +7,32 @@
 
 namespace sjlt::cuda {
 
+// The signs of a thread's rows in the kBits tiles at hand.
+template <int kRows>
+class RowSigns {
+ public:
+  static constexpr int kBits = sign_bits(kRows);
+
+  __device__ void load(const SeededMatrix& matrix, uint64_t tile, uint32_t row, uint32_t step) {
+    matrix.sign_words<kRows>(tile, row, step, [&](int r, uint32_t word) {
+      if (kBits == 32 || r % 2 == 0) {
+        words_[r * kBits / 32] = word;
+      } else {
+        words_[r / 2] = __byte_perm(word, words_[r / 2], (tile & 16) == 0 ? 0x5410 : 0x7632);
+      }
+    });
+  }
+
+  template <class S>
+  __device__ S unit(int r, uint64_t tile) const {
+    const uint32_t shift = SeededMatrix::sign_shift(tile) % kBits + r * kBits % 32;
+    return unit_from_top_bit<S>(words_[r * kBits / 32] << shift);
+  }
+
+ private:
+  uint32_t words_[kRows * kBits / 32];
+};
+
 // Leaves the sums of all teams with team 0, added pairwise in a fixed order.
 template <class Sums, int kRows, int kSamples>
 __device__ void merge_teams(Sums (&sums)[kRows][kSamples], const Plan& plan, int team) {
@@ -42,6 +68,7 @@ __device__ void merge_teams(Sums (&sums)[kRows][kSamples], const Plan& plan, int
 template <class T, int kPack, int kSamples, int kRows, int kOccupancy>
 __global__ void __launch_bounds__(kStagedThreads, kOccupancy)
     project_staged_kernel(const Job job, const Plan plan, Tiling tiling, Seed seed, Sink<T> sink) {
+  wait_for_earlier_kernels();
   using Element = Pack<T, kPack>;
   constexpr int kBytes = sizeof(Element);
   const Staging& layout = plan.staging;
@@ -53,11 +80,11 @@ __global__ void __launch_bounds__(kStagedThreads, kOccupancy)
   const uint32_t first_row = matrix.first_row(owner.band) + owner.first + owner.row;
 
   Pack<Sum<T>, kPack> sums[kRows][kSamples] = {};
-  uint32_t signs[kRows];
+  RowSigns<kRows> signs;
   for (int step = 0; step < ring.steps(); ++step) {
     const uint64_t tile = ring.tile(step) + owner.team * layout.run;
-    if (step == 0 || tile % kTilesPerSignWord < static_cast<uint32_t>(layout.tiles())) {
-      matrix.sign_words(signs, tile, first_row, layout.row_step);
+    if (step == 0 || tile % signs.kBits < static_cast<uint32_t>(layout.tiles())) {
+      signs.load(matrix, tile, first_row, layout.row_step);
     }
     ring.enter(step);
 
@@ -66,31 +93,29 @@ __global__ void __launch_bounds__(kStagedThreads, kOccupancy)
       // Teams that share a warp start at different tiles, and so in different banks.
       const int place = (i + owner.team) & (layout.run - 1);
       const Route route = ring.route(place);
-      const uint32_t sign_shift = matrix.sign_shift(tile + place);
-      const auto offset_of = [&](int r) {
-        const uint32_t at = (owner.row + r * layout.row_step) * kBytes - route.cut;
-        return add_then_min(at, ring.wrap(), at);
-      };
-      // Loading even where the row takes nothing keeps this free of branches.
-      const auto add_row = [&](int r, uint32_t address, bool takes) {
-        const auto sign = unit_from_top_bit<Sum<T>>(signs[r] << sign_shift);
+      const auto add_row = [&](int r, uint32_t address) {
+        const auto sign = signs.template unit<Sum<T>>(r, tile + place);
 #pragma unroll
         for (int s = 0; s < kSamples; ++s) {
-          const Element value = *shared_at<Element>(address + layout.sample_offsets[s]);
-          sums[r][s].add_if(takes, value, sign);
+          sums[r][s].add_from(shared_at<Element>(address + layout.sample_offsets[s]), sign);
         }
       };
       // Most warps meet neither the wrap nor the tile's end, and need no arithmetic per row.
-      const uint32_t first = offset_of(0);
+      uint32_t unwrapped = owner.row * kBytes - route.cut;
+      const uint32_t first = add_then_min(unwrapped, ring.wrap(), unwrapped);
       if (layout.row_step == kWarp &&
           __all_sync(~0U, first + (kRows - 1) * kWarp * kBytes < route.end)) {
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) add_row(r, route.base + first + r * kWarp * kBytes, true);
+        for (int r = 0; r < kRows; ++r) add_row(r, route.base + first + r * kWarp * kBytes);
       } else {
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) add_row(r, route.base + offset_of(r), offset_of(r) < route.end);
+        for (int r = 0; r < kRows; ++r, unwrapped += layout.row_step * kBytes) {
+          const uint32_t at = add_then_min(unwrapped, ring.wrap(), unwrapped);
+          add_row(r, at < route.end ? route.base + at : ring.zero());
+        }
       }
     }
+    ring.leave(step);
   }
 
   merge_teams(sums, plan, owner.team);

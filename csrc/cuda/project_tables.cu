@@ -13,29 +13,27 @@ __device__ __forceinline__ void add_atomically(Pack<S, kCount>* target,
   if constexpr (kCount == 1) {
     atomicAdd(target->values, terms[0] * sign);
   } else {
-    using Bits = std::conditional_t<sizeof(terms) == 8, unsigned long long, ulonglong2>;
-    auto* cell = reinterpret_cast<Bits*>(target);
-    Bits seen = *cell;
+    static_assert(sizeof(terms) == sizeof(ulonglong2));
+    auto* cell = reinterpret_cast<std::conditional_t<kCount != 1, ulonglong2, void>*>(target);
+    auto seen = *cell;
     while (true) {
       auto sums = bit_cast<Pack<S, kCount>>(seen);
       sums.add(terms, sign);
-      const Bits found = atomicCAS(cell, seen, bit_cast<Bits>(sums));
-      if constexpr (sizeof(Bits) == 8) {
-        if (found == seen) return;
-      } else {
-        if (found.x == seen.x && found.y == seen.y) return;
-      }
+      const auto found = atomicCAS(cell, seen, bit_cast<ulonglong2>(sums));
+      if (found.x == seen.x && found.y == seen.y) return;
       seen = found;
     }
   }
 }
 
 // A block sums its part of the rows for kSamples samples, laid out [pack][row][replica].
-template <class T, int kSamples, int kColumns, bool kWide>
+template <class T, int kSamples, int kColumns>
 __global__ void __launch_bounds__(kWideThreads)
     scatter_staged_kernel(Job job, Plan plan, TableSource tables, Sink<T> sink) {
-  constexpr int kWidest = kWide ? kWidestAtomicBytes / sizeof(Sum<T>) : 1;
-  constexpr int kPack = kSamples < kWidest ? kSamples : kWidest;
+  wait_for_earlier_kernels();
+  // A swap of two floats measures slower than two of the hardware's own additions.
+  constexpr int kWidest = 16 / sizeof(Sum<T>);
+  constexpr int kPack = kIsHopperOrLater && kSamples >= kWidest ? kWidest : 1;
   constexpr int kPacks = kSamples / kPack;
   using Sums = Pack<Sum<T>, kPack>;
 
@@ -106,6 +104,7 @@ __global__ void __launch_bounds__(kWideThreads)
 template <class T>
 __global__ void __launch_bounds__(kDirectThreads)
     scatter_direct_kernel(Job job, Plan plan, TableSource tables, double* sums) {
+  wait_for_earlier_kernels();
   uint64_t index = global_thread();
   const int lane = peel(index, plan.lanes);
   const int64_t column = peel(index, job.d);
@@ -122,7 +121,7 @@ __global__ void __launch_bounds__(kDirectThreads)
 
 template <class T>
 cudaError_t scatter_direct(const Launch& launch, const TableSource& tables) {
-  cudaError_t error = cudaMemsetAsync(launch.scratch, 0, launch.plan.scratch_bytes, launch.stream);
+  cudaError_t error = cudaMemsetAsync(launch.scratch, 0, launch.plan.scratch_bytes, launch.queue.stream);
   if (error != cudaSuccess) return error;
   error = run_plan(scatter_direct_kernel<T>, launch, tables, static_cast<double*>(launch.scratch));
   return error != cudaSuccess ? error : finish<T, double>(launch, 1);
@@ -131,9 +130,9 @@ cudaError_t scatter_direct(const Launch& launch, const TableSource& tables) {
 template <class T>
 cudaError_t scatter_staged(const Launch& launch, const TableSource& tables) {
   const Plan& plan = launch.plan;
-  const cudaError_t error = with_variant<kScatterStaged>(plan.variant, [&](auto constant) {
+  const cudaError_t error = with_variant<kTablesStaged>(plan.variant, [&](auto constant) {
     constexpr Variant v = decltype(constant)::value;
-    return run_plan(scatter_staged_kernel<T, v.samples, v.items, v.packed>, launch, tables,
+    return run_plan(scatter_staged_kernel<T, v.samples, v.items>, launch, tables,
                     Sink<T>::of(launch));
   });
   return error != cudaSuccess || plan.splits == 1 ? error : finish<T>(launch, plan.splits);

@@ -66,6 +66,7 @@ __global__ void __launch_bounds__(kFinishThreads)
   const int block_outputs = kFinishThreads / lanes;
   int lane = threadIdx.x;
   const int64_t output = int64_t{blockIdx.x} * block_outputs + peel(lane, block_outputs);
+  wait_for_earlier_kernels();
   Partial sum = 0;
   if (output < outputs) {
 #pragma unroll 8
@@ -87,7 +88,7 @@ cudaError_t finish(const Launch& launch, int64_t splits) {
   int lanes = 1;
   while (lanes < 32 && 8 * lanes < splits) lanes *= 2;
   return enqueue(finish_kernel<T, Partial>, ceil_div(outputs * lanes, kFinishThreads),
-                 kFinishThreads, kFinishThreads * sizeof(Partial), launch.stream,
+                 kFinishThreads, kFinishThreads * sizeof(Partial), launch.queue,
                  static_cast<const Partial*>(launch.scratch), outputs, static_cast<int>(splits),
                  lanes, Sink<T>::output(launch.job));
 }

@@ -64,13 +64,14 @@ class StageRing {
     copier_ = kPack > 1 ? threadIdx.x / kSamples : threadIdx.x % copiers();
     const int samples = min(int64_t{kSamples}, (job.samples - slice.sample) / kPack);
     const T* first = job.in.at<T>(slice.group, slice.sample);
-    origin_ = shared_address() + reinterpret_cast<uintptr_t>(first) % 16;
+    origin_ = zero() + kZeroBytes + reinterpret_cast<uintptr_t>(first) % 16;
     source_ = sample < samples ? first + sample * kPack * job.in.sample_stride : nullptr;
     sample_offset_ = sample * layout_.sample_pitch;
     first_route_ = owner.active ? owner.team * layout_.run * layout_.bands + owner.slot : 0;
     const uint32_t band_bytes = static_cast<uint32_t>(matrix.height(owner.band)) * kBytes;
     wrap_ = layout_.windows > 1 ? layout_.tile_pitch - kWindowSlack + band_bytes % 16 : band_bytes;
 
+    if (copier_ == 0) *shared_at<Pack<T, kPack>>(zero() + sample_offset_) = {};
     if constexpr (kBulk) {
       if (threadIdx.x < layout_.stages) {
         init_copy_barrier(barrier(threadIdx.x), samples * layout_.spans());
@@ -83,23 +84,26 @@ class StageRing {
 
   __device__ int steps() const { return steps_; }
   __device__ uint32_t wrap() const { return wrap_; }
+  // What a row reads in a tile that has no element for it.
+  __device__ static uint32_t zero() { return shared_address(); }
   __device__ uint64_t tile(int step) const { return first_tile_ + int64_t{step} * layout_.tiles(); }
 
   // Refills the buffer that all threads have just left, and waits for the one of `step`.
   __device__ void enter(int step) {
     wait_for_copies(layout_.stages - 2);
     __syncthreads();
-    const int left_buffer = buffer_;
     buffer_ = wrapped(buffer_ + 1, layout_.stages);
     table_ = wrapped(table_ + 1, layout_.tables());
     if (buffer_ == 0) phase_ ^= 1;
-    const int ahead = layout_.stages - 1;
-    start_copies(step + ahead, wrapped(table_ + ahead, layout_.tables()),
-                 step == 0 ? ahead : left_buffer);
+    if (!copies_late()) refill(step);
     if ((step & (layout_.round - 1)) == 0) {
       write_tables(step + layout_.stages, layout_.round, table_ + layout_.stages);
     }
     if constexpr (kBulk) wait_for_bulk_copies(barrier(buffer_), phase_);
+  }
+
+  __device__ void leave(int step) const {
+    if (copies_late()) refill(step);
   }
 
   // The route of the thread's band in a tile of its team's run. Idle threads follow thread 0, since
@@ -112,7 +116,7 @@ class StageRing {
 
  private:
   // Packs lie apart in global memory, and the copy engine is slow on pieces so small.
-  static constexpr bool kBulk = kHasCopyEngine && kPack == 1;
+  static constexpr bool kBulk = kIsHopperOrLater && kPack == 1;
 
   __device__ static int wrapped(int index, int size) { return index >= size ? index - size : index; }
   __device__ static int copiers() { return blockDim.x / kSamples; }
@@ -120,27 +124,55 @@ class StageRing {
     return shared_address() + plan_.shared_bytes - 8 * (buffer + 1);
   }
 
+  // Issuing small copies stalls a warp, so half of the warps sum while the others issue.
+  __device__ bool copies_late() const { return !kBulk && layout_.stages > 2 && threadIdx.x / 128 % 2 == 1; }
+
+  __device__ void refill(int step) const {
+    const int ahead = layout_.stages - 1;
+    start_copies(step + ahead, wrapped(table_ + ahead, layout_.tables()),
+                 wrapped(buffer_ + ahead, layout_.stages));
+  }
+
   // Writes the tables of `count` steps. Addresses in them are those of the first buffer.
   __device__ void write_tables(int first_step, int count, int first_table) const {
-    const int items = owner_.active ? min(count, steps_ - first_step) * layout_.run : 0;
+    // Lanes take the tiles of a run side by side, and any that are left over take further steps.
+    const int run_bits = __ffs(layout_.run) - 1;
+    const int side_by_side = max(1, plan_.lanes >> run_bits);
+    if (!owner_.active || owner_.lane >> run_bits >= side_by_side) return;
 #pragma unroll 1
-    for (int item = owner_.lane; item < items; item += plan_.lanes) {
-      const int ahead = item >> (__ffs(layout_.run) - 1);
-      const int table = wrapped(first_table + ahead, layout_.tables());
-      const int place = owner_.team * layout_.run + (item & (layout_.run - 1));
-      const uint64_t first = tile(first_step + ahead);
-      const Landing landing = matrix_.landing(first + place, owner_.band);
-      Route& route = routes(table)[place * layout_.bands + owner_.slot];
-      if (layout_.windows > 1) {
-        route = window(landing, origin_ + place * layout_.tile_pitch, spans(table) + 2 * place);
+    for (int ahead = owner_.lane >> run_bits; ahead < min(count, steps_ - first_step);
+         ahead += side_by_side) {
+      write_table(tile(first_step + ahead), wrapped(first_table + ahead, layout_.tables()));
+    }
+  }
+
+  __device__ void write_table(uint64_t first_tile, int table) const {
+    const int64_t first = matrix_.first_column(first_tile);
+    const int64_t column = max(first, int64_t{0});
+    const int count = min(first + layout_.tiles() * int64_t{matrix_.width}, job_.d) - column;
+    const bool whole_tiles = layout_.windows == 1 && count == layout_.tiles() * matrix_.width;
+    const int target = origin_ + phase(column);
+    const int first_place = owner_.team * layout_.run;
+    int place = first_place + (owner_.lane & (layout_.run - 1));
+    if (layout_.windows == 1 && place == 0 && owner_.slot == 0) {
+      spans(table)[0] = {column, target, count};
+    }
+    Route* own = routes(table) + owner_.slot;
+#pragma unroll 1
+    for (; place < first_place + layout_.run; place += plan_.lanes) {
+      Route& route = own[place * layout_.bands];
+      if (whole_tiles) {  // nearly always, and with a small k this is much of the work
+        route = {target + place * layout_.tile_pitch,
+                 matrix_.shift(first_tile + place, owner_.band) * kBytes,
+                 static_cast<uint32_t>(layout_.tile_pitch)};
         continue;
       }
-      const int64_t column = max(matrix_.first_column(first), int64_t{0});
-      const int target = origin_ + phase(column);
-      route = {target + static_cast<int>(landing.column - column) * kBytes, landing.start * kBytes,
-               static_cast<uint32_t>(landing.count) * kBytes};
-      if (place == layout_.tiles() - 1 && owner_.slot == 0) {
-        spans(table)[0] = {column, target, static_cast<int>(landing.column - column) + landing.count};
+      const Landing landing = matrix_.landing(first_tile + place, owner_.band);
+      if (layout_.windows > 1) {
+        route = window(landing, origin_ + place * layout_.tile_pitch, spans(table) + 2 * place);
+      } else {
+        route = {target + static_cast<int>(landing.column - column) * kBytes, landing.start * kBytes,
+                 static_cast<uint32_t>(landing.count) * kBytes};
       }
     }
   }

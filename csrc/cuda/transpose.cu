@@ -7,6 +7,7 @@ namespace sjlt::cuda {
 namespace {
 
 __global__ void write_tables_kernel(Tiling tiling, Seed seed, int64_t* indices, int8_t* signs) {
+  wait_for_earlier_kernels();
   const int64_t index = global_thread();
   if (index >= tiling.d * tiling.c) return;
   const Entry entry = SeededMatrix(tiling, seed).entry(index / tiling.c, index % tiling.c);
@@ -38,9 +39,9 @@ cudaError_t transpose(const Launch& launch, const Seed& seed) {
 }
 
 cudaError_t write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs,
-                         cudaStream_t stream) {
+                         const Queue& queue) {
   return enqueue(write_tables_kernel, ceil_div(tiling.d * tiling.c, kDirectThreads), kDirectThreads,
-                 0, stream, tiling, seed, indices, signs);
+                 0, queue, tiling, seed, indices, signs);
 }
 
 }  // namespace sjlt::cuda

@@ -9,6 +9,7 @@ namespace sjlt::cuda {
 template <class T, int kSamples, class Source>
 __global__ void __launch_bounds__(kDirectThreads)
     transpose_direct_kernel(Job job, Plan plan, Source source, Sum<T> scale) {
+  wait_for_earlier_kernels();
   uint64_t index = global_thread();
   const int lane = plan.lanes > 1 ? peel(index, plan.lanes) : 0;
   const int64_t column = peel(index, job.d);

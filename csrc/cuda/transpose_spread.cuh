@@ -20,6 +20,7 @@ __device__ __forceinline__ T flip_by_top_bit(T value, uint32_t bits) {
 template <class T, int kSamples, int kRows>
 __global__ void __launch_bounds__(kDirectThreads)
     transpose_spread_kernel(Job job, Plan plan, Tiling tiling, Seed seed) {
+  wait_for_earlier_kernels();
   const int lane = threadIdx.x % kWarp;
   uint64_t warp = global_thread() / kWarp;
   const uint32_t first_row = peel(warp, plan.parts) * kWarp * kRows;
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(kDirectThreads)
   const int64_t done = slice.split * plan.split_size;
   const uint64_t tile = plan.first_tile + done;
   uint32_t signs[kRows];
-  matrix.sign_words(signs, tile, first_row + lane, kWarp);
+  matrix.sign_words<kRows>(tile, first_row + lane, kWarp, [&](int r, uint32_t word) { signs[r] = word; });
   const Landing own = matrix.landing(tile + lane, 0);
   T* out = job.out.at<T>(slice.group, slice.sample);
 

@@ -26,6 +26,7 @@ __device__ __forceinline__ void for_staged_rows(const Tiling& tiling, const Plan
 template <class T, int kSamples, int kColumns, int kThreads>
 __global__ void __launch_bounds__(kThreads, 1)
     transpose_staged_kernel(Job job, Plan plan, Tiling tiling, Seed seed, Sum<T> scale) {
+  wait_for_earlier_kernels();
   const Slice slice(blockIdx.x, job, plan, kSamples);
   const SeededMatrix matrix(tiling, seed);
   auto* rows = reinterpret_cast<Pack<T, kSamples>*>(shared_memory());
@@ -78,8 +79,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                           matrix.rotate(position, shifts[place * job.c + band], matrix.height(band));
 #pragma unroll
         for (int i = 0; i < kColumns; ++i) {
-          const Pack<T, kSamples> values = rows[first + i * kWarp];
-          sums[i].add(values, unit_from_top_bit<Sum<T>>(tile_signs[first + i * kWarp] << sign_shift));
+          sums[i].add_from(rows + first + i * kWarp, unit_from_top_bit<Sum<T>>(tile_signs[first + i * kWarp] << sign_shift));
         }
       }
 

@@ -8,6 +8,7 @@ namespace {
 template <class T, int kSamples, int kColumns>
 __global__ void __launch_bounds__(kWideThreads)
     transpose_tables_kernel(Job job, Plan plan, TableSource tables, Sum<T> scale) {
+  wait_for_earlier_kernels();
   const Slice slice(blockIdx.x, job, plan, kSamples);
   auto* rows = reinterpret_cast<Pack<T, kSamples>*>(shared_memory());
 #pragma unroll 4
@@ -26,8 +27,7 @@ __global__ void __launch_bounds__(kWideThreads)
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) {
         const Entry entry = tables.entry(min(first + i * kWideThreads, end - 1), slot);
-        const Pack<T, kSamples> values = rows[entry.row];
-        sums[i].add(values, entry.sign);
+        sums[i].add_from(rows + entry.row, entry.sign);
       }
     }
 #pragma unroll

@@ -27,7 +27,7 @@ constexpr int kDirectTilesInFlight = 4;
 constexpr int kMaxStagedSamples = 8;
 
 inline constexpr std::array kProjectDirect{Variant{1}, Variant{4}, Variant{1, 1, true},
-                                           Variant{2, 1, true}, Variant{4, 1, true}};
+                                           Variant{2, 1, true}};
 
 // The registers per thread that the compiler is held to, so that the planner knows the occupancy.
 constexpr int direct_registers(Variant variant, int element_bytes) {
@@ -36,11 +36,9 @@ constexpr int direct_registers(Variant variant, int element_bytes) {
 }
 
 inline constexpr std::array kProjectStaged{
-    Variant{1, 4},       Variant{1, 8},       Variant{1, 16},      Variant{1, 32},
-    Variant{2, 4},       Variant{2, 8},       Variant{2, 16},      Variant{2, 32},
-    Variant{4, 4},       Variant{4, 8},       Variant{4, 16},      Variant{8, 2},
-    Variant{8, 4},       Variant{8, 8},       Variant{1, 16, true}, Variant{2, 8, true},
-    Variant{2, 4, true}, Variant{4, 4, true}, Variant{4, 2, true}, Variant{8, 2, true}};
+    Variant{1, 4}, Variant{1, 16}, Variant{2, 4}, Variant{2, 16},      Variant{2, 32},
+    Variant{4, 4}, Variant{4, 8}, Variant{4, 16}, Variant{8, 2}, Variant{8, 4},       Variant{8, 8},
+    Variant{1, 16, true}, Variant{2, 4, true}, Variant{2, 8, true}};
 
 // Registers that a thread of the staged projection spends on sums, and on sums and signs.
 constexpr int sum_registers(Variant variant, int element_bytes) {
@@ -50,29 +48,26 @@ constexpr int sum_registers(Variant variant, int element_bytes) {
 constexpr bool fits_registers(Variant variant, int element_bytes) {
   return sum_registers(variant, element_bytes) <= 64;
 }
+// The tiles that a thread holds signs for. Two rows share a register where there are many.
+constexpr int sign_bits(int rows) { return rows > 16 ? 16 : 32; }
 // Blocks of kStagedThreads that the compiler must leave room for on one multiprocessor.
 constexpr int staged_occupancy(Variant variant, int element_bytes) {
   return sum_registers(variant, element_bytes) + variant.items <= 24 ? 2 : 1;
 }
 
-inline constexpr std::array kTransposeDirect{Variant{1}, Variant{4}, Variant{8}};
+inline constexpr std::array kTransposeDirect{Variant{1}, Variant{8}};
 
-inline constexpr std::array kTransposeStaged{Variant{1, 8}, Variant{2, 8}, Variant{2, 4}, Variant{4, 4},
-                                             Variant{4, 8}, Variant{8, 4}, Variant{1, 1},
-                                             Variant{4, 1}, Variant{8, 1}};
+inline constexpr std::array kTransposeStaged{Variant{1, 1}, Variant{1, 8}, Variant{2, 8},
+                                             Variant{4, 8}, Variant{8, 1}, Variant{8, 4}};
 
 constexpr int transpose_threads(Variant variant, int element_bytes) {
   return sum_registers(variant, element_bytes) <= 16 ? kWideThreads : kStagedThreads;
 }
 
-inline constexpr std::array kTransposeSpread{Variant{1, 8}, Variant{1, 16}, Variant{2, 8}, Variant{4, 4}, Variant{4, 8}};
+inline constexpr std::array kTransposeSpread{Variant{1, 16}, Variant{4, 8}};
 
-inline constexpr std::array kTablesStaged{Variant{1, 8}, Variant{1, 2}, Variant{2, 4}, Variant{2, 1}, Variant{4, 2},
-                                          Variant{8, 2}, Variant{8, 1}};
-
-inline constexpr std::array kScatterStaged{Variant{1, 8}, Variant{1, 2},      Variant{2, 4},
-                                           Variant{4, 2},       Variant{8, 2}, Variant{8, 1},
-                                           Variant{2, 4, true}, Variant{2, 1, true}, Variant{4, 2, true},
-                                           Variant{8, 2, true}, Variant{8, 1, true}};
+// Both directions under tables.
+inline constexpr std::array kTablesStaged{Variant{1, 2}, Variant{1, 8}, Variant{2, 2}, Variant{4, 1},
+                                          Variant{8, 1}};
 
 }  // namespace sjlt::cuda

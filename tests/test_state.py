@@ -1,0 +1,137 @@
+"""Saving, loading, copying and moving a module keep its matrix and its form."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import safetensors.torch
+import torch
+from support import make, normal
+
+from sjlt import SJLTProjection
+
+SIZES = 200, 24, 3
+
+
+def assert_is(proj, form, matrix):
+    assert f"form={form}" in repr(proj)
+    x = normal(3, matrix.d)
+    matrix.project(x).check(proj(x))
+
+
+def saved_and_loaded(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, **options)
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.deepcopy,
+        lambda proj: pickle.loads(pickle.dumps(proj)),
+        lambda proj: saved_and_loaded(proj, weights_only=False, map_location="cpu"),
+    ],
+    ids=["deepcopy", "pickle", "torch.save"],
+)
+def test_copies(device, form, duplicate):
+    proj, matrix = make(form, *SIZES, device)
+    assert_is(duplicate(proj), form, matrix)
+    assert_is(proj, form, matrix)
+
+
+def test_pickles_name_only_the_public_class():
+    assert b"sjlt._" not in pickle.dumps(SJLTProjection(*SIZES))
+
+
+@pytest.mark.parametrize("target_form", ["seeded", "tables"])
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(
+    "store",
+    [saved_and_loaded, lambda state: safetensors.torch.load(safetensors.torch.save(state))],
+    ids=["torch.save", "safetensors"],
+)
+def test_each_form_loads_into_each(device, form, target_form, assign, store):
+    source, matrix = make(form, *SIZES, device, seed=1)
+    target, _ = make(target_form, *SIZES, device, seed=2)
+    state = store(torch.nn.Sequential(source).state_dict())
+    torch.nn.Sequential(target).load_state_dict(state, assign=assign)
+    assert_is(target, form, matrix)
+
+
+def test_the_stored_layout_of_format_1():
+    state = SJLTProjection(*SIZES, seed=2**64 - 2).state_dict()
+    assert {name: value.tolist() for name, value in state.items()} == {
+        "matrix_spec": [1, 200, 24, 3, -2]
+    }
+
+
+def test_a_0_1_state_dict_loads_strictly(device, form):
+    source, matrix = make("tables", *SIZES, "cpu", seed=1)
+    state = {"rand_indices": source.rand_indices, "rand_signs": source.rand_signs}
+    alone, inside = (make(form, *SIZES, device)[0] for _ in range(2))
+    alone.load_state_dict(state)
+    nested = {f"0.{name}": table for name, table in state.items()}
+    torch.nn.Sequential(inside).load_state_dict(nested)
+    for proj in (alone, inside):
+        assert_is(proj, "tables", matrix)
+        assert proj.device == device
+    assert len(state) == len(nested) == 2
+
+
+def table_state(d=200, k=24, c=3, without=()):
+    state = make("tables", d, k, c, "cpu", seed=1)[0].state_dict()
+    return {name: value for name, value in state.items() if name not in without}
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        ({"matrix_spec": torch.tensor([1, 200, 25, 3, 0])}, r"\(200, 25, 3\) in the state_dict"),
+        ({"matrix_spec": torch.tensor([2, 200, 24, 3, 0, 9])}, "format 2, .* upgrade sjlt"),
+        ({"matrix_spec": torch.tensor([1.0, 200, 24, 3, 0])}, "must be an int64 vector"),
+        (table_state(k=20), r"\(200, 20, 3\) in the state_dict"),
+        (table_state(c=2, without=["matrix_spec"]), r"shape \[200, 3\], but has \[200, 2\]"),
+        (table_state(k=30, without=["matrix_spec"]), r"\[0, 24\), but holds 29"),
+        (table_state(without=["rand_signs"]), "only rand_indices"),
+        ({}, "Missing key"),
+    ],
+)
+def test_a_refused_state_dict_changes_nothing(device, form, state, message):
+    proj, matrix = make(form, *SIZES, device)
+    with pytest.raises(RuntimeError, match=message):
+        proj.load_state_dict(state)
+    assert_is(proj, form, matrix)
+
+
+def test_casts_and_moves_of_a_parent(device, form):
+    proj, matrix = make(form, 200, 5000, 3, "cpu", seed=2**62 + 1)
+    parent = torch.nn.Sequential(proj)
+    parent.share_memory().half().double().to(device).type(torch.float16).bfloat16().to(device)
+    assert proj.device == device
+    assert_is(proj, form, matrix)
+    parent.cpu()
+    assert proj.device.type == "cpu"
+    proj.device = device
+    assert proj.device == device
+    assert_is(proj, form, matrix)
+
+
+def test_the_seed_survives_the_meta_device(device):
+    proj, matrix = make("seeded", *SIZES, "meta")
+    assert proj(torch.empty(5, 200, device="meta")).shape == (5, 24)
+    assert_is(proj.to_empty(device=device), "seeded", matrix)
+
+    source, matrix = make("seeded", *SIZES, device, seed=99)
+    proj.load_state_dict(source.state_dict())
+    assert_is(proj.to("meta").to_empty(device=device), "seeded", matrix)
+
+
+def test_a_module_made_in_inference_mode_can_be_loaded_into(device, form):
+    with torch.inference_mode():
+        proj, _ = make(form, *SIZES, device)
+    source, matrix = make(form, *SIZES, device, seed=1)
+    proj.load_state_dict(source.state_dict())
+    assert_is(proj, form, matrix)
