@@ -27,7 +27,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, help="also save the measurements here")
     parser.add_argument("--legacy", type=Path, help="a folder with sjlt 0.1.7 installed in it")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="CPU threads")
-    parser.add_argument("--simd", choices=_C._instruction_sets(), default=_C._instruction_sets()[-1])
+    parser.add_argument(
+        "--simd", choices=_C._instruction_sets(), default=_C._instruction_sets()[-1]
+    )
     parser.add_argument("--no-peers", action="store_true", help="time only sjlt and the floor")
     arguments = parser.parse_args()
 

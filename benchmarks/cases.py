@@ -70,7 +70,9 @@ OTHER_DTYPES = [
     for case in FORWARD
 ]
 
-TRANSPOSE = [replace(case, transposed=True, target={1: 1.3, 4: 1.6}.get(case.c)) for case in FORWARD]
+TRANSPOSE = [
+    replace(case, transposed=True, target={1: 1.3, 4: 1.6}.get(case.c)) for case in FORWARD
+]
 
 COLUMNS = [
     replace(case, layout=layout, target={1: 1.1, 4: 1.5}.get(case.c))

@@ -21,7 +21,9 @@ def rotating_inputs(case: Case, device: str) -> list[Tensor]:
     return [first] + [case.random_input(device) for _ in range(count - 1)]
 
 
-def seconds(call: Callable[[Tensor], object], inputs: Sequence[Tensor], span: float = 0.01) -> float:
+def seconds(
+    call: Callable[[Tensor], object], inputs: Sequence[Tensor], span: float = 0.01
+) -> float:
     """The time of one call: the median of three batches of calls, each lasting about `span`."""
     rotation = itertools.cycle(inputs)
 

@@ -37,7 +37,9 @@ def _project(
 
 _transpose = _project
 
-def _project_tables(x: Tensor, size: int, dim: int, indices: Tensor, signs: Tensor, /) -> Tensor: ...
+def _project_tables(
+    x: Tensor, size: int, dim: int, indices: Tensor, signs: Tensor, /
+) -> Tensor: ...
 
 _transpose_tables = _project_tables
 

@@ -222,7 +222,9 @@ class SJLTProjection(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         saved = {
-            name: state_dict[prefix + name] for name in (SPEC, *TABLES) if prefix + name in state_dict
+            name: state_dict[prefix + name]
+            for name in (SPEC, *TABLES)
+            if prefix + name in state_dict
         }
         try:
             _state.check_saved(saved, self._sizes())

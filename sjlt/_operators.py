@@ -108,7 +108,9 @@ def _plain_tables(
 
 
 def _project_tables_in_order(x: Tensor, k: int, dim: int, indices: Tensor, signs: Tensor) -> Tensor:
-    return _plain.project(x, k, dim, indices.shape[1], _plain.table_entries(indices, signs), x.dtype)
+    return _plain.project(
+        x, k, dim, indices.shape[1], _plain.table_entries(indices, signs), x.dtype
+    )
 
 
 PLAIN_KERNELS: dict[str, Callable[..., Any]] = {
@@ -130,7 +132,9 @@ def _register() -> None:
             torch.library.register_fake(operator, _fake_tables, lib=_library)
         else:
             torch.library.register_fake(operator, _fake_result, lib=_library)
-            torch.library.register_vmap(operator, functools.partial(_batched, operator), lib=_library)
+            torch.library.register_vmap(
+                operator, functools.partial(_batched, operator), lib=_library
+            )
 
 
 _register()

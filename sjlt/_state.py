@@ -55,7 +55,12 @@ def check_saved(saved: Mapping[str, Any], sizes: Sizes) -> None:
 
 
 def _check_spec(spec: Any, sizes: Sizes) -> None:
-    if not isinstance(spec, Tensor) or spec.dtype != torch.int64 or spec.dim() != 1 or not len(spec):
+    if (
+        not isinstance(spec, Tensor)
+        or spec.dtype != torch.int64
+        or spec.dim() != 1
+        or not len(spec)
+    ):
         raise TypeError(f"{SPEC} must be an int64 vector, but is {spec!r}")
     if spec.is_meta:
         return

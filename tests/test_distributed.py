@@ -20,7 +20,9 @@ def train_on_one_rank(rank, store):
             y = model(x)
             first_ranks.project(layer(x)).check(y)
             y.sum().backward()
-            torch.testing.assert_close(layer.bias.grad, 4 * first_ranks.dense(device).sum(0).float())
+            torch.testing.assert_close(
+                layer.bias.grad, 4 * first_ranks.dense(device).sum(0).float()
+            )
             assert proj.seed == (100 if form == "seeded" else None)
     torch.distributed.destroy_process_group()
 

@@ -30,7 +30,9 @@ def test_known_columns(device, dtype, seed, k, c, column, entries):
 def test_known_digest_of_many_columns(device):
     proj = SJLTProjection(100_000, 1000, 3, device=device, seed=2026)
     signed_rows = ((proj.rand_indices + 1) * proj.rand_signs).cpu().numpy().astype("<i8")
-    assert hashlib.sha256(signed_rows.tobytes()).hexdigest()[:32] == "4b134d208634887ded1f32b1a339b0fd"
+    assert (
+        hashlib.sha256(signed_rows.tobytes()).hexdigest()[:32] == "4b134d208634887ded1f32b1a339b0fd"
+    )
 
 
 @pytest.mark.parametrize(("k", "c"), [(1, 1), (16, 1), (50, 3), (64, 64), (128, 4), (513, 17)])

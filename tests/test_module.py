@@ -112,7 +112,9 @@ def test_other_dtypes_are_refused(device, form, wrong):
     proj, _ = make(form, 8, 8, 1, device)
     x = torch.ones(2, 8, dtype=wrong, device=device)
     for call in (proj, proj.transpose, lambda x: sjlt.project(x, 4, seed=0)):
-        with pytest.raises(TypeError, match=f"float16, bfloat16, float32 or float64, but is {wrong}"):
+        with pytest.raises(
+            TypeError, match=f"float16, bfloat16, float32 or float64, but is {wrong}"
+        ):
             call(x)
 
 
@@ -141,7 +143,11 @@ def test_bad_inputs_to_the_module(device, form):
         ({"out": torch.zeros(3, 9)}, ValueError, r"shape \[3, 8\], but has \[3, 9\]"),
         ({"out": torch.zeros(3, 8, dtype=torch.int32)}, TypeError, "out must be float16"),
         ({"out": torch.zeros(3, 8, device="meta")}, ValueError, "but is on meta"),
-        ({"out": torch.zeros(3, 8), "out_dtype": torch.half}, TypeError, "but out is torch.float32"),
+        (
+            {"out": torch.zeros(3, 8), "out_dtype": torch.half},
+            TypeError,
+            "but out is torch.float32",
+        ),
         ({"out_dtype": torch.int8}, TypeError, "out_dtype must be float16"),
         ({"x": torch.ones(3, 0)}, ValueError, "original_dim must be at least 1, but is 0"),
         ({"x": torch.eye(4).to_sparse()}, TypeError, "dense tensor, but is torch.sparse_coo"),

@@ -70,7 +70,9 @@ def each_plan(x, size, dim, c, offset, transposed, tables):
         gpu.shared_memory_per_block_optin,
     )
     try:
-        for index, plan in enumerate(_C._plans(x, size, dim, c, offset, transposed, tables, limits)):
+        for index, plan in enumerate(
+            _C._plans(x, size, dim, c, offset, transposed, tables, limits)
+        ):
             _C._force_plan(index)
             yield plan
     finally:

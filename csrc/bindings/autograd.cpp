@@ -109,8 +109,10 @@ struct Linear<kOperator, kAdjoint, at::Tensor(const at::Tensor&, c10::SymInt, in
 
 template <bool kTransposed>
 void register_derivatives(torch::Library& library, const char* seeded, const char* tables) {
-  using Seeded = Linear<seeded_operator<kTransposed>, seeded_operator<!kTransposed>, SeededSignature>;
-  using Tables = Linear<tables_operator<kTransposed>, tables_operator<!kTransposed>, TablesSignature>;
+  using Seeded =
+      Linear<seeded_operator<kTransposed>, seeded_operator<!kTransposed>, SeededSignature>;
+  using Tables =
+      Linear<tables_operator<kTransposed>, tables_operator<!kTransposed>, TablesSignature>;
   library.impl(seeded, TORCH_FN(Seeded::apply));
   library.impl(tables, TORCH_FN(Tables::apply));
 }

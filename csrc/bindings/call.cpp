@@ -69,8 +69,8 @@ bool describe(Call& call, int64_t dim) {
 
 void check_matrix_sizes(int64_t d, int64_t k, int64_t c) {
   TORCH_CHECK_VALUE(d >= 1, "original_dim must be at least 1, but is ", d);
-  TORCH_CHECK_VALUE(k >= 1 && k <= INT32_MAX, "proj_dim must be from 1 to ", INT32_MAX,
-                    ", but is ", k);
+  TORCH_CHECK_VALUE(k >= 1 && k <= INT32_MAX, "proj_dim must be from 1 to ", INT32_MAX, ", but is ",
+                    k);
   TORCH_CHECK_VALUE(c >= 1 && c <= k, "c must be from 1 to proj_dim (", k, "), but is ", c);
 }
 
@@ -85,7 +85,8 @@ Call prepare_call(const at::Tensor& input, int64_t size, int64_t dim, int64_t c,
   Call call{unrounded && transposed ? input.to(at::kFloat) : input, {}, {}};
   at::DimVector sizes(input.sizes());
   sizes[dim] = size;
-  call.output = at::empty(sizes, input.options().dtype(unrounded ? at::kFloat : input.scalar_type()));
+  call.output =
+      at::empty(sizes, input.options().dtype(unrounded ? at::kFloat : input.scalar_type()));
   call.job.d = d;
   call.job.k = static_cast<int32_t>(k);
   call.job.c = static_cast<int32_t>(c);

@@ -32,10 +32,10 @@ const Gpu& current_device() {
   Gpu& device = devices.at(c10::cuda::current_device());
   if (device.multiprocessors == 0) {
     device = {{device_attribute(cudaDevAttrMultiProcessorCount),
-              device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
-              device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-              device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)},
- device_attribute(cudaDevAttrComputeCapabilityMajor)};
+               device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
+               device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+               device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)},
+              device_attribute(cudaDevAttrComputeCapabilityMajor)};
   }
   return device;
 }
@@ -127,7 +127,8 @@ void CudaBackend::check_rows(const at::Tensor& indices, int64_t k) {
   if (c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None) return;
   const auto [lowest, highest] = at::aminmax(indices);
   for (const int64_t row : {lowest.item<int64_t>(), highest.item<int64_t>()}) {
-    TORCH_CHECK_INDEX(row >= 0 && row < k, "rand_indices must lie in [0, ", k, "), but holds ", row);
+    TORCH_CHECK_INDEX(row >= 0 && row < k, "rand_indices must lie in [0, ", k, "), but holds ",
+                      row);
   }
   if (has_version) checked->add(indices, k);
 }

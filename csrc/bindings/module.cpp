@@ -40,15 +40,15 @@ std::vector<at::Tensor> call_0_1(const at::Tensor& input, const at::Tensor& indi
 
 py::dict describe_plan(const cuda::Plan& plan) {
   const cuda::Staging& staging = plan.staging;
-  return py::dict("kernel"_a = std::array{"direct", "staged", "spread"}[static_cast<int>(plan.kernel)],
-                  "samples"_a = plan.variant.samples, "items"_a = plan.variant.items,
-                  "packed"_a = plan.variant.packed, "threads"_a = plan.threads,
-                  "blocks"_a = plan.blocks, "lanes"_a = plan.lanes, "parts"_a = plan.parts,
-                  "splits"_a = plan.splits, "split_size"_a = plan.split_size,
-                  "replicas"_a = plan.replicas, "windows"_a = staging.windows,
-                  "teams"_a = staging.teams, "run"_a = staging.run, "stages"_a = staging.stages,
-                  "shared_bytes"_a = plan.shared_bytes, "scratch_bytes"_a = plan.scratch_bytes,
-                  "cost"_a = plan.cost);
+  return py::dict(
+      "kernel"_a = std::array{"direct", "staged", "spread"}[static_cast<int>(plan.kernel)],
+      "samples"_a = plan.variant.samples, "items"_a = plan.variant.items,
+      "packed"_a = plan.variant.packed, "threads"_a = plan.threads, "blocks"_a = plan.blocks,
+      "lanes"_a = plan.lanes, "parts"_a = plan.parts, "splits"_a = plan.splits,
+      "split_size"_a = plan.split_size, "replicas"_a = plan.replicas, "windows"_a = staging.windows,
+      "teams"_a = staging.teams, "run"_a = staging.run, "stages"_a = staging.stages,
+      "shared_bytes"_a = plan.shared_bytes, "scratch_bytes"_a = plan.scratch_bytes,
+      "cost"_a = plan.cost);
 }
 
 // Takes meta tensors too, so that plans can be studied for any size and any GPU without either.
@@ -60,8 +60,9 @@ py::list list_plans(const at::Tensor& input, int64_t size, int64_t dim, int64_t 
   const Operation forward = tables ? Operation::kProjectTables : Operation::kProject;
   const Operation back = tables ? Operation::kTransposeTables : Operation::kTranspose;
   py::list plans;
-  for (const cuda::Plan& plan : cuda::candidate_plans(transposed ? back : forward, call.job, offset,
-                                                      {limits[0], limits[1], limits[2], limits[3]})) {
+  for (const cuda::Plan& plan :
+       cuda::candidate_plans(transposed ? back : forward, call.job, offset,
+                             {limits[0], limits[1], limits[2], limits[3]})) {
     plans.append(describe_plan(plan));
   }
   return plans;

@@ -34,7 +34,8 @@ struct CpuBackend {
     }
   }
 
-  static void write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs) {
+  static void write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices,
+                           int8_t* signs) {
     cpu::write_tables(tiling, seed, indices, signs, threads());
   }
 };
@@ -48,7 +49,8 @@ void check_same_device(const char* name, const at::Tensor& tensor, const at::Ten
 // writes to the buffer changes the matrix, with no copy on the host to go stale.
 const int64_t* stored_seed(const at::Tensor& spec) {
   TORCH_CHECK_VALUE(spec.scalar_type() == at::kLong && spec.dim() == 1 && spec.numel() > 0,
-                    "matrix_spec must be an int64 vector, but is ", spec.scalar_type(), spec.sizes());
+                    "matrix_spec must be an int64 vector, but is ", spec.scalar_type(),
+                    spec.sizes());
   return spec.const_data_ptr<int64_t>() + (spec.size(0) - 1) * spec.stride(0);
 }
 

@@ -24,11 +24,11 @@ struct Layout {
 
   template <class Isa, class T, size_t kStretches>
   void add(Sum<T>* sums, const uint32_t* signs, const std::array<Stretch<T>, kStretches>& stretches,
-           int64_t count, int64_t lanes) const {
+           int64_t count, int64_t lanes, Prefetch<T>& prefetch) const {
     if (across) {
-      SignedAdd<Isa, T, kStretches>::across(sums, signs, stretches, count, lanes);
+      SignedAdd<Isa, T, kStretches>::across(sums, signs, stretches, count, lanes, prefetch);
     } else {
-      SignedAdd<Isa, T, kStretches>::along(sums, signs, stretches, count);
+      SignedAdd<Isa, T, kStretches>::along(sums, signs, stretches, count, prefetch);
     }
   }
 };

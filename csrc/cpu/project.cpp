@@ -48,7 +48,8 @@ class ProjectTask {
   }
 
   void add_word(uint64_t tile, int64_t tiles) {
-    for (int32_t i = 0; i < task_.rows; ++i) signs_[i] = matrix_.sign_word(tile, task_.first_row + i);
+    for (int32_t i = 0; i < task_.rows; ++i)
+      signs_[i] = matrix_.sign_word(tile, task_.first_row + i);
     const int32_t first_band = matrix_.band_of(task_.first_row);
     const int32_t last_band = matrix_.band_of(task_.first_row + task_.rows - 1);
     for (int64_t turn = 0; turn < layout_.turns(task_); ++turn) {
@@ -59,11 +60,20 @@ class ProjectTask {
     }
   }
 
+  // The bands share out the fetching of the next tiles, which keeps memory busy throughout.
+  Prefetch<T> prefetch_for(const T* sample, uint64_t tile, int32_t band) const {
+    const int64_t column = matrix_.first_column(tile + kFusedTiles + band);
+    if (task_.rows < job_.k || job_.in.stride != lanes_ || column >= job_.d) return {};
+    return {sample + column * lanes_, lanes_ * job_.c * matrix_.width,
+            band < kFusedTiles ? (kFusedTiles - 1 - band) / job_.c + 1 : 0};
+  }
+
   // Cuts the band wherever one of the tiles wraps or ends, so each piece reads plain stretches.
   void add_band(int64_t turn, uint64_t tile, int32_t band) {
     std::array<Landing, kFusedTiles> landings{};
     for (int n = 0; n < kFusedTiles; ++n) landings[n] = matrix_.landing(tile + n, band);
     const T* sample = job_.in.at<T>(task_.group, task_.sample + turn);
+    Prefetch<T> prefetch = prefetch_for(sample, tile, band);
     const int64_t height = matrix_.height(band);
     const int64_t origin = matrix_.first_row(band) - task_.first_row;
     const int64_t end = std::min<int64_t>(origin + height, task_.rows);
@@ -76,18 +86,16 @@ class ProjectTask {
         if (position < 0) position += height;
         const uint32_t sign_shift = SeededMatrix::sign_shift(tile + n);
         if (position < landing.count) {
-          // The bands share out the fetching of the next tiles, which keeps memory busy throughout.
-          const int64_t ahead = n % job_.c == band ? int64_t{kFusedTiles} * matrix_.width : 0;
           stretches[n] = {sample + (landing.column + position) * job_.in.stride, job_.in.stride,
-                          sign_shift, ahead * job_.in.stride};
+                          sign_shift};
           count = std::min(count, landing.count - position);
         } else {
-          stretches[n] = {kZeros<T>.data(), layout_.across ? 0 : 1, sign_shift, 0};
+          stretches[n] = {kZeros<T>.data(), layout_.across ? 0 : 1, sign_shift};
           count = std::min({count, height - position, Layout::kMaxLanes});
         }
       }
       layout_.add<Isa>(&sums_[(turn * task_.rows + row) * lanes_], &signs_[row], stretches, count,
-                       lanes_);
+                       lanes_, prefetch);
     }
   }
 

@@ -12,7 +12,15 @@ struct Stretch {
   const T* data;
   int64_t stride;       // from one position to the next
   uint32_t sign_shift;  // moves this stretch's bit of a sign word to the top
-  int64_t prefetch;     // how many elements ahead lies the data that comes next
+};
+
+// Stretches of memory that will be wanted soon. An addition fetches one element of each for every
+// sum that it adds to, and moves `data` along.
+template <class T>
+struct Prefetch {
+  const T* data = nullptr;
+  int64_t pitch = 0;
+  int count = 0;
 };
 
 template <class Isa, class T, int kStretches>
@@ -22,14 +30,15 @@ class SignedAdd {
   using Stretches = std::array<Stretch<T>, kStretches>;
 
   // sums[i] += Σ sign(signs[i]) · stretch[i], vectorised over the `count` positions.
-  static void along(S* sums, const uint32_t* signs, const Stretches stretches, int64_t count) {
+  static void along(S* sums, const uint32_t* signs, const Stretches stretches, int64_t count,
+                    Prefetch<T>& prefetch) {
     bool contiguous = count >= kLanes;
     for (const Stretch<T>& stretch : stretches) contiguous &= stretch.stride == 1;
     if (!contiguous) {
       for (int64_t i = 0; i < count; ++i) sums[i] += scalar_term(stretches, signs[i], i, 0);
       return;
     }
-    add_vectors(sums, count, [&](int64_t i, Values& term) {
+    add_vectors(sums, count, prefetch, [&](int64_t i, Values& term) {
       Vector<uint32_t, kLanes> words;
       memcpy(&words, signs + i, sizeof words);
       vector_term(stretches, __builtin_convertvector(words, Bits), 0, i, term);
@@ -38,14 +47,14 @@ class SignedAdd {
 
   // The same for `lanes` neighbouring samples, vectorised over those. Sums are [position][lane].
   static void across(S* sums, const uint32_t* signs, const Stretches stretches, int64_t count,
-                     int64_t lanes) {
+                     int64_t lanes, Prefetch<T>& prefetch) {
     for (int64_t i = 0; i < count; ++i, sums += lanes) {
       if (lanes < kLanes) {
         for (int64_t j = 0; j < lanes; ++j) sums[j] += scalar_term(stretches, signs[i], i, j);
         continue;
       }
       const Bits words = Bits{} + signs[i];
-      add_vectors(sums, lanes,
+      add_vectors(sums, lanes, prefetch,
                   [&](int64_t j, Values& term) { vector_term(stretches, words, i, j, term); });
     }
   }
@@ -72,14 +81,14 @@ class SignedAdd {
     for (int n = 0; n < kStretches; ++n) {
       const Stretch<T>& stretch = stretches[n];
       const T* source = stretch.data + position * stretch.stride + lane;
-      if constexpr (kStretches > 1) __builtin_prefetch(source + stretch.prefetch, 0, 2);
       Values values;
       if constexpr (std::is_same_v<T, S>) {
         memcpy(&values, source, sizeof values);
       } else {
         Isa::widen_from(source, values);
       }
-      const Bits flips = words << (stretch.sign_shift + kWordBits - 32) & Word{1} << (kWordBits - 1);
+      const Bits flips = words << (stretch.sign_shift + kWordBits - 32) & Word{1}
+                                                                              << (kWordBits - 1);
       values = reinterpret_cast<Values>(reinterpret_cast<Bits>(values) ^ flips);
       term = n == 0 ? values : term + values;
     }
@@ -87,7 +96,7 @@ class SignedAdd {
 
   // Needs count >= kLanes: the last vector overlaps the one before, and adds only its new lanes.
   template <class TermAt>
-  static void add_vectors(S* sums, int64_t count, const TermAt& term_at) {
+  static void add_vectors(S* sums, int64_t count, Prefetch<T>& prefetch, const TermAt& term_at) {
     const auto add = [&](int64_t i, const Values& term) {
       Values sum;
       memcpy(&sum, sums + i, sizeof sum);
@@ -95,7 +104,12 @@ class SignedAdd {
       memcpy(sums + i, &sum, sizeof sum);
     };
     Values term{};
+    const Prefetch<T> ahead = prefetch;
+    if (ahead.count > 0) prefetch.data += count;
     for (int64_t i = 0; i + kLanes <= count; i += kLanes) {
+      for (int n = 0; n < kStretches; ++n) {
+        if (n < ahead.count) __builtin_prefetch(ahead.data + n * ahead.pitch + i, 0, 2);
+      }
       term_at(i, term);
       add(i, term);
     }

@@ -55,11 +55,13 @@ struct Avx512 {
   static constexpr __mmask16 kAll = 0xffff;
 
   [[SJLT_AVX512]] static void widen_from(const Half* source, Vector<float, 16>& values) {
-    values = _mm512_maskz_cvtph_ps(kAll, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source)));
+    values =
+        _mm512_maskz_cvtph_ps(kAll, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source)));
   }
   [[SJLT_AVX512]] static void widen_from(const BFloat16* source, Vector<float, 16>& values) {
     const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source));
-    values = _mm512_castsi512_ps(_mm512_maskz_slli_epi32(kAll, _mm512_maskz_cvtepu16_epi32(kAll, bits), 16));
+    values = _mm512_castsi512_ps(
+        _mm512_maskz_slli_epi32(kAll, _mm512_maskz_cvtepu16_epi32(kAll, bits), 16));
   }
   template <class Kernel>
   [[SJLT_AVX512, gnu::flatten]] static void run(const Kernel& kernel) {

@@ -49,8 +49,9 @@ class TransposeTask {
       const int64_t length = std::min(count - done, height - start);
       const int64_t row = matrix_.first_row(band) + start;
       const std::array stretch{Stretch<T>{job_.in.at<T>(task_.group, sample, row), job_.in.stride,
-                                          SeededMatrix::sign_shift(tile), 0}};
-      layout_.add<Isa>(&sums_[done * lanes_], &signs_[row], stretch, length, lanes_);
+                                          SeededMatrix::sign_shift(tile)}};
+      Prefetch<T> none;
+      layout_.add<Isa>(&sums_[done * lanes_], &signs_[row], stretch, length, lanes_, none);
       done += length;
     }
   }

@@ -59,7 +59,8 @@ template <class T, int kColumns>
 __device__ __forceinline__ void store_stretch(T* own, const T (&values)[kColumns]) {
   constexpr uint32_t kSector = 32 / sizeof(T);
   const uint32_t lane = threadIdx.x % kWarp;
-  const uint32_t excess = (static_cast<uint32_t>(reinterpret_cast<uintptr_t>(own)) / sizeof(T) - lane) % kSector;
+  const uint32_t excess =
+      (static_cast<uint32_t>(reinterpret_cast<uintptr_t>(own)) / sizeof(T) - lane) % kSector;
   const bool late = lane + excess >= kWarp;
   T* target = late ? own - kWarp : own;
   if (!late) target[0] = values[0];

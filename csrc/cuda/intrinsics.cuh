@@ -50,7 +50,7 @@ cudaError_t enqueue(void (*kernel)(Parameters...), int64_t blocks, int threads, 
   // Code built for an older GPU would run here too, and would not wait.
   const bool waits = built_for_hopper() && queue.is_hopper;
   const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), static_cast<size_t>(shared_bytes),
-                                  queue.stream, &early_start, waits ? 1U : 0U};
+                                  queue.stream, &early_start,  waits ? 1U : 0U};
   cudaLaunchKernelEx(&config, kernel, arguments...);
   return cudaGetLastError();
 }

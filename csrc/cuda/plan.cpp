@@ -15,8 +15,10 @@ constexpr size_t kRememberedPlans = 2048;
 
 using PlanKey = std::array<int64_t, 15>;
 
-PlanKey key_of(Operation operation, const Job& job, uint64_t offset, const Device& device, int forced) {
-  return {forced, job.d,
+PlanKey key_of(Operation operation, const Job& job, uint64_t offset, const Device& device,
+               int forced) {
+  return {forced,
+          job.d,
           job.samples,
           job.groups,
           job.k,
@@ -56,7 +58,8 @@ std::vector<Plan> candidate_plans(Operation operation, const Job& job, uint64_t 
       plan_tables_staged(planner, true);
       break;
   }
-  if (planner.plans.empty()) throw std::length_error("sjlt: the tensor is too large for one launch");
+  if (planner.plans.empty())
+    throw std::length_error("sjlt: the tensor is too large for one launch");
   return std::move(planner.plans);
 }
 
@@ -68,8 +71,9 @@ Plan choose_plan(Operation operation, const Job& job, uint64_t offset, const Dev
   if (remembered.size() == kRememberedPlans) remembered.clear();
   const std::vector<Plan> plans = candidate_plans(operation, job, offset, device);
   if (forced >= 0) return remembered[key] = plans[forced % plans.size()];
-  return remembered[key] = *std::min_element(
-             plans.begin(), plans.end(), [](const Plan& a, const Plan& b) { return a.cost < b.cost; });
+  return remembered[key] =
+             *std::min_element(plans.begin(), plans.end(),
+                               [](const Plan& a, const Plan& b) { return a.cost < b.cost; });
 }
 
 void force_plan(int index) { forced_index = index; }

@@ -72,9 +72,9 @@ struct Plan {
   uint64_t first_tile = 0;    // of the first split
   int64_t tiles = 0;          // from first_tile to the end of the input
   int chunk_words = 0;        // staged transpose: sign words per row that are held at a time
-  int band_pitch = 0;         // staged transpose: rows held per band, if its first ones are repeated
-  int staged_rows = 0;        // staged transpose: rows held in all
-  int replicas = 1;           // staged scatter: copies of the sums, to spread contention
+  int band_pitch = 0;   // staged transpose: rows held per band, if its first ones are repeated
+  int staged_rows = 0;  // staged transpose: rows held in all
+  int replicas = 1;     // staged scatter: copies of the sums, to spread contention
   Staging staging{};
   int64_t scratch_bytes = 0;
   double cost = 0;  // estimated time in multiprocessor cycles

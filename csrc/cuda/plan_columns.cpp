@@ -45,7 +45,8 @@ Work transpose_staged_work(const Planner& planner, const Plan& plan) {
   const auto tiles = static_cast<double>(plan.split_size);
   const double chunks = rounds(tiles, kTilesPerSignWord * plan.chunk_words);
   const double items = chunks * rounds(tiles / chunks * plan.lanes, plan.threads);
-  const double rows = columns > 1 ? job.c * rounds(plan.band_pitch, plan.threads) : rounds(job.k, plan.threads);
+  const double rows =
+      columns > 1 ? job.c * rounds(plan.band_pitch, plan.threads) : rounds(job.k, plan.threads);
   const double row_cycles = 1 + std::max(1, row_bytes / 4) * (row_bytes > 16 ? 1.9 : 1);
   const bool ragged = (job.d | planner.tiling.width) * planner.bytes() % 32 != 0;
   Work work;
@@ -55,8 +56,9 @@ Work transpose_staged_work(const Planner& planner, const Plan& plan) {
   work.load_cycles = items * columns * ratio(plan.threads, kWarp) *
                      (0.67 * job.c * row_cycles + samples * store_cycles(planner));
   work.wait_cycles = 1200 + 820 * rows + 320 * chunks;
-  work.memory_bytes = planner.short_bytes() +
-                      planner.long_bytes() * (1 + (ragged ? ratio(2.6, columns * planner.bytes()) : 0));
+  work.memory_bytes =
+      planner.short_bytes() +
+      planner.long_bytes() * (1 + (ragged ? ratio(2.6, columns * planner.bytes()) : 0));
   return work;
 }
 
@@ -79,7 +81,8 @@ Work tables_staged_work(const Planner& planner, const Plan& plan) {
   const Job& job = planner.job;
   const int samples = plan.variant.samples;
   const int columns = plan.variant.items;
-  const double turns = rounds(static_cast<double>(std::min(plan.split_size, job.d)), kWideThreads * columns);
+  const double turns =
+      rounds(static_cast<double>(std::min(plan.split_size, job.d)), kWideThreads * columns);
   const double entries = turns * columns * job.c;
   const double rows = rounds(ratio(job.k, plan.parts) * plan.replicas, kWideThreads);
   // A thread reads a column's entries one by one, and with too many columns they leave the cache.
@@ -87,8 +90,9 @@ Work tables_staged_work(const Planner& planner, const Plan& plan) {
   const double row_cycles = kTransposed ? 4.2 * std::max(1, samples * planner.bytes() / 4)
                                         : 2.7 * samples * sum_bytes(job.dtype) / plan.parts;
   Work work;
-  work.instructions = 39 * rows * samples + (kTransposed ? entries * (20 + 2 * samples) + 22 * turns * columns * samples
-                                                         : entries * (68 + 25 * samples));
+  work.instructions = 39 * rows * samples +
+                      (kTransposed ? entries * (20 + 2 * samples) + 22 * turns * columns * samples
+                                   : entries * (68 + 25 * samples));
   work.load_cycles = ratio(kWideThreads, kWarp) * entries * (table_cycles + row_cycles);
   work.wait_cycles = 1200 * (1 + turns);
   work.memory_bytes = planner.long_bytes() + planner.short_bytes() + table_bytes(job);
@@ -103,7 +107,8 @@ void plan_transpose_direct(Planner& planner, bool tables) {
     if (planner.too_many(variant.samples)) continue;
     const Plan plan = direct_plan(job, variant);
     Work work;
-    work.instructions = 140 + 38 * variant.samples + job.c * ((tables ? 15.0 : 112.0) + 14 * variant.samples);
+    work.instructions =
+        140 + 38 * variant.samples + job.c * ((tables ? 15.0 : 112.0) + 14 * variant.samples);
     work.load_cycles = (tables ? 160.0 : 8.0) * variant.samples * job.c;
     work.wait_cycles = 900.0 * job.c;
     work.memory_bytes = planner.long_bytes();
@@ -129,7 +134,8 @@ void plan_transpose_staged(Planner& planner) {
       plan.shared_bytes = round_up(plan.staged_rows * variant.samples * planner.bytes(), 16) +
                           4 * plan.chunk_words * (plan.staged_rows + kTilesPerSignWord * job.c);
       planner.cover_tiles(plan, 1);
-      offer_staged(planner, plan, 65536 / most_threads, plan.tiles, 1, false, transpose_staged_work);
+      offer_staged(planner, plan, 65536 / most_threads, plan.tiles, 1, false,
+                   transpose_staged_work);
     }
   }
 }
@@ -148,7 +154,8 @@ void plan_transpose_spread(Planner& planner) {
       plan.split_size = tiles;
       plan.splits = ceil_div(plan.tiles, tiles);
       plan.blocks = ceil_div(threads * plan.splits, kDirectThreads);
-      planner.offer(plan, planner.resident_blocks(plan, kSpreadRegisters), spread_work(planner, plan));
+      planner.offer(plan, planner.resident_blocks(plan, kSpreadRegisters),
+                    spread_work(planner, plan));
       if (plan.splits == 1) break;
     }
   }
@@ -160,7 +167,8 @@ void plan_scatter_direct(Planner& planner) {
   plan.scratch_bytes = job.projected_elements() * int64_t{sizeof(double)};
   // Atomics on few addresses queue up.
   const double contention = 1 + ratio(1024, job.k);
-  const Work work{200, 3.3 * kDirectThreads * job.c * contention, 900, planner.long_bytes() + table_bytes(job)};
+  const Work work{200, 3.3 * kDirectThreads * job.c * contention, 900,
+                  planner.long_bytes() + table_bytes(job)};
   planner.offer(plan, planner.resident_blocks(plan, kDirectRegisters), work);
 }
 
@@ -176,7 +184,8 @@ void plan_tables_staged(Planner& planner, bool transposed) {
     const int rows = ceil_div(job.k, plan.parts);
     // More sums than there are columns to add would cost more to merge than they save.
     const int64_t cells = transposed ? 0 : std::min(capacity, job.d / 4);
-    while (plan.replicas < kMaxReplicas && int64_t{2} * plan.replicas * rows <= cells) plan.replicas *= 2;
+    while (plan.replicas < kMaxReplicas && int64_t{2} * plan.replicas * rows <= cells)
+      plan.replicas *= 2;
     plan.shared_bytes = rows * plan.replicas * row_bytes;
     offer_staged(planner, plan, 65536 / kWideThreads, job.d, kWideThreads, !transposed,
                  transposed ? tables_staged_work<true> : tables_staged_work<false>);

@@ -55,7 +55,8 @@ Work staged_work(const Planner& planner, const Plan& plan, int resident) {
   const double element = planner.bytes() * pack;
   const double width = planner.tiling.width;
   const auto blocks = static_cast<double>(plan.blocks);
-  const double steps = rounds(static_cast<double>(std::min(plan.split_size, plan.tiles)), layout.tiles());
+  const double steps =
+      rounds(static_cast<double>(std::min(plan.split_size, plan.tiles)), layout.tiles());
   const double tiles = steps * layout.run;
   const double reads = ratio(plan.parts, layout.windows);
   const double bytes = planner.long_bytes() * reads / blocks;
@@ -65,23 +66,28 @@ Work staged_work(const Planner& planner, const Plan& plan, int resident) {
   const double wrapping = whole_warps ? share(kWarp * variant.items, width) : 1;
   const double per_row = 1.4 + 6.2 * wrapping + variant.samples * (1 + pack * planner.add_cost());
   const double hashes = 1 + steps * share(layout.tiles(), sign_bits(variant.items));
-  const double conflicts = whole_warps ? 0 : 1.8 * share(24, plan.lanes) * share(width * element, 128);
+  const double conflicts =
+      whole_warps ? 0 : 1.8 * share(24, plan.lanes) * share(width * element, 128);
   const double loads = variant.items * variant.samples * std::max(1.0, element / 4);
   const double copying = variant.packed ? bytes / 9.4 : bytes / 32 + 14 * copies;
   // Memory serves many requests at once less well, and blocks that read the same data drift apart.
-  const double in_flight = std::min<double>(resident, rounds(blocks, planner.device.multiprocessors)) *
-                           bytes / steps * layout.buffers / (128 << 10);
+  const double in_flight =
+      std::min<double>(resident, rounds(blocks, planner.device.multiprocessors)) * bytes / steps *
+      layout.buffers / (128 << 10);
   const double waste = 0.076 * in_flight + (variant.packed ? 0.2 : 24 * copies / bytes);
 
   Work work;
-  work.instructions = 450 + 145 * steps + tiles * (19 + ratio(128, plan.lanes) + variant.items * per_row) +
+  work.instructions = 450 + 145 * steps +
+                      tiles * (19 + ratio(128, plan.lanes) + variant.items * per_row) +
                       variant.items * (30 * hashes + 19 * variant.samples * pack);
-  work.load_cycles = copying + tiles * ratio(plan.threads, kWarp) *
-                                   (0.24 * loads * (1 + conflicts) + ratio(4, std::min(plan.lanes, 8)));
+  work.load_cycles =
+      copying + tiles * ratio(plan.threads, kWarp) *
+                    (0.24 * loads * (1 + conflicts) + ratio(4, std::min(plan.lanes, 8)));
   work.wait_cycles = 1400 + steps * (430 + ratio(275, layout.stages - 1)) + bytes / steps / 18 +
                      (variant.packed && layout.stages == 2 ? 0.5 * copying : 0);
-  work.memory_bytes = planner.short_bytes() +
-                      planner.long_bytes() * (1 + (reads - 1) * (0.18 + 0.045 * in_flight)) * (1 + waste);
+  work.memory_bytes = planner.short_bytes() + planner.long_bytes() *
+                                                  (1 + (reads - 1) * (0.18 + 0.045 * in_flight)) *
+                                                  (1 + waste);
   return work;
 }
 
@@ -93,7 +99,8 @@ void offer_staged(Planner& planner, Plan plan) {
   // Sizes the shared memory for blocks of so many tiles, and returns how many fit side by side.
   const auto fit = [&](Plan& sized, int64_t block_tiles) {
     Staging& layout = sized.staging;
-    layout.buffers = static_cast<int>(std::min<int64_t>(layout.stages, ceil_div(block_tiles, tiles)));
+    layout.buffers =
+        static_cast<int>(std::min<int64_t>(layout.stages, ceil_div(block_tiles, tiles)));
     sized.shared_bytes = std::max(layout.ring_bytes(), merge_bytes) + layout.barrier_bytes();
     return planner.resident_blocks(sized, 128 / staged_occupancy(sized.variant, bytes));
   };
@@ -134,12 +141,14 @@ Work direct_work(const Planner& planner, const Plan& plan, int resident, bool ac
   const double passes = std::clamp<double>(1.85 * job.k * plan.lanes / running, 1, job.c);
   const double reads = passes + (job.c - passes) * (0.1 + 0.15 * tiles / (tiles + 256));
   const bool scattered = across_samples && job.out.stride == 1;
-  const double waste = across_samples ? 0.02 + 6.5 / (stretch * samples) + (scattered ? 0.0005 * plan.lanes : 0)
-                                      : 0.1 + 6.5 / stretch;
+  const double waste =
+      across_samples ? 0.02 + 6.5 / (stretch * samples) + (scattered ? 0.0005 * plan.lanes : 0)
+                     : 0.1 + 6.5 / stretch;
   Work work;
   work.instructions = 240 + tiles * (69 + samples * (8 + pack * planner.add_cost()));
-  work.load_cycles = 2.4 * tiles * samples * std::max(1.0, kWarp * element / std::min(stretch, 128.0)) +
-                     (scattered ? 5.5 * kDirectThreads * samples * pack * share(plan.lanes, kWarp) : 0);
+  work.load_cycles =
+      2.4 * tiles * samples * std::max(1.0, kWarp * element / std::min(stretch, 128.0)) +
+      (scattered ? 5.5 * kDirectThreads * samples * pack * share(plan.lanes, kWarp) : 0);
   work.wait_cycles = 900 + 850 * tiles / kDirectTilesInFlight;
   work.memory_bytes = planner.short_bytes() + planner.long_bytes() * reads * (1 + waste);
   return work;
@@ -178,19 +187,23 @@ void plan_project_direct(Planner& planner) {
   const bool across_samples = job.in.sample_stride < job.in.stride && job.samples > 1;
   for (const Variant variant : kProjectDirect) {
     if (!serves(planner, variant)) continue;
-    const int64_t sample_threads = ceil_div(job.samples, variant.samples * variant.pack(planner.bytes()));
+    const int64_t sample_threads =
+        ceil_div(job.samples, variant.samples * variant.pack(planner.bytes()));
     for (const int max_lanes : {4, 8, 32, 256}) {
       Plan plan{Kernel::kDirect, variant, kDirectThreads};
-      if (across_samples) plan.lanes = static_cast<int>(std::min<int64_t>(sample_threads, max_lanes));
+      if (across_samples)
+        plan.lanes = static_cast<int>(std::min<int64_t>(sample_threads, max_lanes));
       plan.sample_blocks = ceil_div(sample_threads, plan.lanes);
       planner.cover_tiles(plan, kDirectTilesInFlight);
       const int64_t threads = job.groups * plan.sample_blocks * plan.lanes * job.k;
-      const int resident = planner.resident_blocks(plan, direct_registers(variant, planner.bytes()));
-      planner.for_each_split(plan, plan.tiles, kDirectTilesInFlight, threads, resident * kDirectThreads,
-                             true, [&](Plan split) {
-        split.blocks = ceil_div(threads * split.splits, kDirectThreads);
-        planner.offer(split, resident, direct_work(planner, split, resident, across_samples));
-      });
+      const int resident =
+          planner.resident_blocks(plan, direct_registers(variant, planner.bytes()));
+      planner.for_each_split(plan, plan.tiles, kDirectTilesInFlight, threads,
+                             resident * kDirectThreads, true, [&](Plan split) {
+                               split.blocks = ceil_div(threads * split.splits, kDirectThreads);
+                               planner.offer(split, resident,
+                                             direct_work(planner, split, resident, across_samples));
+                             });
       if (!across_samples || sample_threads <= max_lanes) break;
     }
   }

@@ -30,7 +30,9 @@ struct Planner {
   std::vector<Plan> plans;
 
   int bytes() const { return element_bytes(job.dtype); }
-  double long_bytes() const { return static_cast<double>(job.groups * job.samples * job.d) * bytes(); }
+  double long_bytes() const {
+    return static_cast<double>(job.groups * job.samples * job.d) * bytes();
+  }
   double short_bytes() const { return static_cast<double>(job.projected_elements()) * bytes(); }
   // Instructions to add one element: 16-bit types widen first, and doubles issue at half rate.
   int add_cost() const { return job.dtype == DType::kFloat32 ? 1 : 2; }

@@ -13,7 +13,8 @@ cudaError_t project_as(const Launch& launch, const Seed& seed) {
   };
   const auto direct = [&](auto constant) {
     constexpr Variant v = decltype(constant)::value;
-    return run(project_direct_kernel<T, v.pack(sizeof(T)), v.samples, direct_registers(v, sizeof(T))>);
+    return run(
+        project_direct_kernel<T, v.pack(sizeof(T)), v.samples, direct_registers(v, sizeof(T))>);
   };
   const auto staged = [&](auto constant) {
     constexpr Variant v = decltype(constant)::value;

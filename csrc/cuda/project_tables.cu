@@ -59,7 +59,8 @@ __global__ void __launch_bounds__(kWideThreads)
     for (int i = 0; i < kColumns; ++i) {
 #pragma unroll
       for (int s = 0; s < kSamples; ++s) {
-        values[i][s / kPack][s % kPack] = widen(in[job.in.index(0, s < samples ? s : 0, column(i))]);
+        values[i][s / kPack][s % kPack] =
+            widen(in[job.in.index(0, s < samples ? s : 0, column(i))]);
       }
     }
 #pragma unroll 1
@@ -87,7 +88,8 @@ __global__ void __launch_bounds__(kWideThreads)
       Sums total = {};
       for (int i = 0; i < plan.replicas; ++i) {
         // Starting at a different replica for each row avoids bank conflicts.
-        total.add(sums[p * pack_cells + row * plan.replicas + ((i + row) & (plan.replicas - 1))], 1);
+        total.add(sums[p * pack_cells + row * plan.replicas + ((i + row) & (plan.replicas - 1))],
+                  1);
       }
 #pragma unroll
       for (int s = p * kPack; s < (p + 1) * kPack; ++s) {
@@ -121,7 +123,8 @@ __global__ void __launch_bounds__(kDirectThreads)
 
 template <class T>
 cudaError_t scatter_direct(const Launch& launch, const TableSource& tables) {
-  cudaError_t error = cudaMemsetAsync(launch.scratch, 0, launch.plan.scratch_bytes, launch.queue.stream);
+  cudaError_t error =
+      cudaMemsetAsync(launch.scratch, 0, launch.plan.scratch_bytes, launch.queue.stream);
   if (error != cudaSuccess) return error;
   error = run_plan(scatter_direct_kernel<T>, launch, tables, static_cast<double*>(launch.scratch));
   return error != cudaSuccess ? error : finish<T, double>(launch, 1);

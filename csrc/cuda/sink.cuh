@@ -15,7 +15,8 @@ struct Sink {
   bool unrounded;
 
   static Sink output(const Job& job) {
-    return {job.out.data, 0, job.out.sample_stride, static_cast<Sum<T>>(job.scale()), job.unrounded};
+    return {job.out.data, 0, job.out.sample_stride, static_cast<Sum<T>>(job.scale()),
+            job.unrounded};
   }
   static Sink of(const Launch& launch) {
     if (launch.plan.splits == 1) return output(launch.job);
@@ -70,13 +71,15 @@ __global__ void __launch_bounds__(kFinishThreads)
   Partial sum = 0;
   if (output < outputs) {
 #pragma unroll 8
-    for (int split = lane; split < splits; split += lanes) sum += partials[split * outputs + output];
+    for (int split = lane; split < splits; split += lanes)
+      sum += partials[split * outputs + output];
   }
   if (lanes > 1) {
     lane_sums[threadIdx.x] = sum;
     __syncthreads();
     if (lane > 0) return;
-    for (int other = 1; other < lanes; ++other) sum += lane_sums[other * block_outputs + threadIdx.x];
+    for (int other = 1; other < lanes; ++other)
+      sum += lane_sums[other * block_outputs + threadIdx.x];
   }
   if (output < outputs) sink.store(0, output, static_cast<Sum<T>>(sum));
 }

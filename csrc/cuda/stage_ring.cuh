@@ -118,14 +118,18 @@ class StageRing {
   // Packs lie apart in global memory, and the copy engine is slow on pieces so small.
   static constexpr bool kBulk = kIsHopperOrLater && kPack == 1;
 
-  __device__ static int wrapped(int index, int size) { return index >= size ? index - size : index; }
+  __device__ static int wrapped(int index, int size) {
+    return index >= size ? index - size : index;
+  }
   __device__ static int copiers() { return blockDim.x / kSamples; }
   __device__ uint32_t barrier(int buffer) const {
     return shared_address() + plan_.shared_bytes - 8 * (buffer + 1);
   }
 
   // Issuing small copies stalls a warp, so half of the warps sum while the others issue.
-  __device__ bool copies_late() const { return !kBulk && layout_.stages > 2 && threadIdx.x / 128 % 2 == 1; }
+  __device__ bool copies_late() const {
+    return !kBulk && layout_.stages > 2 && threadIdx.x / 128 % 2 == 1;
+  }
 
   __device__ void refill(int step) const {
     const int ahead = layout_.stages - 1;
@@ -171,8 +175,8 @@ class StageRing {
       if (layout_.windows > 1) {
         route = window(landing, origin_ + place * layout_.tile_pitch, spans(table) + 2 * place);
       } else {
-        route = {target + static_cast<int>(landing.column - column) * kBytes, landing.start * kBytes,
-                 static_cast<uint32_t>(landing.count) * kBytes};
+        route = {target + static_cast<int>(landing.column - column) * kBytes,
+                 landing.start * kBytes, static_cast<uint32_t>(landing.count) * kBytes};
       }
     }
   }
@@ -209,7 +213,9 @@ class StageRing {
     if (left > 0) start_copy(target, source, left);
   }
 
-  __device__ static int phase(int64_t column) { return static_cast<int>(column % 16) * kBytes % 16; }
+  __device__ static int phase(int64_t column) {
+    return static_cast<int>(column % 16) * kBytes % 16;
+  }
 
   __device__ Route* routes(int table) const {
     return reinterpret_cast<Route*>(shared_memory() + layout_.tables_offset() +

@@ -32,8 +32,9 @@ cudaError_t transpose(const Launch& launch, const Seed& seed) {
     }
     return with_variant<kTransposeStaged>(launch.plan.variant, [&](auto constant) {
       constexpr Variant v = decltype(constant)::value;
-      return run_plan(transpose_staged_kernel<T, v.samples, v.items, transpose_threads(v, sizeof(T))>, launch, tiling, seed,
-                      static_cast<Sum<T>>(launch.job.scale()));
+      return run_plan(
+          transpose_staged_kernel<T, v.samples, v.items, transpose_threads(v, sizeof(T))>, launch,
+          tiling, seed, static_cast<Sum<T>>(launch.job.scale()));
     });
   });
 }

@@ -43,7 +43,8 @@ __global__ void __launch_bounds__(kDirectThreads)
   const int64_t done = slice.split * plan.split_size;
   const uint64_t tile = plan.first_tile + done;
   uint32_t signs[kRows];
-  matrix.sign_words<kRows>(tile, first_row + lane, kWarp, [&](int r, uint32_t word) { signs[r] = word; });
+  matrix.sign_words<kRows>(tile, first_row + lane, kWarp,
+                           [&](int r, uint32_t word) { signs[r] = word; });
   const Landing own = matrix.landing(tile + lane, 0);
   T* out = job.out.at<T>(slice.group, slice.sample);
 
@@ -60,7 +61,8 @@ __global__ void __launch_bounds__(kDirectThreads)
       if (s >= samples) break;
       T values[kRows];
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) values[r] = flip_by_top_bit(rows[s][r], signs[r] << sign_shift);
+      for (int r = 0; r < kRows; ++r)
+        values[r] = flip_by_top_bit(rows[s][r], signs[r] << sign_shift);
       if (whole) {
         store_stretch(target + position + lane, values);
         continue;

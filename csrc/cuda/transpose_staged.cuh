@@ -11,7 +11,8 @@ namespace sjlt::cuda {
 
 // Calls visit(place, row) for every row in shared memory, shared out among the block's threads.
 template <int kColumns, class Visit>
-__device__ __forceinline__ void for_staged_rows(const Tiling& tiling, const Plan& plan, Visit&& visit) {
+__device__ __forceinline__ void for_staged_rows(const Tiling& tiling, const Plan& plan,
+                                                Visit&& visit) {
   const int bands = kColumns > 1 ? tiling.c : 1;
   const int pitch = kColumns > 1 ? plan.band_pitch : tiling.k;
   for (int band = 0; band < bands; ++band) {
@@ -51,8 +52,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     const int words = ceil_div(skipped + tiles, kTilesPerSignWord);
     __syncthreads();
     if (plan.chunk_words == 1) {
-      for_staged_rows<kColumns>(matrix, plan,
-                                [&](int place, int row) { signs[place] = matrix.sign_word(tile, row); });
+      for_staged_rows<kColumns>(
+          matrix, plan, [&](int place, int row) { signs[place] = matrix.sign_word(tile, row); });
     } else {
       for (int i = threadIdx.x; i < words * job.k; i += blockDim.x) {
         signs[i] = matrix.sign_word(tile + i / job.k * kTilesPerSignWord, i % job.k);
@@ -75,11 +76,13 @@ __global__ void __launch_bounds__(kThreads, 1)
       Pack<Sum<T>, kSamples> sums[kColumns] = {};
 #pragma unroll 1
       for (int band = 0; band < job.c; ++band) {
-        const int first = (kColumns > 1 ? band * plan.band_pitch : matrix.first_row(band)) +
-                          matrix.rotate(position, shifts[place * job.c + band], matrix.height(band));
+        const int first =
+            (kColumns > 1 ? band * plan.band_pitch : matrix.first_row(band)) +
+            matrix.rotate(position, shifts[place * job.c + band], matrix.height(band));
 #pragma unroll
         for (int i = 0; i < kColumns; ++i) {
-          sums[i].add_from(rows + first + i * kWarp, unit_from_top_bit<Sum<T>>(tile_signs[first + i * kWarp] << sign_shift));
+          sums[i].add_from(rows + first + i * kWarp,
+                           unit_from_top_bit<Sum<T>>(tile_signs[first + i * kWarp] << sign_shift));
         }
       }
 

@@ -36,9 +36,9 @@ constexpr int direct_registers(Variant variant, int element_bytes) {
 }
 
 inline constexpr std::array kProjectStaged{
-    Variant{1, 4}, Variant{1, 16}, Variant{2, 4}, Variant{2, 16},      Variant{2, 32},
-    Variant{4, 4}, Variant{4, 8}, Variant{4, 16}, Variant{8, 2}, Variant{8, 4},       Variant{8, 8},
-    Variant{1, 16, true}, Variant{2, 4, true}, Variant{2, 8, true}};
+    Variant{1, 4}, Variant{1, 16},       Variant{2, 4},       Variant{2, 16},     Variant{2, 32},
+    Variant{4, 4}, Variant{4, 8},        Variant{4, 16},      Variant{8, 2},      Variant{8, 4},
+    Variant{8, 8}, Variant{1, 16, true}, Variant{2, 4, true}, Variant{2, 8, true}};
 
 // Registers that a thread of the staged projection spends on sums, and on sums and signs.
 constexpr int sum_registers(Variant variant, int element_bytes) {
@@ -67,7 +67,7 @@ constexpr int transpose_threads(Variant variant, int element_bytes) {
 inline constexpr std::array kTransposeSpread{Variant{1, 16}, Variant{4, 8}};
 
 // Both directions under tables.
-inline constexpr std::array kTablesStaged{Variant{1, 2}, Variant{1, 8}, Variant{2, 2}, Variant{4, 1},
-                                          Variant{8, 1}};
+inline constexpr std::array kTablesStaged{Variant{1, 2}, Variant{1, 8}, Variant{2, 2},
+                                          Variant{4, 1}, Variant{8, 1}};
 
 }  // namespace sjlt::cuda
