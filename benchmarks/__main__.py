@@ -15,6 +15,8 @@ from benchmarks.measure import SUITES, Record, measure
 from benchmarks.report import LEGACY, report
 from sjlt import _C
 
+SUITES_WITH_LEGACY = ("forward", "transpose", "small", "tables")
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -47,16 +49,10 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def add_legacy_times(folder: Path, measured: dict[str, list[Record]]) -> None:
-    records: dict[Case, list[Record]] = {}
-    for suite in measured.keys() & {"forward", "transpose", "small", "tables"}:
-        for case, record in zip(SUITES[suite], measured[suite], strict=True):
-            records.setdefault(replace(case, target=None), []).append(record)
-    if records:
-        torch.cuda.empty_cache()
-        for case, seconds in zip(records, legacy_seconds(folder, list(records)), strict=True):
-            for record in records[case]:
-                record["times"][LEGACY] = seconds
+def legacy_times(folder: Path | None, suites: list[str]) -> dict[Case, float]:
+    wanted = (suite for suite in suites if folder and suite in SUITES_WITH_LEGACY)
+    cases = list({replace(case, target=None) for suite in wanted for case in SUITES[suite]})
+    return dict(zip(cases, legacy_seconds(folder, cases), strict=True)) if folder and cases else {}
 
 
 def main() -> None:
@@ -73,19 +69,20 @@ def main() -> None:
         machine["copy"] = f"{timing.copy_bandwidth() / 1e12:.2f} TB/s"
     print("; ".join(machine.values()), flush=True)
 
-    measured = {
-        suite: [
-            measure(case, "cpu" if suite == "cpu" else "cuda", suite, not arguments.no_peers)
-            for case in SUITES[suite]
-        ]
-        for suite in arguments.suites
-    }
-    if arguments.legacy:
-        add_legacy_times(arguments.legacy, measured)
-    for suite, records in measured.items():
-        print(f"\n## {suite}\n\n{report(suite, records)}")
-    if arguments.json:
-        arguments.json.write_text(json.dumps({"machine": machine, "suites": measured}) + "\n")
+    legacy = legacy_times(arguments.legacy, arguments.suites)
+    measured: dict[str, list[Record]] = {}
+    for suite in arguments.suites:
+        measured[suite] = []
+        for case in SUITES[suite]:
+            record = measure(
+                case, "cpu" if suite == "cpu" else "cuda", suite, not arguments.no_peers
+            )
+            if legacy and suite in SUITES_WITH_LEGACY:
+                record["times"][LEGACY] = legacy[replace(case, target=None)]
+            measured[suite].append(record)
+        print(f"\n## {suite}\n\n{report(suite, measured[suite])}", flush=True)
+        if arguments.json:
+            arguments.json.write_text(json.dumps({"machine": machine, "suites": measured}) + "\n")
 
 
 if __name__ == "__main__":

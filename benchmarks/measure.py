@@ -24,6 +24,7 @@ SUITES = {
     "cpu": cases.CPU,
 }
 SUITES_WITH_PEERS = ("forward", "columns", "cpu")
+CHECKED_COLUMNS = 2**18
 
 Record = dict[str, Any]
 
@@ -33,20 +34,35 @@ def operation(proj: SJLTProjection, case: Case) -> Call:
     return method if case.dim == 1 else functools.partial(method, dim=case.dim)
 
 
-def check(proj: SJLTProjection, case: Case, x: Tensor) -> None:
-    """Compares the last sample with the same product in plain PyTorch."""
-    result = operation(proj, case)(x).select(1 - case.dim, -1)
+def check(proj: SJLTProjection, case: Case, device: str) -> None:
+    """Compares the last sample with plain PyTorch in float64, on columns from all over the matrix."""
+    drawn = torch.randint(case.d, (CHECKED_COLUMNS,), device=device)
+    columns = torch.cat([drawn, drawn.new_tensor([0, case.d - 1])]).unique()
     if proj.seed is None:
         entries = _plain.table_entries(proj.rand_indices, proj.rand_signs)
     else:
         entries = _plain.seeded_entries(proj.matrix_spec[-1], case.k, case.c, 0)
-    apply = _plain.transpose if case.transposed else _plain.project
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    expected = apply(x.select(1 - case.dim, -1), len(result), 0, case.c, entries, dtype)
+    rows, signs = entries(columns)
+    values = signs.double() * case.c**-0.5
+
+    x = case.random_input(device)
+    sample = x.select(1 - case.dim, -1)
+    if case.transposed:
+        expected = (sample[rows] * values).sum(1)
+        result = operation(proj, case)(x).select(1 - case.dim, -1)[columns]
+    else:
+        kept = sample[columns]
+        sample.zero_()[columns] = kept
+        terms = (kept[:, None] * values).flatten()
+        expected = values.new_zeros(case.k).index_add_(0, rows.flatten(), terms)
+        result = operation(proj, case)(x).select(1 - case.dim, -1)
     error = float((result - expected).norm() / expected.norm())
     # One rounding of the result, and a random walk of roundings in each sum.
-    terms = case.c * (1 if case.transposed else case.d / case.k)
-    if not error <= torch.finfo(x.dtype).eps + 2 * torch.finfo(dtype).eps * terms**0.5:
+    sum_epsilon = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    if (
+        not error
+        <= torch.finfo(x.dtype).eps + 2 * sum_epsilon * (rows.numel() / len(result)) ** 0.5
+    ):
         raise AssertionError(f"{case} is wrong: relative error {error:.3g}")
 
 
@@ -55,10 +71,10 @@ def measure(case: Case, device: str, suite: str, peers: bool = True, zeros: floa
     proj = SJLTProjection(case.d, case.k, case.c, device=device, seed=0)
     if suite == "tables":
         proj.rand_indices.random_(case.k)
+    check(proj, case, device)
     inputs = timing.rotating_inputs(case, device)
     for x in inputs if zeros else []:
         x.masked_fill_(torch.rand_like(x) < zeros, 0)
-    check(proj, case, inputs[0])
 
     span = 0.02 if device == "cuda" else 0.1
     if suite == "small":

@@ -12,8 +12,8 @@ from sjlt import _checks
 
 TERMS_PER_PIECE = 2**22
 
-# Gives the rows and signs, each (count, c), of `count` columns from `first` on.
-Entries = Callable[[int, int], tuple[Tensor, Tensor]]
+# Gives the rows and signs, each (n, c), of n columns.
+Entries = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def _shift_right(value: Tensor, bits: int) -> Tensor:
@@ -35,8 +35,8 @@ def seeded_entries(seed: Tensor, k: int, c: int, offset: int) -> Entries:
     height = width + (band < taller)
     first_row = band * width + band.clamp(max=taller)
 
-    def entries(first: int, count: int) -> tuple[Tensor, Tensor]:
-        column = torch.arange(count, device=seed.device)[:, None] + (offset + first)
+    def entries(columns: Tensor) -> tuple[Tensor, Tensor]:
+        column = columns[:, None] + offset
         tile, position = column // width, column % width
         shift = (_shift_right(_stream(shift_key, tile * c + band), 32) * height) >> 32
         rows = first_row + (position + shift) % height
@@ -47,15 +47,16 @@ def seeded_entries(seed: Tensor, k: int, c: int, offset: int) -> Entries:
 
 
 def table_entries(indices: Tensor, signs: Tensor) -> Entries:
-    return lambda first, count: (
-        indices.narrow(0, first, count).long(),
-        signs.narrow(0, first, count),
-    )
+    return lambda columns: (indices[columns].long(), signs[columns])
 
 
-def _pieces(d: int, terms_per_column: int) -> Iterator[tuple[int, int]]:
+def _pieces(
+    entries: Entries, d: int, terms_per_column: int, device: torch.device
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
     step = max(1, TERMS_PER_PIECE // max(1, terms_per_column))
-    return ((first, min(step, d - first)) for first in range(0, d, step))
+    for first in range(0, d, step):
+        end = min(first + step, d)
+        yield slice(first, end), *entries(torch.arange(first, end, device=device))
 
 
 def _sum_dtype(tensor: Tensor) -> torch.dtype:
@@ -67,11 +68,11 @@ def project(x: Tensor, k: int, dim: int, c: int, entries: Entries, dtype: torch.
     columns = x.movedim(dim, 0)
     samples = columns[0].numel()
     sums = x.new_zeros((k, samples), dtype=_sum_dtype(x))
-    for first, count in _pieces(len(columns), samples * c):
-        rows, signs = entries(first, count)
-        values = columns.narrow(0, first, count).reshape(count, 1, samples).to(sums.dtype)
+    for piece, rows, signs in _pieces(entries, len(columns), samples * c, x.device):
+        values = columns[piece].reshape(len(rows), 1, samples).to(sums.dtype)
         sums.index_add_(0, rows.flatten(), (values * signs[..., None]).flatten(0, 1))
-    return (sums * c**-0.5).to(dtype).view(k, *columns.shape[1:]).movedim(0, dim).contiguous()
+    y = sums.mul_(c**-0.5).to(dtype)
+    return y.view(k, *columns.shape[1:]).movedim(0, dim).contiguous()
 
 
 def transpose(y: Tensor, d: int, dim: int, c: int, entries: Entries, dtype: torch.dtype) -> Tensor:
@@ -79,16 +80,14 @@ def transpose(y: Tensor, d: int, dim: int, c: int, entries: Entries, dtype: torc
     shape[dim] = d
     x = y.new_empty(shape, dtype=dtype)
     values = y.movedim(dim, -1).to(_sum_dtype(y))
-    for first, count in _pieces(d, values[..., 0].numel() * c):
-        rows, signs = entries(first, count)
-        sums = (values[..., rows] * signs).sum(-1)
-        x.movedim(dim, -1).narrow(-1, first, count).copy_(sums * c**-0.5)
+    for piece, rows, signs in _pieces(entries, d, values[..., 0].numel() * c, y.device):
+        x.movedim(dim, -1)[..., piece] = (values[..., rows] * signs).sum(-1) * c**-0.5
     return x
 
 
 def tables(spec: Tensor, d: int, k: int, c: int) -> tuple[Tensor, Tensor]:
     indices, signs = spec.new_empty((d, c)), spec.new_empty((d, c), dtype=torch.int8)
     entries = seeded_entries(spec[-1], k, c, 0)
-    for first, count in _pieces(d, c):
-        indices[first : first + count], signs[first : first + count] = entries(first, count)
+    for piece, piece_rows, piece_signs in _pieces(entries, d, c, spec.device):
+        indices[piece], signs[piece] = piece_rows, piece_signs
     return indices, signs

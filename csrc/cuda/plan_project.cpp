@@ -74,7 +74,9 @@ Work staged_work(const Planner& planner, const Plan& plan, int resident) {
   const double in_flight =
       std::min<double>(resident, rounds(blocks, planner.device.multiprocessors)) * bytes / steps *
       layout.buffers / (128 << 10);
-  const double waste = 0.076 * in_flight + (variant.packed ? 0.2 : 24 * copies / bytes);
+  const double drift = (layout.stages - 2) * 0.15 * share(planner.long_bytes(), 2e9);
+  const double packed_waste = (layout.teams > 1 ? 0.22 : 0.2) + drift;
+  const double waste = 0.076 * in_flight + (variant.packed ? packed_waste : 24 * copies / bytes);
 
   Work work;
   work.instructions = 450 + 145 * steps +
@@ -102,6 +104,12 @@ void offer_staged(Planner& planner, Plan plan) {
     layout.buffers =
         static_cast<int>(std::min<int64_t>(layout.stages, ceil_div(block_tiles, tiles)));
     sized.shared_bytes = std::max(layout.ring_bytes(), merge_bytes) + layout.barrier_bytes();
+    if (sized.variant.packed) {
+      // Blocks share the input's cache lines, so they must keep pace. Two on a multiprocessor do
+      // not.
+      sized.shared_bytes =
+          std::max(sized.shared_bytes, planner.device.shared_per_multiprocessor / 2 + 16);
+    }
     return planner.resident_blocks(sized, 128 / staged_occupancy(sized.variant, bytes));
   };
   planner.cover_tiles(plan, plan.staging.run);
@@ -189,7 +197,7 @@ void plan_project_direct(Planner& planner) {
     if (!serves(planner, variant)) continue;
     const int64_t sample_threads =
         ceil_div(job.samples, variant.samples * variant.pack(planner.bytes()));
-    for (const int max_lanes : {4, 8, 32, 256}) {
+    for (const int max_lanes : {4, 8, 32}) {
       Plan plan{Kernel::kDirect, variant, kDirectThreads};
       if (across_samples)
         plan.lanes = static_cast<int>(std::min<int64_t>(sample_threads, max_lanes));
