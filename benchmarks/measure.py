@@ -5,7 +5,6 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from benchmarks import cases, timing
 from benchmarks.cases import Case
@@ -35,13 +34,13 @@ def operation(proj: SJLTProjection, case: Case) -> Call:
 
 
 def check(proj: SJLTProjection, case: Case, device: str) -> None:
-    """Compares the last sample with plain PyTorch in float64, on columns from all over the matrix."""
+    """Compares the last sample with plain PyTorch in float64, on columns drawn from all over."""
     drawn = torch.randint(case.d, (CHECKED_COLUMNS,), device=device)
     columns = torch.cat([drawn, drawn.new_tensor([0, case.d - 1])]).unique()
     if proj.seed is None:
         entries = _plain.table_entries(proj.rand_indices, proj.rand_signs)
     else:
-        entries = _plain.seeded_entries(proj.matrix_spec[-1], case.k, case.c, 0)
+        entries = _plain.seeded_entries(proj.sizes_and_seed[-1], case.k, case.c, 0)
     rows, signs = entries(columns)
     values = signs.double() * case.c**-0.5
 

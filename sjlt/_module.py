@@ -30,7 +30,7 @@ class SJLTProjection(torch.nn.Module):
     # Pickles store this name, so they outlive any move of the class.
     __module__ = "sjlt"
 
-    matrix_spec: Tensor
+    sizes_and_seed: Tensor
     rand_indices: Tensor
     rand_signs: Tensor
 
@@ -90,7 +90,9 @@ class SJLTProjection(torch.nn.Module):
         """Computes Sᵀ y along `dim`: by default (batch, ..., proj_dim) to (..., original_dim)."""
         dim = _checks.dense_input("y", y, dim)
         if y.dim() < 2:
-            raise ValueError(f"y must have at least 2 dimensions, but has shape {list(y.shape)}")
+            raise ValueError(
+                f"y must have at least 2 dimensions, but has shape {list(y.shape)}: pass y[None]"
+            )
         return self._multiply(y, dim, transposed=True)
 
     def to_dense(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -120,7 +122,7 @@ class SJLTProjection(torch.nn.Module):
     @property
     def device(self) -> torch.device:
         """Where the module computes. Inputs are moved there."""
-        return self.matrix_spec.device
+        return self.sizes_and_seed.device
 
     @device.setter
     def device(self, device: Device) -> None:
@@ -158,13 +160,13 @@ class SJLTProjection(torch.nn.Module):
         return self.original_dim, self.proj_dim, self.c
 
     def _signed_seed(self) -> int:
-        return self._meta_seed if self.matrix_spec.is_meta else int(self.matrix_spec[-1])
+        return self._meta_seed if self.sizes_and_seed.is_meta else int(self.sizes_and_seed[-1])
 
     def _has_tables(self) -> bool:
         return "rand_indices" in self._buffers
 
     def _seeded_tables(self) -> tuple[Tensor, Tensor]:
-        indices, signs = torch.ops.sjlt.tables(self.matrix_spec, *self._sizes())
+        indices, signs = torch.ops.sjlt.tables(self.sizes_and_seed, *self._sizes())
         return indices, signs
 
     def _entries(self, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
@@ -179,9 +181,12 @@ class SJLTProjection(torch.nn.Module):
 
     def _allocate_tables(self) -> None:
         """Switches to tables that hold the seeded matrix."""
-        # Tensors made in inference mode could not be written to afterwards.
-        with torch.inference_mode(False):
+        if torch.compiler.is_compiling():
+            raise RuntimeError("read rand_indices once before compiling code that uses the tables")
+        # The tables outlive any inference mode or torch.func transform that first asks for them.
+        with torch.inference_mode(False), torch._C._DisableFuncTorch():
             self._buffers.update(zip(TABLES, self._seeded_tables(), strict=True))
+        self._buffers[SPEC] = self._buffers.pop(SPEC)
 
     def __getattr__(self, name: str) -> Any:
         if name in TABLES and not self._has_tables():
@@ -197,18 +202,19 @@ class SJLTProjection(torch.nn.Module):
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SJLTProjection":
-        spec = self.matrix_spec
-
-        def keep_matrix(buffer: Tensor) -> Tensor:
-            result = fn(buffer)
-            if buffer is spec and result is not spec:
-                # to_empty() would lose the seed.
-                self._meta_seed = self._signed_seed()
-                return _state.make_spec(self._sizes(), self._meta_seed, result.device)
-            # type() would cast the integers.
-            return result if result.dtype == buffer.dtype else buffer.to(result.device)
-
-        super()._apply(keep_matrix, recurse)
+        spec = self.sizes_and_seed
+        result = fn(spec)
+        if result is spec:  # a cast of floats, or share_memory()
+            super()._apply(fn, recurse)
+            return self
+        # Take only the device: type() would cast the integers, and to_empty() would lose them.
+        keeps_tables = self._has_tables() and not spec.is_meta
+        moved = {name: getattr(self, name).to(result.device) for name in TABLES if keeps_tables}
+        self._meta_seed = self._signed_seed()
+        self._buffers[SPEC] = _state.make_spec(self._sizes(), self._meta_seed, result.device)
+        self._buffers.update(moved)
+        if self._has_tables() and not keeps_tables:
+            self._allocate_tables()
         return self
 
     def _load_from_state_dict(

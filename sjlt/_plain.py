@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from sjlt import _checks
-
 TERMS_PER_PIECE = 2**22
 
 # Gives the rows and signs, each (n, c), of n columns.
@@ -59,15 +57,11 @@ def _pieces(
         yield slice(first, end), *entries(torch.arange(first, end, device=device))
 
 
-def _sum_dtype(tensor: Tensor) -> torch.dtype:
-    _checks.float_dtype("the input", tensor.dtype)
-    return torch.promote_types(tensor.dtype, torch.float32)
-
-
 def project(x: Tensor, k: int, dim: int, c: int, entries: Entries, dtype: torch.dtype) -> Tensor:
     columns = x.movedim(dim, 0)
     samples = columns[0].numel()
-    sums = x.new_zeros((k, samples), dtype=_sum_dtype(x))
+    # A table may send any number of terms to one row. Only MPS has no float64 to sum them in.
+    sums = x.new_zeros((k, samples), dtype=torch.float32 if x.is_mps else torch.float64)
     for piece, rows, signs in _pieces(entries, len(columns), samples * c, x.device):
         values = columns[piece].reshape(len(rows), 1, samples).to(sums.dtype)
         sums.index_add_(0, rows.flatten(), (values * signs[..., None]).flatten(0, 1))
@@ -79,7 +73,7 @@ def transpose(y: Tensor, d: int, dim: int, c: int, entries: Entries, dtype: torc
     shape = list(y.shape)
     shape[dim] = d
     x = y.new_empty(shape, dtype=dtype)
-    values = y.movedim(dim, -1).to(_sum_dtype(y))
+    values = y.movedim(dim, -1).to(torch.promote_types(y.dtype, torch.float32))
     for piece, rows, signs in _pieces(entries, d, values[..., 0].numel() * c, y.device):
         x.movedim(dim, -1)[..., piece] = (values[..., rows] * signs).sum(-1) * c**-0.5
     return x

@@ -9,7 +9,9 @@ from torch import Tensor
 from sjlt import _checks
 
 FORMAT = 1
-SPEC = "matrix_spec"
+# In a state_dict, sorted or not, the spec follows the tables. torch.func.functional_call swaps in
+# that order, and a seeded module must write out its own tables before it is lent another seed.
+SPEC = "sizes_and_seed"
 TABLES = {"rand_indices": torch.int64, "rand_signs": torch.int8}
 
 Sizes = tuple[int, int, int]  # d, k, c
@@ -38,7 +40,9 @@ def as_table(name: str, table: Any, sizes: Sizes) -> Tensor:
     if name == "rand_signs" and not table.is_meta:
         changed = table[converted != table]
         if len(changed):
-            raise ValueError(f"rand_signs must hold -1 or +1, but holds {changed[0].item()}")
+            raise ValueError(
+                f"rand_signs must hold int8 values, normally ±1, but holds {changed[0].item()}"
+            )
     return converted
 
 

@@ -47,6 +47,10 @@ def test_plans_respect_the_limits(gpu, batch, d, k, c, element, dim, transposed,
         assert 0 < plan["cost"] < float("inf")
 
 
+def test_the_largest_c_has_a_valid_plan():
+    assert cheapest(1, 1, 2**31 - 1, 2**31 - 1)["blocks"] == 2**24
+
+
 def cheapest(batch, d, k, c):
     plans = _C._plans(torch.empty(batch, d, device="meta"), k, 1, c, 0, False, False, GPUS["H100"])
     return min(plans, key=lambda plan: plan["cost"])

@@ -91,6 +91,15 @@ def test_random_cases(device, batch, d, width, c, taller, offset, seed, element,
     matrix.transpose(y.T, 0).check(sjlt.transpose(y.T, d, c, seed=seed, offset=offset, dim=0))
 
 
+def test_one_shape_at_many_offsets(device):
+    x = integers(3, 1000, device=device)
+    for offset in (0, 7, 16 * 32 + 7, 16 * 33 + 15, 16 * 32 * 2**40 + 7):
+        matrix = Matrix.seeded(1000, 50, 3, 1, offset)
+        y = sjlt.project(x, 50, 3, seed=1, offset=offset)
+        matrix.project(x).check(y)
+        matrix.transpose(y).check(sjlt.transpose(y, 1000, 3, seed=1, offset=offset))
+
+
 def test_chunks_stream_into_one_sum(device, dtype):
     x = integers(5, 9000, dtype=dtype, device=device)
     total = torch.zeros(5, 200, device=device, dtype=torch.promote_types(dtype, torch.float32))

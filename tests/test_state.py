@@ -64,7 +64,7 @@ def test_each_form_loads_into_each(device, form, target_form, assign, store):
 def test_the_stored_layout_of_format_1():
     state = SJLTProjection(*SIZES, seed=2**64 - 2).state_dict()
     assert {name: value.tolist() for name, value in state.items()} == {
-        "matrix_spec": [1, 200, 24, 3, -2]
+        "sizes_and_seed": [1, 200, 24, 3, -2]
     }
 
 
@@ -89,12 +89,12 @@ def table_state(d=200, k=24, c=3, without=()):
 @pytest.mark.parametrize(
     ("state", "message"),
     [
-        ({"matrix_spec": torch.tensor([1, 200, 25, 3, 0])}, r"\(200, 25, 3\) in the state_dict"),
-        ({"matrix_spec": torch.tensor([2, 200, 24, 3, 0, 9])}, "format 2, .* upgrade sjlt"),
-        ({"matrix_spec": torch.tensor([1.0, 200, 24, 3, 0])}, "must be an int64 vector"),
+        ({"sizes_and_seed": torch.tensor([1, 200, 25, 3, 0])}, r"\(200, 25, 3\) in the state_dict"),
+        ({"sizes_and_seed": torch.tensor([2, 200, 24, 3, 0, 9])}, "format 2, .* upgrade sjlt"),
+        ({"sizes_and_seed": torch.tensor([1.0, 200, 24, 3, 0])}, "must be an int64 vector"),
         (table_state(k=20), r"\(200, 20, 3\) in the state_dict"),
-        (table_state(c=2, without=["matrix_spec"]), r"shape \[200, 3\], but has \[200, 2\]"),
-        (table_state(k=30, without=["matrix_spec"]), r"\[0, 24\), but holds 29"),
+        (table_state(c=2, without=["sizes_and_seed"]), r"shape \[200, 3\], but has \[200, 2\]"),
+        (table_state(k=30, without=["sizes_and_seed"]), r"\[0, 24\), but holds 29"),
         (table_state(without=["rand_signs"]), "only rand_indices"),
         ({}, "Missing key"),
     ],
@@ -135,3 +135,21 @@ def test_a_module_made_in_inference_mode_can_be_loaded_into(device, form):
     source, matrix = make(form, *SIZES, device, seed=1)
     proj.load_state_dict(source.state_dict())
     assert_is(proj, form, matrix)
+
+
+def test_to_empty_keeps_tables(device):
+    proj, matrix = make("tables", *SIZES, "cpu")
+    assert_is(proj.to_empty(device=device), "tables", matrix)
+    proj, matrix = make("seeded", *SIZES, "meta")
+    assert proj.rand_indices.is_meta
+    assert_is(proj.to_empty(device=device), "tables", matrix)
+
+
+@pytest.mark.parametrize("order", [list, sorted])
+def test_functional_call_with_tables_leaves_a_seeded_modules_matrix(device, order):
+    proj, matrix = make("seeded", *SIZES, device)
+    other, other_matrix = make("tables", *SIZES, device, seed=1)
+    x = normal(3, 200, device=device)
+    state = dict(order(other.state_dict().items()))
+    other_matrix.project(x).check(torch.func.functional_call(proj, state, x))
+    matrix.project(x).check(proj(x))

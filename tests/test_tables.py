@@ -1,5 +1,6 @@
 """The tables of the 0.1 interface: every way of writing them reaches the next call."""
 
+import copy
 import subprocess
 import sys
 
@@ -69,6 +70,31 @@ def test_tables_first_read_in_inference_mode_can_be_written(device):
         assert proj.rand_indices.shape == (30, 1)
     proj.rand_indices.zero_()
     assert not proj(normal(2, 30))[:, 1:].any()
+
+
+def test_tables_first_read_under_a_tracer(device):
+    class Reader(torch.nn.Sequential):
+        def forward(self, x):
+            return self[0](x).sum() * self[0].rand_indices.shape[1]
+
+    proj, matrix = make("seeded", 300, 20, 3, device)
+    x = normal(2, 300, device=device)
+    with pytest.raises(RuntimeError, match="before compiling"):
+        torch.export.export(Reader(proj), (x,))
+    torch.func.grad(Reader(proj))(x)
+    assert_applies(copy.deepcopy(proj), matrix)
+
+
+@pytest.mark.parametrize("in_order", [False, True])
+def test_a_million_terms_sent_to_one_row_of_many(device, in_order):
+    d, k = 2**20, 16384
+    indices = torch.zeros(d, 1, dtype=torch.int64, device=device)
+    term = torch.tensor(0.05, dtype=torch.float16, device=device)
+    ops = torch.ops.sjlt
+    operator = ops.project_tables_in_order if in_order else ops.project_tables
+    batch = 256 if device.type == "cuda" and not in_order else 1
+    y = operator(term.expand(batch, d), k, 1, indices, indices + 1)
+    assert (y[:, 0].double() / (d * term.double()) - 1).abs().max() <= 2**-10
 
 
 def test_from_tables_copies(device):

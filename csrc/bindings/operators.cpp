@@ -49,7 +49,7 @@ void check_same_device(const char* name, const at::Tensor& tensor, const at::Ten
 // writes to the buffer changes the matrix, with no copy on the host to go stale.
 const int64_t* stored_seed(const at::Tensor& spec) {
   TORCH_CHECK_VALUE(spec.scalar_type() == at::kLong && spec.dim() == 1 && spec.numel() > 0,
-                    "matrix_spec must be an int64 vector, but is ", spec.scalar_type(),
+                    "sizes_and_seed must be an int64 vector, but is ", spec.scalar_type(),
                     spec.sizes());
   return spec.const_data_ptr<int64_t>() + (spec.size(0) - 1) * spec.stride(0);
 }
@@ -57,7 +57,7 @@ const int64_t* stored_seed(const at::Tensor& spec) {
 template <class Backend, bool kTransposed>
 at::Tensor apply_seeded(const at::Tensor& input, int64_t size, int64_t dim, int64_t c, int64_t seed,
                         const std::optional<at::Tensor>& spec, int64_t offset, bool unrounded) {
-  if (spec) check_same_device("matrix_spec", *spec, input);
+  if (spec) check_same_device("sizes_and_seed", *spec, input);
   const Seed matrix{static_cast<uint64_t>(seed), spec ? stored_seed(*spec) : nullptr,
                     static_cast<uint64_t>(offset)};
   TORCH_CHECK_VALUE(offset >= 0, "offset must be at least 0, but is ", offset);

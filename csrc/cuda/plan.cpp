@@ -13,17 +13,23 @@ std::atomic<int> forced_index{-1};
 // Searching takes longer than a small call does. A model has some hundreds of shapes at most.
 constexpr size_t kRememberedPlans = 2048;
 
-using PlanKey = std::array<int64_t, 15>;
+using PlanKey = std::array<int64_t, 16>;
 
-PlanKey key_of(Operation operation, const Job& job, uint64_t offset, const Device& device,
+// A plan depends on the offset only through the input's tiles, counted from the start of their
+// first sign word. So the chunks of a long stream share a few plans.
+uint64_t word_start(const Tiling& tiling) {
+  return tiling.tile_of(0) / kTilesPerSignWord * kTilesPerSignWord;
+}
+
+PlanKey key_of(Operation operation, const Job& job, const Tiling& tiling, const Device& device,
                int forced) {
-  return {forced,
-          job.d,
+  return {job.d,
           job.samples,
           job.groups,
           job.k,
           job.c,
-          static_cast<int64_t>(offset),
+          static_cast<int64_t>(tiling.tile_of(0) - word_start(tiling)),
+          static_cast<int64_t>(tiling.tile_of(job.d - 1) - word_start(tiling)),
           static_cast<int64_t>(operation),
           static_cast<int64_t>(job.dtype),
           job.in.stride,
@@ -31,7 +37,14 @@ PlanKey key_of(Operation operation, const Job& job, uint64_t offset, const Devic
           job.in.group_stride,
           job.out.stride,
           static_cast<int64_t>(reinterpret_cast<uintptr_t>(job.in.data) % 16),
-          int64_t{device.multiprocessors} << 32 | device.shared_per_block};
+          int64_t{device.multiprocessors} << 32 | device.shared_per_block,
+          forced};
+}
+
+Plan pick(const std::vector<Plan>& plans, int forced) {
+  if (forced >= 0) return plans[forced % plans.size()];
+  return *std::min_element(plans.begin(), plans.end(),
+                           [](const Plan& a, const Plan& b) { return a.cost < b.cost; });
 }
 
 }  // namespace
@@ -64,16 +77,21 @@ std::vector<Plan> candidate_plans(Operation operation, const Job& job, uint64_t 
 }
 
 Plan choose_plan(Operation operation, const Job& job, uint64_t offset, const Device& device) {
-  const int forced = forced_index;
   thread_local std::map<PlanKey, Plan> remembered;
-  const PlanKey key = key_of(operation, job, offset, device, forced);
-  if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
-  if (remembered.size() == kRememberedPlans) remembered.clear();
-  const std::vector<Plan> plans = candidate_plans(operation, job, offset, device);
-  if (forced >= 0) return remembered[key] = plans[forced % plans.size()];
-  return remembered[key] =
-             *std::min_element(plans.begin(), plans.end(),
-                               [](const Plan& a, const Plan& b) { return a.cost < b.cost; });
+  const int forced = forced_index;
+  const Tiling tiling(job.d, job.k, job.c, offset);
+  const PlanKey key = key_of(operation, job, tiling, device, forced);
+  auto found = remembered.find(key);
+  if (found == remembered.end()) {
+    if (remembered.size() == kRememberedPlans) remembered.clear();
+    const uint64_t near_offset = offset - word_start(tiling) * tiling.width;
+    found =
+        remembered.emplace(key, pick(candidate_plans(operation, job, near_offset, device), forced))
+            .first;
+  }
+  Plan plan = found->second;
+  plan.first_tile += word_start(tiling);
+  return plan;
 }
 
 void force_plan(int index) { forced_index = index; }

@@ -75,6 +75,7 @@ struct Plan {
   int band_pitch = 0;   // staged transpose: rows held per band, if its first ones are repeated
   int staged_rows = 0;  // staged transpose: rows held in all
   int replicas = 1;     // staged scatter: copies of the sums, to spread contention
+  int64_t flush_columns = 0;  // staged scatter: columns after which the sums start again from zero
   Staging staging{};
   int64_t scratch_bytes = 0;
   double cost = 0;  // estimated time in multiprocessor cycles

@@ -10,6 +10,8 @@ constexpr int kSpreadRegisters = 80;
 // Each part of a staged scatter reads the whole input. Past this many, global atomics win.
 constexpr int kMaxScatterParts = 8;
 constexpr int kMaxReplicas = 256;
+// A table may send every column to one row, and a float that has grown large drops small terms.
+constexpr int64_t kTermsPerFlush = 1 << 16;
 
 double table_bytes(const Job& job) { return static_cast<double>(job.d) * job.c * kTableEntryBytes; }
 double store_cycles(const Planner& planner) { return 1.4 * planner.bytes(); }
@@ -33,6 +35,9 @@ void offer_staged(Planner& planner, Plan plan, int registers, int64_t size, int6
   const int64_t blocks = plan.parts * plan.sample_blocks * planner.job.groups;
   planner.for_each_split(plan, size, grain, blocks, resident, partial_sums, [&](Plan split) {
     split.blocks = blocks * split.splits;
+    if (partial_sums && split.splits == 1 && size > split.flush_columns) {
+      split.scratch_bytes = planner.job.projected_elements() * sum_bytes(planner.job.dtype);
+    }
     planner.offer(split, resident, work_of(planner, split));
   });
 }
@@ -187,6 +192,7 @@ void plan_tables_staged(Planner& planner, bool transposed) {
     while (plan.replicas < kMaxReplicas && int64_t{2} * plan.replicas * rows <= cells)
       plan.replicas *= 2;
     plan.shared_bytes = rows * plan.replicas * row_bytes;
+    plan.flush_columns = kTermsPerFlush * plan.replicas;
     offer_staged(planner, plan, 65536 / kWideThreads, job.d, kWideThreads, !transposed,
                  transposed ? tables_staged_work<true> : tables_staged_work<false>);
   }

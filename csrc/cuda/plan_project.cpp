@@ -4,6 +4,9 @@
 namespace sjlt::cuda {
 namespace {
 
+// Keeps sums of band numbers well inside 32 bits.
+constexpr int kMaxStagedBands = 1 << 24;
+
 // Gives each thread its rows. Returns false if the variant cannot serve this k and c.
 bool lay_out_rows(const Planner& planner, int max_threads, Plan& plan) {
   const int c = planner.job.c;
@@ -74,9 +77,9 @@ Work staged_work(const Planner& planner, const Plan& plan, int resident) {
   const double in_flight =
       std::min<double>(resident, rounds(blocks, planner.device.multiprocessors)) * bytes / steps *
       layout.buffers / (128 << 10);
-  const double drift = (layout.stages - 2) * 0.15 * share(planner.long_bytes(), 2e9);
-  const double packed_waste = (layout.teams > 1 ? 0.22 : 0.2) + drift;
-  const double waste = 0.076 * in_flight + (variant.packed ? packed_waste : 24 * copies / bytes);
+  const double drift = (layout.stages - 2) * 0.4 * share(planner.long_bytes(), 4e9);
+  const double packed_waste = (layout.teams > 1 ? 0.3 : 0.28) + drift;
+  const double waste = variant.packed ? packed_waste : 0.076 * in_flight + 24 * copies / bytes;
 
   Work work;
   work.instructions = 450 + 145 * steps +
@@ -86,7 +89,7 @@ Work staged_work(const Planner& planner, const Plan& plan, int resident) {
       copying + tiles * ratio(plan.threads, kWarp) *
                     (0.24 * loads * (1 + conflicts) + ratio(4, std::min(plan.lanes, 8)));
   work.wait_cycles = 1400 + steps * (430 + ratio(275, layout.stages - 1)) + bytes / steps / 18 +
-                     (variant.packed && layout.stages == 2 ? 0.5 * copying : 0);
+                     (variant.packed && layout.stages == 2 ? 0.45 * copying : 0);
   work.memory_bytes = planner.short_bytes() + planner.long_bytes() *
                                                   (1 + (reads - 1) * (0.18 + 0.045 * in_flight)) *
                                                   (1 + waste);
@@ -175,6 +178,7 @@ bool serves(const Planner& planner, Variant variant) {
 
 void plan_project_staged(Planner& planner) {
   const Job& job = planner.job;
+  if (job.c > kMaxStagedBands) return;
   for (const Variant variant : kProjectStaged) {
     if (!serves(planner, variant) || !fits_registers(variant, planner.bytes())) continue;
     if (!variant.packed && job.in.stride != 1) continue;

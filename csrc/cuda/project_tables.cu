@@ -26,35 +26,65 @@ __device__ __forceinline__ void add_atomically(Pack<S, kCount>* target,
   }
 }
 
-// A block sums its part of the rows for kSamples samples, laid out [pack][row][replica].
+// A block's sums, for its part of the rows of kSamples samples. They lie in shared memory as
+// [pack][row][replica].
+template <class T, int kSamples>
+class SharedSums {
+ public:
+  // A swap of two floats measures slower than two of the hardware's own additions.
+  static constexpr int kWidest = 16 / sizeof(Sum<T>);
+  static constexpr int kPack = kIsHopperOrLater && kSamples >= kWidest ? kWidest : 1;
+  static constexpr int kPacks = kSamples / kPack;
+  using Cell = Pack<Sum<T>, kPack>;
+
+  __device__ SharedSums(int rows, int replicas) : rows_(rows), replicas_(replicas) {}
+
+  __device__ void clear() const {
+    for (int i = threadIdx.x; i < kPacks * rows_ * replicas_; i += kWideThreads) cells()[i] = {};
+  }
+
+  // Rows of other parts are ignored.
+  __device__ void add(uint32_t row, const Cell (&values)[kPacks], int sign) const {
+    if (row >= static_cast<uint32_t>(rows_)) return;
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p)
+      add_atomically(cell(p, row, threadIdx.x), values[p], Sum<T>(sign));
+  }
+
+  __device__ Cell total(int pack, int row) const {
+    Cell sum = {};
+    // Starting at a different replica for each row avoids bank conflicts.
+    for (int i = 0; i < replicas_; ++i) sum.add(*cell(pack, row, row + i), 1);
+    return sum;
+  }
+
+ private:
+  __device__ static Cell* cells() { return reinterpret_cast<Cell*>(shared_memory()); }
+  __device__ Cell* cell(int pack, int row, int replica) const {
+    return cells() + (pack * rows_ + row) * replicas_ + (replica & (replicas_ - 1));
+  }
+
+  int rows_;
+  int replicas_;
+};
+
 template <class T, int kSamples, int kColumns>
-__global__ void __launch_bounds__(kWideThreads)
+__global__ void __launch_bounds__(kWideThreads, 1)
     scatter_staged_kernel(Job job, Plan plan, TableSource tables, Sink<T> sink) {
   wait_for_earlier_kernels();
-  // A swap of two floats measures slower than two of the hardware's own additions.
-  constexpr int kWidest = 16 / sizeof(Sum<T>);
-  constexpr int kPack = kIsHopperOrLater && kSamples >= kWidest ? kWidest : 1;
-  constexpr int kPacks = kSamples / kPack;
-  using Sums = Pack<Sum<T>, kPack>;
-
+  using Sums = SharedSums<T, kSamples>;
+  constexpr int kPack = Sums::kPack;
   uint32_t block = blockIdx.x;
   const int part_rows = ceil_div(job.k, plan.parts);
   const int first_row = peel(block, plan.parts) * part_rows;
   const Slice slice(block, job, plan, kSamples);
   const int samples = min(job.samples - slice.sample, int64_t{kSamples});
   const T* in = job.in.at<T>(slice.group, slice.sample);
+  const Sums sums(part_rows, plan.replicas);
 
-  auto* sums = reinterpret_cast<Sums*>(shared_memory());
-  const int pack_cells = part_rows * plan.replicas;
-  for (int i = threadIdx.x; i < kPacks * pack_cells; i += kWideThreads) sums[i] = {};
-  __syncthreads();
-
-  Sums* replica = sums + threadIdx.x % plan.replicas;
-  const int64_t begin = slice.split * plan.split_size;
-  const int64_t end = min(begin + plan.split_size, job.d);
-  for (int64_t first = begin + threadIdx.x; first < end; first += kColumns * kWideThreads) {
+  const auto add_columns = [&](int64_t first, int64_t end) {
     const auto column = [&](int i) { return min(first + i * kWideThreads, end - 1); };
-    Sums values[kColumns][kPacks];
+    typename Sums::Cell values[kColumns][Sums::kPacks];
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {
 #pragma unroll
@@ -70,33 +100,40 @@ __global__ void __launch_bounds__(kWideThreads)
       for (int i = 0; i < kColumns; ++i) entries[i] = tables.entry(column(i), slot);
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) {
-        const auto row = static_cast<uint32_t>(entries[i].row - first_row);
-        if (first + i * kWideThreads >= end || row >= static_cast<uint32_t>(part_rows)) continue;
-#pragma unroll
-        for (int p = 0; p < kPacks; ++p) {
-          add_atomically(replica + p * pack_cells + row * plan.replicas, values[i][p],
-                         static_cast<Sum<T>>(entries[i].sign));
-        }
+        if (first + i * kWideThreads < end)
+          sums.add(entries[i].row - first_row, values[i], entries[i].sign);
       }
     }
-  }
-  __syncthreads();
+  };
 
-  for (int row = threadIdx.x; row < min(part_rows, job.k - first_row); row += kWideThreads) {
+  const auto flush = [&](int row, bool first_time) {
 #pragma unroll
-    for (int p = 0; p < kPacks; ++p) {
-      Sums total = {};
-      for (int i = 0; i < plan.replicas; ++i) {
-        // Starting at a different replica for each row avoids bank conflicts.
-        total.add(sums[p * pack_cells + row * plan.replicas + ((i + row) & (plan.replicas - 1))],
-                  1);
-      }
+    for (int p = 0; p < Sums::kPacks; ++p) {
+      const auto total = sums.total(p, row);
 #pragma unroll
       for (int s = p * kPack; s < (p + 1) * kPack; ++s) {
+        if (s >= samples) break;
         const int64_t index = job.out.index(slice.group, slice.sample + s, first_row + row);
-        if (s < samples) sink.store(slice.split, index, total[s % kPack]);
+        sink.store(slice.split, index,
+                   total[s % kPack] + (first_time ? 0 : sink.partial(slice.split, index)));
       }
     }
+  };
+
+  const int64_t split_begin = slice.split * plan.split_size;
+  const int64_t split_end = min(split_begin + plan.split_size, job.d);
+  for (int64_t begin = split_begin; begin < split_end; begin += plan.flush_columns) {
+    const int64_t end = min(begin + plan.flush_columns, split_end);
+    sums.clear();
+    __syncthreads();
+    for (int64_t first = begin + threadIdx.x; first < end; first += kColumns * kWideThreads) {
+      add_columns(first, end);
+    }
+    __syncthreads();
+    for (int row = threadIdx.x; row < min(part_rows, job.k - first_row); row += kWideThreads) {
+      flush(row, begin == split_begin);
+    }
+    __syncthreads();
   }
   tables.report();
 }
@@ -138,7 +175,7 @@ cudaError_t scatter_staged(const Launch& launch, const TableSource& tables) {
     return run_plan(scatter_staged_kernel<T, v.samples, v.items>, launch, tables,
                     Sink<T>::of(launch));
   });
-  return error != cudaSuccess || plan.splits == 1 ? error : finish<T>(launch, plan.splits);
+  return error != cudaSuccess || plan.scratch_bytes == 0 ? error : finish<T>(launch, plan.splits);
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ struct Sink {
             job.unrounded};
   }
   static Sink of(const Launch& launch) {
-    if (launch.plan.splits == 1) return output(launch.job);
+    if (launch.plan.scratch_bytes == 0) return output(launch.job);
     return {launch.scratch, launch.job.projected_elements(), launch.job.out.sample_stride, 1, true};
   }
 
@@ -46,6 +46,11 @@ struct Sink {
     } else {
       body(static_cast<T*>(data), store);
     }
+  }
+
+  // What was stored, if that went to the partial sums.
+  __device__ Sum<T> partial(int64_t split, int64_t index) const {
+    return static_cast<const Sum<T>*>(data)[split * split_stride + index];
   }
 
   template <int kCount>

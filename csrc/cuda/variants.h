@@ -67,7 +67,7 @@ constexpr int transpose_threads(Variant variant, int element_bytes) {
 inline constexpr std::array kTransposeSpread{Variant{1, 16}, Variant{4, 8}};
 
 // Both directions under tables.
-inline constexpr std::array kTablesStaged{Variant{1, 2}, Variant{1, 8}, Variant{2, 2},
+inline constexpr std::array kTablesStaged{Variant{1, 2}, Variant{1, 4}, Variant{2, 2},
                                           Variant{4, 1}, Variant{8, 1}};
 
 }  // namespace sjlt::cuda
