@@ -1,5 +1,7 @@
 """The CUDA planner: its limits on any machine, and each of its candidates where there is a GPU."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,7 +10,8 @@ from reference import Matrix
 from support import DTYPES, guarded, integers, make, needs_cuda
 
 import sjlt
-from sjlt import _C
+from benchmarks.tune import gpu_limits
+from sjlt import _C, SJLTProjection
 
 # Multiprocessors, and threads and shared memory for each, and shared memory for a block.
 GPUS = {
@@ -65,20 +68,21 @@ def test_one_long_sample_fills_the_gpu():
     assert cheapest(1, 2**30, 4096, 1)["blocks"] >= 128
 
 
-def each_plan(x, size, dim, c, offset, transposed, tables):
-    gpu = torch.cuda.get_device_properties(x.device)
-    limits = (
-        gpu.multi_processor_count,
-        gpu.max_threads_per_multi_processor,
-        gpu.shared_memory_per_multiprocessor,
-        gpu.shared_memory_per_block_optin,
-    )
+def kind_of(plan):
+    counts = [plan[key] > 1 for key in ("splits", "windows", "teams", "replicas")]
+    return *(plan[key] for key in ("kernel", "samples", "items", "packed", "stages")), *counts
+
+
+def each_plan(call, seen):
+    """Forces each candidate in turn. Given a set, it skips the kinds of plan that are in it."""
     try:
-        for index, plan in enumerate(
-            _C._plans(x, size, dim, c, offset, transposed, tables, limits)
-        ):
-            _C._force_plan(index)
-            yield plan
+        for index, plan in enumerate(_C._plans(*call, gpu_limits())):
+            kind = kind_of(plan), *call[-2:]
+            if seen is None or kind not in seen:
+                _C._force_plan(index)
+                yield plan
+            if seen is not None:
+                seen.add(kind)
     finally:
         _C._force_plan(-1)
 
@@ -106,31 +110,36 @@ def operands(batch, d, k, dtype, layout, dim):
     return pair if dim else [each.T for each in pair]
 
 
+def check_plans(form, dtype, shape, layout, dim, seen=None):
+    batch, d, k, c, offset = shape
+    if form == "seeded":
+        matrix = Matrix.seeded(d, k, c, 5, offset)
+        project = partial(sjlt.project, proj_dim=k, c=c, seed=5, offset=offset)
+        transpose = partial(sjlt.transpose, original_dim=d, c=c, seed=5, offset=offset)
+    else:
+        project, matrix = make(form, d, k, c, "cuda")
+        transpose, offset = project.transpose, 0
+    x, y = operands(batch, d, k, dtype, layout, dim)
+    expected = matrix.project(x, dim).to("cuda")
+    for plan in each_plan((x, k, dim, c, offset, False, form == "tables"), seen):
+        check_and_poison(expected, project(x, dim=dim), plan)
+    expected = matrix.transpose(y, dim).to("cuda")
+    for plan in each_plan((y, d, dim, c, offset, True, form == "tables"), seen):
+        check_and_poison(expected, transpose(y, dim=dim), plan)
+
+
 @needs_cuda
 @pytest.mark.parametrize(("layout", "dim"), LAYOUTS)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_every_seeded_plan(dtype, shape, layout, dim):
-    batch, d, k, c, offset = shape
-    matrix = Matrix.seeded(d, k, c, 5, offset)
-    x, y = operands(batch, d, k, dtype, layout, dim)
-    expected = matrix.project(x, dim).to("cuda")
-    for plan in each_plan(x, k, dim, c, offset, False, False):
-        check_and_poison(expected, sjlt.project(x, k, c, seed=5, dim=dim, offset=offset), plan)
-    expected = matrix.transpose(y, dim).to("cuda")
-    for plan in each_plan(y, d, dim, c, offset, True, False):
-        check_and_poison(expected, sjlt.transpose(y, d, c, seed=5, dim=dim, offset=offset), plan)
+def test_every_plan(form, dtype, shape, layout, dim):
+    check_plans(form, dtype, shape, layout, dim)
 
 
 @needs_cuda
-@pytest.mark.parametrize(("layout", "dim"), LAYOUTS[1::2])
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_every_table_plan(dtype, shape, layout, dim):
-    batch, d, k, c, _ = shape
-    proj, matrix = make("tables", d, k, c, "cuda")
-    x, y = operands(batch, d, k, dtype, layout, dim)
-    expected = matrix.project(x, dim).to("cuda")
-    for plan in each_plan(x, k, dim, c, 0, False, True):
-        check_and_poison(expected, proj(x, dim), plan)
-    expected = matrix.transpose(y, dim).to("cuda")
-    for plan in each_plan(y, d, dim, c, 0, True, True):
-        check_and_poison(expected, proj.transpose(y, dim), plan)
+def test_one_plan_of_each_kind(form, dtype):
+    """Small enough to run under compute-sanitizer."""
+    seen = set()
+    for shape in [(9, 3001, 50, 3, 123), (9, 9001, 600, 1, 0), (5, 70_001, 17_000, 1, 77)]:
+        check_plans(form, dtype, shape, "contiguous", 1, seen)
+    check_plans(form, dtype, (24, 9001, 1100, 4, 5), "transposed", 0, seen)
+    assert SJLTProjection(1001, 50, 3).to_dense().count_nonzero() == 3003

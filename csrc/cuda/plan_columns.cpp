@@ -192,7 +192,8 @@ void plan_tables_staged(Planner& planner, bool transposed) {
     while (plan.replicas < kMaxReplicas && int64_t{2} * plan.replicas * rows <= cells)
       plan.replicas *= 2;
     plan.shared_bytes = rows * plan.replicas * row_bytes;
-    plan.flush_columns = kTermsPerFlush * plan.replicas;
+    // A flush costs about as much as k columns do.
+    plan.flush_columns = std::max(kTermsPerFlush * plan.replicas, int64_t{2} * job.k);
     offer_staged(planner, plan, 65536 / kWideThreads, job.d, kWideThreads, !transposed,
                  transposed ? tables_staged_work<true> : tables_staged_work<false>);
   }

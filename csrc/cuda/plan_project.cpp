@@ -69,8 +69,9 @@ Work staged_work(const Planner& planner, const Plan& plan, int resident) {
   const double wrapping = whole_warps ? share(kWarp * variant.items, width) : 1;
   const double per_row = 1.4 + 6.2 * wrapping + variant.samples * (1 + pack * planner.add_cost());
   const double hashes = 1 + steps * share(layout.tiles(), sign_bits(variant.items));
-  const double conflicts =
-      whole_warps ? 0 : 1.8 * share(24, plan.lanes) * share(width * element, 128);
+  const double conflicts = whole_warps ? 0
+                                       : 1.3 * std::min(element, 4.0) * share(24, plan.lanes) *
+                                             share(width * element, 128);
   const double loads = variant.items * variant.samples * std::max(1.0, element / 4);
   const double copying = variant.packed ? bytes / 9.4 : bytes / 32 + 14 * copies;
   // Memory serves many requests at once less well, and blocks that read the same data drift apart.
