@@ -10,7 +10,8 @@ constexpr int kMaxStagedBands = 1 << 24;
 // Gives each thread its rows. Returns false if the variant cannot serve this k and c.
 bool lay_out_rows(const Planner& planner, int max_threads, Plan& plan) {
   const int c = planner.job.c;
-  const int band_lanes = ceil_div(int64_t{planner.tiling.height(0)}, plan.variant.items);
+  const int band_lanes =
+      static_cast<int>(ceil_div(int64_t{planner.tiling.height(0)}, plan.variant.items));
   Staging& layout = plan.staging;
   layout.windows = ceil_div(band_lanes, max_threads);
   if (layout.windows > 1) {
