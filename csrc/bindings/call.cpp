@@ -60,6 +60,8 @@ bool describe(Call& call, int64_t dim) {
   // Kernels only read the input; asking for a mutable pointer would copy a lazy clone.
   job.in = {const_cast<void*>(call.input.const_data_ptr()), group.stride, sample.stride,
             call.input.stride(dim)};
+  const int64_t last = job.in.index(group.size - 1, sample.size - 1, call.input.size(dim) - 1);
+  job.in_end = static_cast<const char*>(job.in.data) + (last + 1) * call.input.element_size();
   job.out = {call.output.data_ptr(), size * sample.size, inner.empty() ? size : 1,
              inner.empty() ? 1 : sample.size};
   return true;

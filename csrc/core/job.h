@@ -26,6 +26,7 @@ struct View {
 // y = S x or x = Sᵀ y for every sample. The output is contiguous, and no size is zero.
 struct Job {
   View in;
+  const void* in_end;  // just past the last element of the input
   View out;
   int64_t groups;
   int64_t samples;

@@ -55,20 +55,13 @@ cudaError_t enqueue(void (*kernel)(Parameters...), int64_t blocks, int threads, 
   return cudaGetLastError();
 }
 
-// Starts a copy of up to 16 bytes between 16-byte aligned addresses. It reads only `bytes`, and
-// may write all 16.
-__device__ __forceinline__ void start_copy(uint32_t target, const char* global, int bytes) {
+// Starts a copy of 16 bytes between aligned addresses.
+__device__ __forceinline__ void start_copy(uint32_t target, const char* global) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(global),
-               "r"(bytes)
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(global)
                : "memory");
 #else
-  char* shared = shared_at<char>(target);
-  if (bytes == 16) {
-    *reinterpret_cast<int4*>(shared) = *reinterpret_cast<const int4*>(global);
-  } else {
-    for (int i = 0; i < bytes; ++i) shared[i] = global[i];
-  }
+  *shared_at<int4>(target) = *reinterpret_cast<const int4*>(global);
 #endif
 }
 
@@ -78,12 +71,10 @@ __device__ __forceinline__ void end_copy_batch() {
 #endif
 }
 
-// Waits for this thread's copies, except those of its last `pending` (0 to 2) batches.
+// Waits for this thread's copies, except those of its last `pending` (0 or 1) batches.
 __device__ __forceinline__ void wait_for_copies(int pending) {
 #if __CUDA_ARCH__ >= 800
-  if (pending >= 2) {
-    asm volatile("cp.async.wait_group 2;" ::: "memory");
-  } else if (pending == 1) {
+  if (pending == 1) {
     asm volatile("cp.async.wait_group 1;" ::: "memory");
   } else {
     asm volatile("cp.async.wait_group 0;" ::: "memory");

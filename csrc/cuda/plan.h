@@ -35,7 +35,7 @@ struct Staging {
   int windows;       // per band; above 1, a block owns only some rows of one band
   int teams;         // groups of threads that own the same rows and take different tiles
   int run;           // consecutive tiles per team and stage; divides kTilesPerSignWord
-  int stages;        // 2 to 4: one being summed, and the rest being copied
+  int stages;        // 2 or 3: one being summed, and the rest being copied
   int buffers;       // as many as stages, unless a block has fewer steps than that
   int round;         // stages whose tables are written together
   int row_step;      // between a thread's rows: kWarp if bands have whole warps, else all lanes

@@ -90,7 +90,7 @@ class StageRing {
 
   // Refills the buffer that all threads have just left, and waits for the one of `step`.
   __device__ void enter(int step) {
-    wait_for_copies(layout_.stages - 2);
+    if constexpr (!kBulk) wait_for_copies(layout_.stages - 2);
     __syncthreads();
     buffer_ = wrapped(buffer_ + 1, layout_.stages);
     table_ = wrapped(table_ + 1, layout_.tables());
@@ -188,29 +188,33 @@ class StageRing {
         copy(spans(table)[i], buffer);
       }
     }
-    end_copy_batch();
+    if constexpr (!kBulk) end_copy_batch();
   }
 
   __device__ void copy(const Span span, int buffer) const {
     const auto* source = reinterpret_cast<const char*>(source_ + span.column * job_.in.stride);
     const int lead = kPack > 1 || span.count == 0 ? 0 : reinterpret_cast<uintptr_t>(source) % 16;
-    uint32_t target = buffer * layout_.buffer_bytes + sample_offset_ + span.target - lead;
-    int left = lead + span.count * kBytes;
+    const uint32_t target = buffer * layout_.buffer_bytes + sample_offset_ + span.target - lead;
+    int bytes = round_up(lead + span.count * kBytes, 16);
     source -= lead;
-    const auto skip = [&](int pieces) {
-      source += pieces * (kPack > 1 ? job_.in.stride * int64_t{sizeof(T)} : 16);
-      target += 16 * pieces;
-      left -= 16 * pieces;
-    };
-    if constexpr (kBulk) {
-      start_bulk_copy(target, source, left & ~15, barrier(buffer));
-      skip(left >> 4);
-    } else {
-#pragma unroll 1
-      for (skip(copier_); left >= 16; skip(copiers())) start_copy(target, source, 16);
+    // Rounding up only ever reads other elements, except at the very end of the tensor.
+    const auto* end = static_cast<const char*>(job_.in_end);
+    if (kPack == 1 && bytes > 0 && source + bytes > end) {
+      bytes -= 16;
+      for (int i = bytes; (kBulk || copier_ == 0) && source + i < end; ++i) {
+        *shared_at<char>(target + i) = source[i];
+      }
     }
-    // The ragged end goes by itself, so that nothing past the tensor is read.
-    if (left > 0) start_copy(target, source, left);
+    if constexpr (kBulk) {
+      start_bulk_copy(target, source, bytes, barrier(buffer));
+    } else {
+      const int64_t step = kPack > 1 ? job_.in.stride * int64_t{sizeof(T)} : 16;
+      source += copier_ * step;
+#pragma unroll 1
+      for (int i = 16 * copier_; i < bytes; i += 16 * copiers(), source += copiers() * step) {
+        start_copy(target + i, source);
+      }
+    }
   }
 
   __device__ static int phase(int64_t column) {
