@@ -36,12 +36,18 @@ class Case:
 
     def random_input(self, device: str) -> Tensor:
         width = self.k if self.transposed else self.d
-        options = {"dtype": getattr(torch, self.dtype), "device": device}
+        dtype = getattr(torch, self.dtype)
+        # On the CPU, drawing 16-bit numbers directly takes far longer than the benchmark does.
+        drawn = torch.float32 if device == "cpu" else dtype
+
+        def normal(*shape: int) -> Tensor:
+            return torch.randn(shape, dtype=drawn, device=device).to(dtype)
+
         if self.layout == "unaligned":
-            return torch.randn(self.batch, width + 1, **options)[:, 1:]
+            return normal(self.batch, width + 1)[:, 1:]
         if self.layout == "rows":
-            return torch.randn(self.batch, width, **options)
-        columns = torch.randn(width, self.batch, **options)
+            return normal(self.batch, width)
+        columns = normal(width, self.batch)
         return columns if self.layout == "dim=0" else columns.T
 
 

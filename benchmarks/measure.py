@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from benchmarks import cases, timing
 from benchmarks.cases import Case
@@ -33,9 +34,9 @@ def operation(proj: SJLTProjection, case: Case) -> Call:
     return method if case.dim == 1 else functools.partial(method, dim=case.dim)
 
 
-def check(proj: SJLTProjection, case: Case, device: str) -> None:
+def check(proj: SJLTProjection, case: Case, x: Tensor) -> None:
     """Compares the last sample with plain PyTorch in float64, on columns drawn from all over."""
-    drawn = torch.randint(case.d, (CHECKED_COLUMNS,), device=device)
+    drawn = torch.randint(case.d, (CHECKED_COLUMNS,), device=x.device)
     columns = torch.cat([drawn, drawn.new_tensor([0, case.d - 1])]).unique()
     if proj.seed is None:
         entries = _plain.table_entries(proj.rand_indices, proj.rand_signs)
@@ -44,7 +45,6 @@ def check(proj: SJLTProjection, case: Case, device: str) -> None:
     rows, signs = entries(columns)
     values = signs.double() * case.c**-0.5
 
-    x = case.random_input(device)
     sample = x.select(1 - case.dim, -1)
     if case.transposed:
         expected = (sample[rows] * values).sum(1)
@@ -55,6 +55,7 @@ def check(proj: SJLTProjection, case: Case, device: str) -> None:
         terms = (kept[:, None] * values).flatten()
         expected = values.new_zeros(case.k).index_add_(0, rows.flatten(), terms)
         result = operation(proj, case)(x).select(1 - case.dim, -1)
+        sample.normal_()  # zeros could flatter the timing
     error = float((result - expected).norm() / expected.norm())
     # One rounding of the result, and a random walk of roundings in each sum.
     sum_epsilon = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
@@ -70,8 +71,8 @@ def measure(case: Case, device: str, suite: str, peers: bool = True, zeros: floa
     proj = SJLTProjection(case.d, case.k, case.c, device=device, seed=0)
     if suite == "tables":
         proj.rand_indices.random_(case.k)
-    check(proj, case, device)
     inputs = timing.rotating_inputs(case, device)
+    check(proj, case, inputs[0])
     for x in inputs if zeros else []:
         x.masked_fill_(torch.rand_like(x) < zeros, 0)
 
