@@ -10,6 +10,8 @@ namespace {
 constexpr int kFusedTiles = 4;
 // Sums restart after so many tiles, since a float that has grown large drops small terms.
 constexpr int64_t kTilesPerFlush = 1024;
+// Copying a tile pays up to this width for each band that uses the copy, and for up to four bands.
+constexpr int32_t kNarrowWidthPerBand = 128;
 constexpr int64_t kMaxSumsPerTask = 1 << 19;
 
 // Stands in for a tile at the rows that it does not reach.
@@ -26,7 +28,12 @@ class ProjectTask {
         task_(task),
         lanes_(layout.lanes(task)),
         signs_(task.rows),
-        sums_(task.rows * task.samples) {}
+        sums_(task.rows * task.samples) {
+    const bool narrow = matrix.width <= kNarrowWidthPerBand * std::min(job.c, 4);
+    if (narrow && !layout.across && task.rows == job.k) {
+      doubled_.resize(size_t{2} * kFusedTiles * matrix.height(0));
+    }
+  }
 
   void run(uint64_t first_tile, const Sink<T>& sink) {
     std::vector<Sum<T>> totals;
@@ -55,9 +62,44 @@ class ProjectTask {
     for (int64_t turn = 0; turn < layout_.turns(task_); ++turn) {
       for (int64_t i = 0; i < tiles; i += kFusedTiles) {
         if (matrix_.first_column(tile + i + kFusedTiles) <= 0) continue;
+        if (!doubled_.empty()) {
+          add_narrow_tiles(turn, tile + i);
+          continue;
+        }
         for (int32_t band = first_band; band <= last_band; ++band) add_band(turn, tile + i, band);
       }
     }
+  }
+
+  // Cutting narrow bands into pieces would cost more than adding them. So each tile is written out
+  // twice in a row, where every rotation of it is one stretch.
+  void add_narrow_tiles(int64_t turn, uint64_t tile) {
+    const T* sample = job_.in.at<T>(task_.group, task_.sample + turn);
+    for (int32_t band = 0; band < job_.c; ++band) {
+      const int64_t height = matrix_.height(band);
+      std::array<Stretch<T>, kFusedTiles> stretches{};
+      for (int n = 0; n < kFusedTiles; ++n) {
+        const Landing landing = matrix_.landing(tile + n, band);
+        T* copy = &doubled_[2 * height * n];
+        if (band == 0 || band == matrix_.taller) write_twice(copy, sample, landing, height);
+        stretches[n] = {copy + height - landing.start, 1, SeededMatrix::sign_shift(tile + n)};
+      }
+      const int64_t row = matrix_.first_row(band);
+      Prefetch<T> prefetch = prefetch_for(sample, tile, band);
+      layout_.add<Isa>(&sums_[turn * task_.rows + row], &signs_[row], stretches, height, 1,
+                       prefetch);
+    }
+  }
+
+  void write_twice(T* copy, const T* sample, const Landing& landing, int64_t height) const {
+    const T* source = sample + landing.column * job_.in.stride;
+    if (job_.in.stride == 1) {
+      std::copy_n(source, landing.count, copy);
+    } else {
+      for (int64_t i = 0; i < landing.count; ++i) copy[i] = source[i * job_.in.stride];
+    }
+    std::fill(copy + landing.count, copy + height, T{});
+    std::copy_n(copy, height, copy + height);
   }
 
   // The bands share out the fetching of the next tiles, which keeps memory busy throughout.
@@ -106,6 +148,7 @@ class ProjectTask {
   const int64_t lanes_;
   std::vector<uint32_t> signs_;
   std::vector<Sum<T>> sums_;
+  std::vector<T> doubled_;
 };
 
 Tasks plan_tasks(const Job& job, const Layout& layout, int64_t tiles, int threads) {
