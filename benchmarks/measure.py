@@ -76,7 +76,7 @@ def measure(case: Case, device: str, suite: str, peers: bool = True, zeros: floa
     for x in inputs if zeros else []:
         x.masked_fill_(torch.rand_like(x) < zeros, 0)
 
-    span = 0.02 if device == "cuda" else 0.1
+    span = 0.02 if device == "cuda" else 0.3
     if suite == "small":
         floor = timing.seconds(lambda x: x + 1, inputs, span)
     else:

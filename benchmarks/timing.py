@@ -59,4 +59,4 @@ def floor_seconds(case: Case, inputs: Sequence[Tensor]) -> float:
     """On a GPU, input and output at the speed of a copy. On the CPU, one `x.sum()`."""
     if inputs[0].is_cuda:
         return case.bytes / copy_bandwidth()
-    return seconds(torch.sum, inputs, span=0.1)
+    return seconds(torch.sum, inputs, span=0.3)
