@@ -186,7 +186,6 @@ class SJLTProjection(torch.nn.Module):
         # The tables outlive any inference mode or torch.func transform that first asks for them.
         with torch.inference_mode(False), torch._C._DisableFuncTorch():
             self._buffers.update(zip(TABLES, self._seeded_tables(), strict=True))
-        self._buffers[SPEC] = self._buffers.pop(SPEC)
 
     def __getattr__(self, name: str) -> Any:
         if name in TABLES and not self._has_tables():
@@ -216,6 +215,13 @@ class SJLTProjection(torch.nn.Module):
         if self._has_tables() and not keeps_tables:
             self._allocate_tables()
         return self
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Among the buffers the spec comes first, since assigned tables follow it to its device.
+        destination[prefix + SPEC] = destination.pop(prefix + SPEC)
 
     def _load_from_state_dict(
         self,

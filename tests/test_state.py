@@ -61,6 +61,15 @@ def test_each_form_loads_into_each(device, form, target_form, assign, store):
     assert_is(target, form, matrix)
 
 
+@pytest.mark.parametrize("target_form", ["seeded", "tables"])
+def test_assigning_a_state_takes_on_its_device(device, form, target_form):
+    source, matrix = make(form, *SIZES, device, seed=1)
+    target = make(target_form, *SIZES, "cpu", seed=2)[0].to("meta")
+    target.load_state_dict(source.state_dict(), assign=True)
+    assert {buffer.device for buffer in target.buffers()} == {device}
+    assert_is(target, form, matrix)
+
+
 def test_the_stored_layout_of_format_1():
     state = SJLTProjection(*SIZES, seed=2**64 - 2).state_dict()
     assert {name: value.tolist() for name, value in state.items()} == {
