@@ -50,9 +50,12 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def legacy_times(folder: Path | None, suites: list[str]) -> dict[Case, float]:
-    wanted = (suite for suite in suites if folder and suite in SUITES_WITH_LEGACY)
+    wanted = [suite for suite in suites if suite in SUITES_WITH_LEGACY]
+    if folder is None or not wanted:
+        return {}
+    # Suites share shapes under different targets, and each shape is timed once.
     cases = list({replace(case, target=None) for suite in wanted for case in SUITES[suite]})
-    return dict(zip(cases, legacy_seconds(folder, cases), strict=True)) if folder and cases else {}
+    return dict(zip(cases, legacy_seconds(folder, cases), strict=True))
 
 
 def main() -> None:

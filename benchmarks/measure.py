@@ -59,10 +59,8 @@ def check(proj: SJLTProjection, case: Case, x: Tensor) -> None:
     error = float((result - expected).norm() / expected.norm())
     # One rounding of the result, and a random walk of roundings in each sum.
     sum_epsilon = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
-    if (
-        not error
-        <= torch.finfo(x.dtype).eps + 2 * sum_epsilon * (rows.numel() / len(result)) ** 0.5
-    ):
+    bound = torch.finfo(x.dtype).eps + 2 * sum_epsilon * (rows.numel() / len(result)) ** 0.5
+    if not error <= bound:
         raise AssertionError(f"{case} is wrong: relative error {error:.3g}")
 
 
