@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import timing
+from benchmarks import comparisons, gradients, least_squares, sparse, timing
 from benchmarks.cases import Case
 from benchmarks.legacy import legacy_seconds
 from benchmarks.measure import SUITES, Record, measure
@@ -16,6 +16,17 @@ from benchmarks.report import LEGACY, report
 from sjlt import _C
 
 SUITES_WITH_LEGACY = ("forward", "transpose", "small", "tables")
+COMPARISONS = {
+    "lists": gradients.lists,
+    "training": gradients.training,
+    "sparse": sparse.sparse_input,
+    "sampled": sparse.sampled_product,
+    "lstsq": least_squares.least_squares,
+    "cpu-sparse": sparse.sparse_input,
+    "cpu-lstsq": least_squares.least_squares,
+}
+ALL_SUITES = [*SUITES, *COMPARISONS]
+GPU_SUITES = [suite for suite in ALL_SUITES if not suite.startswith("cpu")]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -24,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
         "suites",
         nargs="*",
         metavar="suite",
-        help=f"any of {', '.join(SUITES)}; by default all GPU suites, or cpu if there is no GPU",
+        help=f"any of {', '.join(ALL_SUITES)}; by default all GPU suites, or cpu if there is no GPU",
     )
     parser.add_argument("--json", type=Path, help="also save the measurements here")
     parser.add_argument("--legacy", type=Path, help="a folder with sjlt 0.1.7 installed in it")
@@ -35,12 +46,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--no-peers", action="store_true", help="time only sjlt and the floor")
     arguments = parser.parse_args()
 
-    gpu_suites = [suite for suite in SUITES if suite != "cpu"]
-    arguments.suites = arguments.suites or (gpu_suites if torch.cuda.is_available() else ["cpu"])
+    arguments.suites = arguments.suites or (GPU_SUITES if torch.cuda.is_available() else ["cpu"])
     for suite in arguments.suites:
-        if suite not in SUITES:
-            parser.error(f"there is no suite {suite!r}: choose from {', '.join(SUITES)}")
-        if suite in gpu_suites and not torch.cuda.is_available():
+        if suite not in ALL_SUITES:
+            parser.error(f"there is no suite {suite!r}: choose from {', '.join(ALL_SUITES)}")
+        if suite in GPU_SUITES and not torch.cuda.is_available():
             parser.error(f"the suite {suite!r} needs a GPU")
     if arguments.legacy and not (arguments.legacy / "sjlt").is_dir():
         parser.error(f"{arguments.legacy} holds no package sjlt")
@@ -67,7 +77,7 @@ def main() -> None:
         "torch": torch.__version__,
         "cpu": f"{platform.machine()}, {arguments.simd}, {arguments.threads} threads",
     }
-    if arguments.suites != ["cpu"]:
+    if set(arguments.suites) & set(GPU_SUITES):
         machine["gpu"] = torch.cuda.get_device_name()
         machine["copy"] = f"{timing.copy_bandwidth() / 1e12:.2f} TB/s"
     print("; ".join(machine.values()), flush=True)
@@ -75,15 +85,20 @@ def main() -> None:
     legacy = legacy_times(arguments.legacy, arguments.suites)
     measured: dict[str, list[Record]] = {}
     for suite in arguments.suites:
-        measured[suite] = []
-        for case in SUITES[suite]:
-            record = measure(
-                case, "cpu" if suite == "cpu" else "cuda", suite, not arguments.no_peers
-            )
+        device = "cuda" if suite in GPU_SUITES else "cpu"
+        if suite in COMPARISONS:
+            records = list(COMPARISONS[suite](device))
+            text = comparisons.table(records)
+        else:
+            records = [
+                measure(case, device, suite, not arguments.no_peers) for case in SUITES[suite]
+            ]
             if legacy and suite in SUITES_WITH_LEGACY:
-                record["times"][LEGACY] = legacy[replace(case, target=None)]
-            measured[suite].append(record)
-        print(f"\n## {suite}\n\n{report(suite, measured[suite])}", flush=True)
+                for case, record in zip(SUITES[suite], records, strict=True):
+                    record["times"][LEGACY] = legacy[replace(case, target=None)]
+            text = report(suite, records)
+        measured[suite] = records
+        print(f"\n## {suite}\n\n{text}", flush=True)
         if arguments.json:
             arguments.json.write_text(json.dumps({"machine": machine, "suites": measured}) + "\n")
 

@@ -36,7 +36,9 @@ def time_plans(case: Case, tables: bool, count: int) -> list[dict[str, Any]]:
         proj.rand_indices.random_(case.k)
     inputs = timing.rotating_inputs(case, "cuda")
     size = case.d if case.transposed else case.k
-    plans = _C._plans(inputs[0], size, case.dim, case.c, 0, case.transposed, tables, gpu_limits())
+    plans = _C._plans(
+        inputs[0], size, case.dim, case.c, 0, case.transposed, tables, gpu_limits(), 1
+    )
     order = sorted(range(len(plans)), key=lambda index: plans[index]["cost"])
     cheapest, others = order[: count // 2], order[count // 2 : 4 * count]
     chosen = cheapest + random.Random(0).sample(others, min(len(others), count // 2))

@@ -2,6 +2,9 @@ from typing import Any
 
 from torch import Tensor
 
+from sjlt._matrix import Matrix
+from sjlt._pattern import Pattern
+
 def sjlt_projection_cuda(
     x: Tensor,
     indices: Tensor,
@@ -38,11 +41,38 @@ def _project(
 _transpose = _project
 
 def _project_tables(
-    x: Tensor, size: int, dim: int, indices: Tensor, signs: Tensor, /
+    x: Tensor, size: int, dim: int, indices: Tensor, signs: Tensor, offset: int, unrounded: bool, /
 ) -> Tensor: ...
 
 _transpose_tables = _project_tables
 
+def _project_factored(
+    left: Tensor,
+    left_mask: Tensor,
+    right: Tensor,
+    right_mask: Tensor,
+    appended: float,
+    counted: Tensor | None,
+    k: int,
+    c: int,
+    spec: Tensor,
+    /,
+) -> Tensor | None: ...
+def _project_lines(
+    pattern: Pattern, values: Tensor, matrix: Matrix, unrounded: bool, /
+) -> Tensor | None: ...
+def _project_lines_to_csr(
+    pattern: Pattern, values: Tensor, matrix: Matrix, unrounded: bool, /
+) -> tuple[Tensor, Tensor, Tensor] | None: ...
+def _scatter_entries(
+    pattern: Pattern,
+    values: Tensor,
+    matrix: Matrix,
+    samples_are_lines: bool,
+    samples_first: bool,
+    /,
+) -> Tensor | None: ...
+def _sample_product(pattern: Pattern, a: Tensor, b: Tensor, check: bool, /) -> Tensor | None: ...
 def _plans(
     x: Tensor,
     size: int,
@@ -52,8 +82,12 @@ def _plans(
     transposed: bool,
     tables: bool,
     limits: tuple[int, int, int, int],
+    pieces: int,
     /,
 ) -> list[dict[str, Any]]: ...
+def _panel_width(
+    lines: int, length: int, entries: int, inner: int, limits: tuple[int, int, int, int], /
+) -> int: ...
 def _force_plan(index: int, /) -> None: ...
 def _instruction_sets() -> list[str]: ...
 def _use_instruction_set(name: str, /) -> None: ...

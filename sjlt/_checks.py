@@ -1,7 +1,7 @@
 """Checks of arguments, with messages that give the offending and the expected value."""
 
 import operator
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, TypeGuard
 
 import torch
 from torch import Tensor
@@ -59,6 +59,32 @@ def signed_seed(seed: SupportsIndex) -> int:
     return number
 
 
+def given_or_drawn_seed(seed: SupportsIndex | None) -> int:
+    if seed is None:
+        return int(torch.empty((), dtype=torch.int64, device="cpu").random_(-(2**63), None))
+    return signed_seed(seed)
+
+
+def is_usual(tensor: Any) -> TypeGuard[Tensor]:
+    """A quick test for tensors that `dense_input` would pass. Others may pass it too."""
+    return (
+        type(tensor) is Tensor
+        and tensor.layout == torch.strided
+        and tensor.dtype in DTYPES
+        and not tensor.is_nested
+        and tensor.dim() > 0
+    )
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+
+
+def input_width(width: int, name: str, wanted: int) -> None:
+    if width != wanted:
+        raise ValueError(f"the input's width must be {name} ({wanted}), but is {width}")
+
+
 def float_dtype(name: str, dtype: Any) -> None:
     if dtype not in DTYPES:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but is {dtype}")
@@ -72,6 +98,10 @@ def dense_input(name: str, tensor: Any, dim: SupportsIndex) -> int:
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} must be a dense tensor, but is {kind}")
+    return dimension(name, tensor, dim)
+
+
+def dimension(name: str, tensor: Tensor, dim: SupportsIndex) -> int:
     dim = integer("dim", dim)
     rank = tensor.dim()
     if rank == 0:
@@ -81,9 +111,13 @@ def dense_input(name: str, tensor: Any, dim: SupportsIndex) -> int:
     return dim
 
 
-def table_rows(indices: Tensor, k: int) -> None:
-    if indices.is_meta:
+def indices_below(name: str, indices: Tensor, size: int) -> None:
+    if indices.is_meta or not indices.numel():
         return
-    for row in map(int, indices.aminmax()):
-        if not 0 <= row < k:
-            raise IndexError(f"rand_indices must lie in [0, {k}), but holds {row}")
+    for index in map(int, indices.aminmax()):
+        if not 0 <= index < size:
+            raise IndexError(f"{name} must lie in [0, {size}), but holds {index}")
+
+
+def table_rows(indices: Tensor, k: int) -> None:
+    indices_below("rand_indices", indices, k)

@@ -6,7 +6,9 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
-from sjlt import _checks, _operators, _state
+from sjlt import _checks, _inputs, _operators, _state
+from sjlt._lists import TensorList
+from sjlt._matrix import Matrix
 from sjlt._state import SPEC, TABLES
 
 Device = torch.device | str | int
@@ -53,10 +55,8 @@ class SJLTProjection(torch.nn.Module):
         self.normalization_factor: float = self.c**-0.5
         if device is None:
             device = "cuda" if torch.cuda.is_available() else "cpu"
-        if seed is None:
-            seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(-(2**63), None))
         # Read only while the spec is a meta tensor, which holds no values.
-        self._meta_seed = _checks.signed_seed(seed)
+        self._meta_seed = _checks.given_or_drawn_seed(seed)
         self.register_buffer(
             SPEC, _state.make_spec(self._sizes(), self._meta_seed, torch.device(device))
         )
@@ -81,10 +81,19 @@ class SJLTProjection(torch.nn.Module):
             getattr(module, name).copy_(table.detach())
         return module
 
-    def forward(self, x: Tensor, dim: SupportsIndex = -1) -> Tensor:
-        """Computes S x along `dim`: by default (..., original_dim) to (..., proj_dim)."""
-        dim = _checks.dense_input("x", x, dim)
-        return self._multiply(x, dim, transposed=False)
+    def forward(
+        self, x: Tensor | TensorList, dim: SupportsIndex = -1, *, layout: torch.layout | None = None
+    ) -> Tensor:
+        """Computes S x along `dim`: by default (..., original_dim) to (..., proj_dim).
+
+        It takes every kind of `x` and `layout` that `sjlt.project` takes.
+        """
+        if layout is None and _checks.is_usual(x):  # a small call has no time to spare
+            return self._multiply(x, _checks.dimension("x", x, dim), transposed=False)
+        source = _inputs.read(x, dim, layout, self.device)
+        _checks.input_width(source.width, "original_dim", self.original_dim)
+        y = source.project(self._matrix(), False)
+        return y if y.dtype == source.dtype else y.to(source.dtype)
 
     def transpose(self, y: Tensor, dim: SupportsIndex = -1) -> Tensor:
         """Computes Sᵀ y along `dim`: by default (batch, ..., proj_dim) to (..., original_dim)."""
@@ -140,11 +149,7 @@ class SJLTProjection(torch.nn.Module):
     def _multiply(self, tensor: Tensor, dim: int, transposed: bool) -> Tensor:
         d, k = self.original_dim, self.proj_dim
         width, size = (k, d) if transposed else (d, k)
-        if tensor.shape[dim] != width:
-            name = "proj_dim" if transposed else "original_dim"
-            raise ValueError(
-                f"dimension {dim} of the input must be {name} ({width}), but is {tensor.shape[dim]}"
-            )
+        _checks.input_width(tensor.shape[dim], "proj_dim" if transposed else "original_dim", width)
         # Reading the dictionary directly saves a small call about a tenth of its time.
         buffers: dict[str, Any] = self._buffers
         spec = buffers[SPEC]
@@ -152,9 +157,15 @@ class SJLTProjection(torch.nn.Module):
             tensor = tensor.to(spec.device)
         if "rand_indices" in buffers:
             tables = _operators.transpose_tables if transposed else _operators.project_tables
-            return tables(tensor, size, dim, buffers["rand_indices"], buffers["rand_signs"])
+            return tables(
+                tensor, size, dim, buffers["rand_indices"], buffers["rand_signs"], 0, False
+            )
         seeded = _operators.transpose if transposed else _operators.project
         return seeded(tensor, size, dim, self.c, 0, spec, 0, False)
+
+    def _matrix(self) -> Matrix:
+        tables = (self.rand_indices, self.rand_signs) if self._has_tables() else None
+        return Matrix(self.proj_dim, self.c, 0, self.sizes_and_seed, tables)
 
     def _sizes(self) -> _state.Sizes:
         return self.original_dim, self.proj_dim, self.c
@@ -233,11 +244,7 @@ class SJLTProjection(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        saved = {
-            name: state_dict[prefix + name]
-            for name in (SPEC, *TABLES)
-            if prefix + name in state_dict
-        }
+        saved = _state.saved_in(state_dict, prefix)
         try:
             _state.check_saved(saved, self._sizes())
         except (TypeError, ValueError, IndexError) as error:

@@ -38,17 +38,17 @@ project = _caller("project")
 transpose = _caller("transpose")
 project_tables = _caller("project_tables")
 transpose_tables = _caller("transpose_tables")
+project_list: Callable[..., Tensor] = torch.ops.sjlt.project_list.default
 
 
-def _result_dtype(tensor: Tensor, unrounded: bool) -> torch.dtype:
+def result_dtype(tensor: Tensor, unrounded: bool) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32) if unrounded else tensor.dtype
 
 
 def _fake_result(tensor: Tensor, size: int, dim: int, *matrix: Any) -> Tensor:
     shape = list(tensor.shape)
     shape[dim] = size
-    # A seeded operator's last argument is `unrounded`.
-    return tensor.new_empty(shape, dtype=_result_dtype(tensor, matrix[-1] is True))
+    return tensor.new_empty(shape, dtype=result_dtype(tensor, unrounded=matrix[-1]))
 
 
 def _fake_tables(spec: Tensor, d: int, k: int, c: int) -> tuple[Tensor, Tensor]:
@@ -79,6 +79,14 @@ def _warn_of_plain_path(device_type: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
+def is_native(device: torch.device) -> bool:
+    """Whether the functions that are not operators have a kernel there. Warns once if not."""
+    if device.type == "cpu" or (device.type == "cuda" and native._with_cuda):
+        return True
+    _warn_of_plain_path(device.type)
+    return False
+
+
 def _plain_seeded(
     transposed: bool,
     tensor: Tensor,
@@ -94,23 +102,31 @@ def _plain_seeded(
     key = torch.full((), seed, device=tensor.device) if spec is None else spec[-1]
     entries = _plain.seeded_entries(key, tensor.shape[dim] if transposed else size, c, offset)
     apply = _plain.transpose if transposed else _plain.project
-    return apply(tensor, size, dim, c, entries, _result_dtype(tensor, unrounded))
+    return apply(tensor, size, dim, c, entries, result_dtype(tensor, unrounded))
 
 
 def _plain_tables(
-    transposed: bool, tensor: Tensor, size: int, dim: int, indices: Tensor, signs: Tensor
+    transposed: bool,
+    tensor: Tensor,
+    size: int,
+    dim: int,
+    indices: Tensor,
+    signs: Tensor,
+    offset: int,
+    unrounded: bool,
 ) -> Tensor:
     _warn_of_plain_path(tensor.device.type)
     _checks.table_rows(indices, tensor.shape[dim] if transposed else size)
     apply = _plain.transpose if transposed else _plain.project
-    entries = _plain.table_entries(indices, signs)
-    return apply(tensor, size, dim, indices.shape[1], entries, tensor.dtype)
+    entries = _plain.table_entries(indices, signs, offset)
+    return apply(tensor, size, dim, indices.shape[1], entries, result_dtype(tensor, unrounded))
 
 
-def _project_tables_in_order(x: Tensor, k: int, dim: int, indices: Tensor, signs: Tensor) -> Tensor:
-    return _plain.project(
-        x, k, dim, indices.shape[1], _plain.table_entries(indices, signs), x.dtype
-    )
+def _project_tables_in_order(
+    x: Tensor, k: int, dim: int, indices: Tensor, signs: Tensor, offset: int, unrounded: bool
+) -> Tensor:
+    entries = _plain.table_entries(indices, signs, offset)
+    return _plain.project(x, k, dim, indices.shape[1], entries, result_dtype(x, unrounded))
 
 
 PLAIN_KERNELS: dict[str, Callable[..., Any]] = {

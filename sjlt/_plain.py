@@ -19,7 +19,7 @@ def _shift_right(value: Tensor, bits: int) -> Tensor:
     return (value >> bits) & ((1 << (64 - bits)) - 1)
 
 
-def _stream(key: Tensor, index: Tensor | int) -> Tensor:
+def stream(key: Tensor, index: Tensor | int) -> Tensor:
     z = key + (0x9E3779B97F4A7C15 - 2**64) * (torch.as_tensor(index, device=key.device) + 1)
     z = (z ^ _shift_right(z, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
     z = (z ^ _shift_right(z, 27)) * (0x94D049BB133111EB - 2**64)
@@ -27,7 +27,7 @@ def _stream(key: Tensor, index: Tensor | int) -> Tensor:
 
 
 def seeded_entries(seed: Tensor, k: int, c: int, offset: int) -> Entries:
-    shift_key, sign_key = _stream(seed, 0), _stream(seed, 1)
+    shift_key, sign_key = stream(seed, 0), stream(seed, 1)
     width, taller = divmod(k, c)
     band = torch.arange(c, device=seed.device)
     height = width + (band < taller)
@@ -36,16 +36,21 @@ def seeded_entries(seed: Tensor, k: int, c: int, offset: int) -> Entries:
     def entries(columns: Tensor) -> tuple[Tensor, Tensor]:
         column = columns[:, None] + offset
         tile, position = column // width, column % width
-        shift = (_shift_right(_stream(shift_key, tile * c + band), 32) * height) >> 32
+        shift = (_shift_right(stream(shift_key, tile * c + band), 32) * height) >> 32
         rows = first_row + (position + shift) % height
-        bits = (_stream(sign_key, (tile >> 5) * k + rows) >> (tile & 31)) & 1
+        bits = (stream(sign_key, (tile >> 5) * k + rows) >> (tile & 31)) & 1
         return rows, 1 - 2 * bits
 
     return entries
 
 
-def table_entries(indices: Tensor, signs: Tensor) -> Entries:
-    return lambda columns: (indices[columns].long(), signs[columns])
+def table_entries(indices: Tensor, signs: Tensor, offset: int) -> Entries:
+    return lambda columns: (indices[offset:][columns].long(), signs[offset:][columns])
+
+
+def widest_dtype(tensor: Tensor) -> torch.dtype:
+    """For sums that may take any number of terms. Only MPS has no float64."""
+    return torch.float32 if tensor.is_mps else torch.float64
 
 
 def _pieces(
@@ -60,8 +65,7 @@ def _pieces(
 def project(x: Tensor, k: int, dim: int, c: int, entries: Entries, dtype: torch.dtype) -> Tensor:
     columns = x.movedim(dim, 0)
     samples = columns[0].numel()
-    # A table may send any number of terms to one row. Only MPS has no float64 to sum them in.
-    sums = x.new_zeros((k, samples), dtype=torch.float32 if x.is_mps else torch.float64)
+    sums = x.new_zeros((k, samples), dtype=widest_dtype(x))
     for piece, rows, signs in _pieces(entries, len(columns), samples * c, x.device):
         values = columns[piece].reshape(len(rows), 1, samples).to(sums.dtype)
         sums.index_add_(0, rows.flatten(), (values * signs[..., None]).flatten(0, 1))

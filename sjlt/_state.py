@@ -46,6 +46,11 @@ def as_table(name: str, table: Any, sizes: Sizes) -> Tensor:
     return converted
 
 
+def saved_in(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    names = (SPEC, *TABLES)
+    return {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
+
+
 def check_saved(saved: Mapping[str, Any], sizes: Sizes) -> None:
     """Raises unless a module of these sizes can take the saved tensors."""
     if SPEC in saved:

@@ -3,6 +3,8 @@ import pytest
 import torch
 from support import DEVICES, DTYPES
 
+from sjlt import _operators, _plain
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -39,3 +41,10 @@ def restore_threads():
     count = torch.get_num_threads()
     yield
     torch.set_num_threads(count)
+
+
+@pytest.fixture
+def without_native_functions(monkeypatch):
+    """Sends sparse input and the sampled product down the path for devices without a kernel."""
+    monkeypatch.setattr(_operators, "is_native", lambda device: False)
+    monkeypatch.setattr(_plain, "TERMS_PER_PIECE", 1000)

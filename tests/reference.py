@@ -17,9 +17,24 @@ def splitmix64(key, index):
 
 def seeded_tables(d, k, c, seed, offset=0):
     """The rows and signs of d columns, each (d, c)."""
+    return seeded_columns(np.arange(d, dtype=np.uint64) + np.uint64(offset), k, c, seed)
+
+
+def seeded_subset(features, size, key):
+    if 2 * size > features:
+        return sorted(set(range(features)) - set(seeded_subset(features, features - size, key)))
+    chosen, number = set(), 0
+    while len(chosen) < size:
+        draw = int(splitmix64(key, number)[0]) % 2 ** (features - 1).bit_length()
+        chosen |= {draw} if draw < features else set()
+        number += 1
+    return sorted(chosen)
+
+
+def seeded_columns(columns, k, c, seed):
     shift_key, sign_key = splitmix64(seed % 2**64, [0, 1])
     heights = np.array([k // c + (band < k % c) for band in range(c)], np.uint64)
-    columns = np.arange(d, dtype=np.uint64)[:, None] + np.uint64(offset)
+    columns = np.asarray(columns, np.uint64)[:, None]
     tiles, positions = columns // np.uint64(k // c), columns % np.uint64(k // c)
     draws = splitmix64(shift_key, tiles * np.uint64(c) + np.arange(c, dtype=np.uint64))
     shifts = draws // np.uint64(2**32) * heights // np.uint64(2**32)
@@ -62,13 +77,14 @@ class Matrix:
     def dense(self, device="cpu"):
         return torch.tensor(self.signs.toarray() / np.sqrt(self.c), device=device)
 
-    def project(self, x, dim=-1):
-        return self._product(self.signs, self.counts, x, dim)
+    def project(self, x, dim=-1, parts=1):
+        """`parts` is how many pieces of x may be scaled apart, and then added."""
+        return self._product(self.signs, self.counts, x, dim, parts)
 
     def transpose(self, y, dim=-1):
         return self._product(self.signs.T, self.counts.T, y, dim)
 
-    def _product(self, signs, counts, tensor, dim):
+    def _product(self, signs, counts, tensor, dim, parts=1):
         values = tensor.detach().cpu().double().movedim(dim, 0)
         flat = values.reshape(len(values), values[0].numel()).numpy(force=True)
         value, magnitude = signs @ flat, counts @ abs(flat)
@@ -76,7 +92,7 @@ class Matrix:
         # Adding n terms errs by at most n eps/2 of their magnitudes, here and in the kernel. Small
         # integers add exactly. The scale and the product with it each add one more rounding.
         exact = (flat == flat.round()).all() and magnitude.max(initial=0) < 2**24
-        terms = 0 if exact else counts.sum(1).reshape(-1, 1)
+        terms = (0 if exact else counts.sum(1).reshape(-1, 1)) + parts - 1
         slack = info.eps * (terms * magnitude + 2 * abs(value) + info.tiny)
 
         def shaped(array):

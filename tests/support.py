@@ -4,7 +4,8 @@ import pytest
 import torch
 from reference import Matrix
 
-from sjlt import SJLTProjection
+from benchmarks.tune import gpu_limits
+from sjlt import _C, SJLTProjection
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -32,6 +33,30 @@ def integers(*shape, dtype=torch.float32, device="cpu"):
     return (torch.randint(-2, 2, shape) * 2 + 1).to(device, dtype)
 
 
+def concatenated(tensors):
+    return torch.cat([tensor[..., None].flatten(1) for tensor in tensors], 1)
+
+
+def sparse_matrix(kind, rows, columns, values, shape, device, index_dtype=torch.int64):
+    """Keeps repeats, and the order within a line. Also gives the dense form, if that is small."""
+    dense = None
+    if shape[0] * shape[1] < 2**26:
+        dense = torch.zeros(shape, dtype=torch.float64)
+        dense.index_put_((rows, columns), values.double(), accumulate=True)
+        dense = dense if values.dtype == torch.float64 else dense.float()
+    if kind in ("coo", "coalesced"):
+        x = torch.sparse_coo_tensor(torch.stack([rows, columns]), values, shape)
+        return (x if kind == "coo" else x.coalesce()).to(device), dense
+    lines, places, count = (rows, columns, shape[0]) if kind == "csr" else (columns, rows, shape[1])
+    lines, order = lines.sort(stable=True)
+    starts = torch.searchsorted(lines, torch.arange(count + 1))
+    indices = (each.to(device, index_dtype) for each in (starts, places[order]))
+    layout = getattr(torch, f"sparse_{kind}")
+    return torch.sparse_compressed_tensor(
+        *indices, values[order].to(device), shape, layout=layout
+    ), dense
+
+
 def guarded(tensor, layout):
     """The values of a matrix in another layout, with NaN in the memory around them."""
     rows, width = tensor.shape
@@ -50,3 +75,28 @@ def guarded(tensor, layout):
 
 
 LAYOUTS = ["contiguous", "unaligned", "strided", "transposed", "transposed_unaligned"]
+
+
+def kind_of(plan):
+    counts = [plan[key] > 1 for key in ("splits", "windows", "teams", "replicas")]
+    return *(plan[key] for key in ("kernel", "samples", "items", "packed", "stages")), *counts
+
+
+def each_plan(call, seen, pieces=1):
+    """Forces each candidate in turn. Given a set, it skips the kinds of plan that are in it."""
+    try:
+        for index, plan in enumerate(_C._plans(*call, gpu_limits(), pieces)):
+            kind = kind_of(plan), *call[-2:]
+            if seen is None or kind not in seen:
+                _C._force_plan(index)
+                yield plan
+            if seen is not None:
+                seen.add(kind)
+    finally:
+        _C._force_plan(-1)
+
+
+def check_and_poison(expected, result, plan):
+    expected.check(result, plan)
+    # The next plan gets this memory back, and must not pass by leaving it alone.
+    result.fill_(torch.nan)

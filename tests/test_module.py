@@ -150,7 +150,8 @@ def test_bad_inputs_to_the_module(device, form):
         ),
         ({"out_dtype": torch.int8}, TypeError, "out_dtype must be float16"),
         ({"x": torch.ones(3, 0)}, ValueError, "original_dim must be at least 1, but is 0"),
-        ({"x": torch.eye(4).to_sparse()}, TypeError, "dense tensor, but is torch.sparse_coo"),
+        ({"layout": torch.sparse_coo}, ValueError, "layout must be .* but is torch.sparse_coo"),
+        ({"layout": torch.sparse_csr}, ValueError, "needs a sparse input"),
     ],
 )
 def test_bad_arguments_to_project(arguments, error, message):

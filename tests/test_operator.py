@@ -42,8 +42,9 @@ def test_opcheck(device, dim):
         (ops.project, (x, K, dim, C, 0, spec, 0, False)),
         (ops.project, (x.detach().half(), K, dim, C, -5, None, 77, True)),
         (ops.transpose, (y, D, dim, C, 5, None, 77, False)),
-        (ops.project_tables, (x, K, dim, *tables)),
-        (ops.transpose_tables, (y, D, dim, *tables)),
+        (ops.project_tables, (x, K, dim, *tables, 0, False)),
+        (ops.transpose_tables, (y, D - 2, dim, *tables, 2, False)),
+        (ops.project_list, ([x, x[:, 1:].detach().half()], [0, 99], K, C, 0, spec)),
         (ops.tables, (spec, D, K, C)),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}

@@ -7,10 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import Matrix
-from support import DTYPES, guarded, integers, make, needs_cuda
+from support import DTYPES, check_and_poison, each_plan, guarded, integers, make, needs_cuda
 
 import sjlt
-from benchmarks.tune import gpu_limits
 from sjlt import _C, SJLTProjection
 
 # Multiprocessors, and threads and shared memory for each, and shared memory for a block.
@@ -40,7 +39,7 @@ def test_plans_respect_the_limits(gpu, batch, d, k, c, element, dim, transposed,
     batch = min(batch, 2**36 // max(d, k))
     size, width = (d, k) if transposed else (k, d)
     x = torch.empty((batch, width) if dim else (width, batch), dtype=element, device="meta")
-    plans = _C._plans(x, size, dim, min(c, k), 12345, transposed, tables, gpu)
+    plans = _C._plans(x, size, dim, min(c, k), 12345, transposed, tables, gpu, 1)
     assert plans
     for plan in plans:
         assert 1 <= plan["blocks"] < 2**31
@@ -55,7 +54,9 @@ def test_the_largest_c_has_a_valid_plan():
 
 
 def cheapest(batch, d, k, c):
-    plans = _C._plans(torch.empty(batch, d, device="meta"), k, 1, c, 0, False, False, GPUS["H100"])
+    plans = _C._plans(
+        torch.empty(batch, d, device="meta"), k, 1, c, 0, False, False, GPUS["H100"], 1
+    )
     return min(plans, key=lambda plan: plan["cost"])
 
 
@@ -66,31 +67,6 @@ def test_small_calls_take_one_launch(shape):
 
 def test_one_long_sample_fills_the_gpu():
     assert cheapest(1, 2**30, 4096, 1)["blocks"] >= 128
-
-
-def kind_of(plan):
-    counts = [plan[key] > 1 for key in ("splits", "windows", "teams", "replicas")]
-    return *(plan[key] for key in ("kernel", "samples", "items", "packed", "stages")), *counts
-
-
-def each_plan(call, seen):
-    """Forces each candidate in turn. Given a set, it skips the kinds of plan that are in it."""
-    try:
-        for index, plan in enumerate(_C._plans(*call, gpu_limits())):
-            kind = kind_of(plan), *call[-2:]
-            if seen is None or kind not in seen:
-                _C._force_plan(index)
-                yield plan
-            if seen is not None:
-                seen.add(kind)
-    finally:
-        _C._force_plan(-1)
-
-
-def check_and_poison(expected, result, plan):
-    expected.check(result, plan)
-    # The next plan gets this memory back, and must not pass by leaving it alone.
-    result.fill_(torch.nan)
 
 
 SHAPES = [  # batch, d, k, c, offset

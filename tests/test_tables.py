@@ -93,7 +93,7 @@ def test_a_million_terms_sent_to_one_row_of_many(device, in_order):
     ops = torch.ops.sjlt
     operator = ops.project_tables_in_order if in_order else ops.project_tables
     batch = 256 if device.type == "cuda" and not in_order else 1
-    y = operator(term.expand(batch, d), k, 1, indices, indices + 1)
+    y = operator(term.expand(batch, d), k, 1, indices, indices + 1, 0, False)
     assert (y[:, 0].double() / (d * term.double()) - 1).abs().max() <= 2**-10
 
 
@@ -171,9 +171,9 @@ def test_the_extensions_0_1_functions(device, dtype):
 
     with pytest.raises(IndexError, match=r"\[0, 19\), but holds 19"):
         _C.sjlt_projection_cuda(x, *tables, 19, 3, 1024, 84)
-    with pytest.raises(ValueError, match=r"shape \[d, 2\], but has \[300, 3\]"):
+    with pytest.raises(ValueError, match=r"shape \[300, 2\], but has \[300, 3\]"):
         _C.sjlt_projection_cuda(x, *tables, 20, 2, 1024, 84)
-    with pytest.raises(ValueError, match=r"shape \[301, c\], but have \[300, 3\]"):
+    with pytest.raises(ValueError, match=r"shape \[301, 3\], but has \[300, 3\]"):
         _C.sjlt_transpose_cuda(y, *tables, 301, 3, 1024, 84)
     with pytest.raises(TypeError, match="float32 or float64, but is Int"):
         _C.sjlt_projection_cuda(x.int(), *tables, 20, 3, 1024, 84)

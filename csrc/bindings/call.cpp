@@ -6,23 +6,6 @@
 namespace sjlt::bindings {
 namespace {
 
-DType dtype_of(const at::Tensor& tensor) {
-  switch (tensor.scalar_type()) {
-    case at::kHalf:
-      return DType::kFloat16;
-    case at::kBFloat16:
-      return DType::kBFloat16;
-    case at::kFloat:
-      return DType::kFloat32;
-    case at::kDouble:
-      return DType::kFloat64;
-    default:
-      C10_THROW_ERROR(TypeError,
-                      c10::str("the input must be float16, bfloat16, float32 or float64, but is ",
-                               tensor.scalar_type()));
-  }
-}
-
 struct Axis {
   int64_t size = 1;
   int64_t stride = 0;
@@ -60,8 +43,7 @@ bool describe(Call& call, int64_t dim) {
   // Kernels only read the input; asking for a mutable pointer would copy a lazy clone.
   job.in = {const_cast<void*>(call.input.const_data_ptr()), group.stride, sample.stride,
             call.input.stride(dim)};
-  const int64_t last = job.in.index(group.size - 1, sample.size - 1, call.input.size(dim) - 1);
-  job.in_end = static_cast<const char*>(job.in.data) + (last + 1) * call.input.element_size();
+  job.in_end = job.end_of_input(call.input.size(dim));
   job.out = {call.output.data_ptr(), size * sample.size, inner.empty() ? size : 1,
              inner.empty() ? 1 : sample.size};
   return true;
@@ -69,11 +51,92 @@ bool describe(Call& call, int64_t dim) {
 
 }  // namespace
 
+DType dtype_of(const at::Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kHalf:
+      return DType::kFloat16;
+    case at::kBFloat16:
+      return DType::kBFloat16;
+    case at::kFloat:
+      return DType::kFloat32;
+    case at::kDouble:
+      return DType::kFloat64;
+    default:
+      C10_THROW_ERROR(TypeError,
+                      c10::str("the input must be float16, bfloat16, float32 or float64, but is ",
+                               tensor.scalar_type()));
+  }
+}
+
+at::ScalarType sum_type(const at::Tensor& tensor) {
+  return dtype_of(tensor) == DType::kFloat64 ? at::kDouble : at::kFloat;
+}
+
+View view_of(const at::Tensor& tensor) {
+  const auto stride = [&](int64_t from_end) {
+    return from_end <= tensor.dim() ? tensor.stride(-from_end) : 0;
+  };
+  return {const_cast<void*>(tensor.const_data_ptr()), stride(3), stride(2), stride(1)};
+}
+
+std::optional<View> view_as_rows(const at::Tensor& tensor) {
+  const Axes columns = merged_axes(tensor, 1, tensor.dim());
+  if (columns.size() > 1) return std::nullopt;
+  return View{view_of(tensor).data, 0, tensor.size(0) > 1 ? tensor.stride(0) : 0,
+              columns.empty() ? 1 : columns[0].stride};
+}
+
 void check_matrix_sizes(int64_t d, int64_t k, int64_t c) {
   TORCH_CHECK_VALUE(d >= 1, "original_dim must be at least 1, but is ", d);
   TORCH_CHECK_VALUE(k >= 1 && k <= INT32_MAX, "proj_dim must be from 1 to ", INT32_MAX, ", but is ",
                     k);
   TORCH_CHECK_VALUE(c >= 1 && c <= k, "c must be from 1 to proj_dim (", k, "), but is ", c);
+}
+
+void check_same_device(const char* name, const at::Tensor& tensor, const at::Tensor& input) {
+  TORCH_CHECK_VALUE(tensor.device() == input.device(), name, " must be on the input's device, ",
+                    input.device(), ", but is on ", tensor.device());
+}
+
+// A module's seed is the last number of its spec, and is read where that tensor lives. So whatever
+// writes to the buffer changes the matrix, with no copy on the host to go stale.
+Seed checked_seed(const at::Tensor& input, int64_t seed, const std::optional<at::Tensor>& spec,
+                  int64_t offset, int64_t d) {
+  TORCH_CHECK_VALUE(offset >= 0, "offset must be at least 0, but is ", offset);
+  TORCH_CHECK_VALUE(d - 1 <= INT64_MAX - offset, "columns must stay below 2**63, but ", d,
+                    " start at offset ", offset);
+  Seed matrix{static_cast<uint64_t>(seed), nullptr, static_cast<uint64_t>(offset)};
+  if (spec) {
+    check_same_device("sizes_and_seed", *spec, input);
+    TORCH_CHECK_VALUE(spec->scalar_type() == at::kLong && spec->dim() == 1 && spec->numel() > 0,
+                      "sizes_and_seed must be an int64 vector, but is ", spec->scalar_type(),
+                      spec->sizes());
+    matrix.stored = spec->const_data_ptr<int64_t>() + (spec->size(0) - 1) * spec->stride(0);
+  }
+  return matrix;
+}
+
+TableTensors::TableTensors(const at::Tensor& input, const at::Tensor& indices,
+                           const at::Tensor& signs, int64_t offset, int64_t d)
+    : offset_(offset) {
+  for (const auto& [name, table] : {std::pair{"rand_indices", &indices}, {"rand_signs", &signs}}) {
+    check_same_device(name, *table, input);
+    TORCH_CHECK_TYPE(at::isIntegralType(table->scalar_type(), /*includeBool=*/false), name,
+                     " must hold integers, but is ", table->scalar_type());
+  }
+  TORCH_CHECK_VALUE(offset >= 0, "offset must be at least 0, but is ", offset);
+  TORCH_CHECK_VALUE(
+      indices.dim() == 2 && indices.size(0) - offset >= d && signs.sizes() == indices.sizes(),
+      "rand_indices and rand_signs must both have shape [", d + offset, ", c], but have ",
+      indices.sizes(), " and ", signs.sizes());
+  indices_ = indices.to(at::kLong).contiguous();
+  signs_ = signs.to(at::kChar).contiguous();
+}
+
+Tables TableTensors::view() const {
+  const int64_t c = indices_.size(1);
+  return {indices_.const_data_ptr<int64_t>() + offset_ * c,
+          signs_.const_data_ptr<int8_t>() + offset_ * c, static_cast<int32_t>(c)};
 }
 
 Call prepare_call(const at::Tensor& input, int64_t size, int64_t dim, int64_t c, bool transposed,

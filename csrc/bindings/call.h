@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "core/job.h"
+#include "core/matrix.h"
 
 namespace sjlt::bindings {
 
@@ -14,7 +15,33 @@ struct Call {
   Job job;
 };
 
+DType dtype_of(const at::Tensor& tensor);
+// The dtype that a tensor's sums are kept in.
+at::ScalarType sum_type(const at::Tensor& tensor);
+// Of a tensor with up to three dimensions.
+View view_of(const at::Tensor& tensor);
+// Of a tensor flattened behind its first dimension, if that needs no copy.
+std::optional<View> view_as_rows(const at::Tensor& tensor);
+
 void check_matrix_sizes(int64_t d, int64_t k, int64_t c);
+void check_same_device(const char* name, const at::Tensor& tensor, const at::Tensor& input);
+
+// The seeded matrix, for d columns from `offset` on.
+Seed checked_seed(const at::Tensor& input, int64_t seed, const std::optional<at::Tensor>& spec,
+                  int64_t offset, int64_t d);
+
+// Tables in the form that the kernels read, for d columns from `offset` on.
+class TableTensors {
+ public:
+  TableTensors(const at::Tensor& input, const at::Tensor& indices, const at::Tensor& signs,
+               int64_t offset, int64_t d);
+  Tables view() const;
+
+ private:
+  at::Tensor indices_;
+  at::Tensor signs_;
+  int64_t offset_;
+};
 
 // Checks the input and allocates the output. It copies the input only if its other dimensions
 // cannot be described by two strides.

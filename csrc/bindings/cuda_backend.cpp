@@ -1,14 +1,19 @@
 #include "bindings/cuda_backend.h"
 
 #include <ATen/ops/aminmax.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/Event.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAStream.h>
+#include <c10/util/ScopeExit.h>
 
 #include <mutex>
 #include <unordered_map>
 
+#include "bindings/call.h"
 #include "cuda/kernels.h"
+#include "cuda/plan_factored.h"
 
 namespace sjlt::bindings {
 namespace {
@@ -51,15 +56,20 @@ void check_launch(cudaError_t error) {
   C10_CUDA_CHECK(error);
 }
 
-template <class Matrix>
-void launch(cuda::Operation operation, const Job& job, const Matrix& matrix, uint64_t offset,
+c10::DataPtr scratch_space(int64_t bytes) {
+  return bytes > 0 ? c10::cuda::CUDACachingAllocator::get()->allocate(bytes) : c10::DataPtr();
+}
+
+bool is_capturing() {
+  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+}
+
+template <class Form>
+void launch(cuda::Operation operation, const Job& job, const Form& matrix, uint64_t offset,
             bool transposed) {
   const Gpu& device = current_device();
   const cuda::Plan plan = cuda::choose_plan(operation, job, offset, device);
-  c10::DataPtr scratch;
-  if (plan.scratch_bytes > 0) {
-    scratch = c10::cuda::CUDACachingAllocator::get()->allocate(plan.scratch_bytes);
-  }
+  const c10::DataPtr scratch = scratch_space(plan.scratch_bytes);
   const cuda::Launch launch{job, plan, scratch.get(), device.queue()};
   check_launch(transposed ? cuda::transpose(launch, matrix) : cuda::project(launch, matrix));
 }
@@ -124,13 +134,87 @@ void CudaBackend::check_rows(const at::Tensor& indices, int64_t k) {
   static auto* const checked = new CheckedTables;
   const bool has_version = !indices.is_inference();
   if (has_version && checked->has(indices, k)) return;
-  if (c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None) return;
+  if (is_capturing()) return;
   const auto [lowest, highest] = at::aminmax(indices);
   for (const int64_t row : {lowest.item<int64_t>(), highest.item<int64_t>()}) {
     TORCH_CHECK_INDEX(row >= 0 && row < k, "rand_indices must lie in [0, ", k, "), but holds ",
                       row);
   }
   if (has_version) checked->add(indices, k);
+}
+
+void CudaBackend::project_list(const Job& job, const std::vector<Piece>& pieces, const Seed& seed) {
+  const Gpu& device = current_device();
+  const cuda::Plan plan =
+      cuda::choose_plan(cuda::Operation::kProject, job, 0, device, static_cast<int>(pieces.size()));
+  const c10::DataPtr scratch = scratch_space(plan.scratch_bytes);
+  check_launch(cuda::project({job, plan, scratch.get(), device.queue()}, pieces, seed));
+}
+
+bool CudaBackend::project_factored(const Job& job, const FactoredJob& factors, const Seed& seed) {
+  const Gpu& device = current_device();
+  const std::optional<cuda::Plan> plan = cuda::plan_factored(job, factors, device);
+  if (!plan) return false;
+  const c10::DataPtr scratch = scratch_space(plan->scratch_bytes);
+  check_launch(cuda::project({job, *plan, scratch.get(), device.queue()}, factors, seed));
+  return true;
+}
+
+// The work is queued behind the check, and the host waits for the check alone. So the GPU stays
+// busy.
+bool CudaBackend::with_checked(const Pattern& pattern, const std::function<void()>& work) {
+  const cuda::Queue queue = current_device().queue();
+  if (is_capturing()) {
+    check_launch(cuda::check_pattern(pattern, nullptr, queue));
+    work();
+    return true;
+  }
+  const at::Tensor pinned = at::empty({}, at::TensorOptions(at::kBool).pinned_memory(true));
+  bool* flawed = pinned.data_ptr<bool>();
+  *flawed = false;
+  check_launch(cuda::check_pattern(pattern, flawed, queue));
+  {
+    c10::Event checked(c10::DeviceType::CUDA);
+    checked.record(c10::cuda::getCurrentCUDAStream());
+    // Also if the work throws, since the flag must outlive the kernel.
+    const auto wait = c10::make_scope_exit(
+        [&] { cudaEventSynchronize(static_cast<cudaEvent_t>(checked.eventId())); });
+    work();
+  }
+  return !*flawed;
+}
+
+void CudaBackend::project_lines(const SparseJob& job, const Matrix& matrix, const LineSink& sink) {
+  const Gpu& device = current_device();
+  const cuda::LinePlan plan = cuda::plan_lines(job, device);
+  const c10::DataPtr scratch = scratch_space(plan.scratch_bytes);
+  check_launch(cuda::project_lines(job, matrix, sink, plan, scratch.get(), device.queue()));
+}
+
+void CudaBackend::scatter_entries(const SparseJob& job, const Matrix& matrix,
+                                  const ScatterSink& sink) {
+  check_launch(cuda::scatter_entries(job, matrix, sink, current_device().queue()));
+}
+
+at::Tensor CudaBackend::as_operand(const at::Tensor& rows) {
+  const int64_t word = 16 / rows.element_size();
+  const View in = view_of(rows);
+  const int64_t inner = rows.size(2);
+  if (in.stride == 1 && (in.group_stride | in.sample_stride | inner) % word == 0 &&
+      reinterpret_cast<uintptr_t>(in.data) % 16 == 0) {
+    return rows;
+  }
+  const int64_t groups = in.group_stride == 0 ? 1 : rows.size(0);
+  const at::Tensor packed =
+      at::empty({groups, rows.size(1), round_up(inner, word)}, rows.options());
+  check_launch(cuda::pack_rows(in, view_of(packed), groups, rows.size(1), inner, dtype_of(rows),
+                               current_device().queue()));
+  return groups == rows.size(0) ? packed : packed.expand({rows.size(0), -1, -1});
+}
+
+void CudaBackend::sample_product(const SampledJob& job) {
+  const Gpu& device = current_device();
+  check_launch(cuda::sample_product(job, cuda::plan_panel(job, device), device.queue()));
 }
 
 }  // namespace sjlt::bindings

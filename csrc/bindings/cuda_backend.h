@@ -3,6 +3,10 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
+
+#include "core/factored.h"
+#include "core/sparse.h"
 #include "cuda/plan.h"
 
 namespace sjlt::bindings {
@@ -13,6 +17,18 @@ struct CudaBackend {
   static void write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs);
   // Raises an IndexError for a row outside [0, k). See the definition for when it looks.
   static void check_rows(const at::Tensor& indices, int64_t k);
+
+  static void project_list(const Job& job, const std::vector<Piece>& pieces, const Seed& seed);
+  // Returns false, having done nothing, for sizes that the kernel does not serve.
+  static bool project_factored(const Job& job, const FactoredJob& factors, const Seed& seed);
+
+  // Whether the pattern is well formed. If it is not, `work` may or may not have run.
+  static bool with_checked(const Pattern& pattern, const std::function<void()>& work);
+  static void project_lines(const SparseJob& job, const Matrix& matrix, const LineSink& sink);
+  static void scatter_entries(const SparseJob& job, const Matrix& matrix, const ScatterSink& sink);
+  // A (groups, rows, inner) tensor in the form that sample_product reads, copied if need be.
+  static at::Tensor as_operand(const at::Tensor& rows);
+  static void sample_product(const SampledJob& job);
 };
 
 }  // namespace sjlt::bindings

@@ -4,9 +4,11 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings/call.h"
+#include "bindings/factored.h"
 #include "bindings/operators.h"
+#include "bindings/sparse.h"
 #include "cpu/kernels.h"
-#include "cuda/plan.h"
+#include "cuda/plan_sparse.h"
 
 namespace sjlt::bindings {
 namespace {
@@ -22,20 +24,22 @@ at::Tensor call_seeded(const at::Tensor& input, int64_t size, int64_t dim, int64
 
 template <bool kTransposed>
 at::Tensor call_tables(const at::Tensor& input, int64_t size, int64_t dim,
-                       const at::Tensor& indices, const at::Tensor& signs) {
-  return tables_operator<kTransposed>().call(input, size, dim, indices, signs);
+                       const at::Tensor& indices, const at::Tensor& signs, int64_t offset,
+                       bool unrounded) {
+  return tables_operator<kTransposed>().call(input, size, dim, indices, signs, offset, unrounded);
 }
 
 template <bool kTransposed>
 std::vector<at::Tensor> call_0_1(const at::Tensor& input, const at::Tensor& indices,
                                  const at::Tensor& signs, int64_t size, int64_t c, int64_t threads,
                                  int64_t fixed_blocks) {
-  TORCH_CHECK_VALUE(indices.dim() == 2 && indices.size(1) == c, "indices must have shape [d, ", c,
+  const int64_t d = kTransposed ? size : input.size(-1);
+  TORCH_CHECK_VALUE(indices.sizes().equals({d, c}), "indices must have shape [", d, ", ", c,
                     "], but has ", indices.sizes());
   TORCH_CHECK_VALUE(threads >= 1 && fixed_blocks >= 1,
                     "threads and fixed_blocks must be at least 1, but are ", threads, " and ",
                     fixed_blocks);
-  return {call_tables<kTransposed>(input, size, -1, indices, signs)};
+  return {call_tables<kTransposed>(input, size, -1, indices, signs, 0, false)};
 }
 
 py::dict describe_plan(const cuda::Plan& plan) {
@@ -53,7 +57,7 @@ py::dict describe_plan(const cuda::Plan& plan) {
 
 // Takes meta tensors too, so that plans can be studied for any size and any GPU without either.
 py::list list_plans(const at::Tensor& input, int64_t size, int64_t dim, int64_t c, uint64_t offset,
-                    bool transposed, bool tables, const std::array<int, 4>& limits) {
+                    bool transposed, bool tables, const std::array<int, 4>& limits, int pieces) {
   const Call call = prepare_call(input, size, dim, c, transposed, false);
   TORCH_CHECK_VALUE(call.output.numel() > 0, "an empty input needs no plan");
   using cuda::Operation;
@@ -62,10 +66,17 @@ py::list list_plans(const at::Tensor& input, int64_t size, int64_t dim, int64_t 
   py::list plans;
   for (const cuda::Plan& plan :
        cuda::candidate_plans(transposed ? back : forward, call.job, offset,
-                             {limits[0], limits[1], limits[2], limits[3]})) {
+                             {limits[0], limits[1], limits[2], limits[3]}, pieces)) {
     plans.append(describe_plan(plan));
   }
   return plans;
+}
+
+int panel_width(int64_t lines, int64_t length, int64_t entries, int64_t inner,
+                const std::array<int, 4>& limits) {
+  const Pattern pattern{true, {}, {}, lines, length, entries};
+  return cuda::plan_panel({pattern, {}, {}, nullptr, 1, inner, DType::kFloat32},
+                          {limits[0], limits[1], limits[2], limits[3]});
 }
 
 }  // namespace
@@ -82,8 +93,14 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("_transpose", wrap_pybind_function_no_gil(call_seeded<true>));
   module.def("_project_tables", wrap_pybind_function_no_gil(call_tables<false>));
   module.def("_transpose_tables", wrap_pybind_function_no_gil(call_tables<true>));
+  module.def("_project_factored", wrap_pybind_function_no_gil(project_factored));
+  module.def("_project_lines", wrap_pybind_function_no_gil(project_lines));
+  module.def("_project_lines_to_csr", wrap_pybind_function_no_gil(project_lines_to_csr));
+  module.def("_scatter_entries", wrap_pybind_function_no_gil(scatter_entries));
+  module.def("_sample_product", wrap_pybind_function_no_gil(sample_product));
 
   module.def("_plans", wrap_pybind_function(list_plans));
+  module.def("_panel_width", panel_width);
   module.def("_force_plan", cuda::force_plan);
   module.def("_instruction_sets", cpu::instruction_sets);
   module.def("_use_instruction_set", cpu::use_instruction_set);

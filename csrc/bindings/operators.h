@@ -11,7 +11,8 @@ using SeededSignature = at::Tensor(const at::Tensor&, c10::SymInt size, int64_t 
                                    c10::SymInt seed, const std::optional<at::Tensor>& spec,
                                    c10::SymInt offset, bool unrounded);
 using TablesSignature = at::Tensor(const at::Tensor&, c10::SymInt size, int64_t dim,
-                                   const at::Tensor& indices, const at::Tensor& signs);
+                                   const at::Tensor& indices, const at::Tensor& signs,
+                                   c10::SymInt offset, bool unrounded);
 
 template <class Signature>
 c10::TypedOperatorHandle<Signature> find_operator(const char* name) {

@@ -25,7 +25,7 @@ struct BFloat16 {
 template <class T>
 using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-constexpr int element_bytes(DType dtype) {
+SJLT_INLINE constexpr int element_bytes(DType dtype) {
   return dtype == DType::kFloat64 ? 8 : (dtype == DType::kFloat32 ? 4 : 2);
 }
 constexpr int sum_bytes(DType dtype) { return dtype == DType::kFloat64 ? 8 : 4; }

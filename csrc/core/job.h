@@ -37,7 +37,18 @@ struct Job {
   bool unrounded;  // the output holds Sum<T> rather than T; projections only
 
   SJLT_INLINE int64_t projected_elements() const { return groups * samples * k; }
+  SJLT_INLINE const void* end_of_input(int64_t width) const {
+    const int64_t last = in.index(groups - 1, samples - 1, width - 1);
+    return static_cast<const char*>(in.data) + (last + 1) * element_bytes(dtype);
+  }
   double scale() const { return 1 / std::sqrt(static_cast<double>(c)); }
+};
+
+// One tensor of a list, seen as (samples, d). It meets the matrix from column `offset` on.
+struct Piece {
+  View in;
+  int64_t d;
+  uint64_t offset;
 };
 
 // Partial sums never take more memory than this.

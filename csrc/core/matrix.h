@@ -2,6 +2,8 @@
 // projections depend on every bit of it.
 #pragma once
 
+#include <variant>
+
 #include "core/portable.h"
 
 namespace sjlt {
@@ -28,6 +30,8 @@ struct Seed {
   uint64_t offset;        // the number of the input's first column
 };
 
+using Matrix = std::variant<Seed, Tables>;
+
 constexpr uint64_t kGamma = 0x9E3779B97F4A7C15ULL;
 
 // Output number `index` of the SplitMix64 generator started at `key`.
@@ -37,6 +41,11 @@ SJLT_INLINE uint64_t stream(uint64_t key, uint64_t index) {
   z = (z ^ (z >> 27)) * 0x94D049BB133111EBULL;
   return z ^ (z >> 31);
 }
+
+struct TileRange {
+  uint64_t first;
+  int64_t count;
+};
 
 // How k rows are cut into c bands, and the input's columns into tiles.
 struct Tiling {
@@ -62,6 +71,11 @@ struct Tiling {
   // Negative, or past d, for a tile that starts outside the input.
   SJLT_INLINE int64_t first_column(uint64_t tile) const {
     return static_cast<int64_t>(tile * width - offset);
+  }
+  // The tiles that hold the input, from a multiple of `alignment` on.
+  SJLT_INLINE TileRange cover(int alignment) const {
+    const uint64_t first = tile_of(0) / alignment * alignment;
+    return {first, static_cast<int64_t>(tile_of(d - 1) + 1 - first)};
   }
 };
 

@@ -1,5 +1,5 @@
-// What the CPU back end offers to the bindings. Results depend neither on the number of threads
-// nor on the instruction set.
+// What the CPU back end offers to the bindings. Results never depend on the number of threads, and
+// only the sampled product's depend on the instruction set.
 #pragma once
 
 #include <functional>
@@ -8,6 +8,7 @@
 
 #include "core/job.h"
 #include "core/matrix.h"
+#include "core/sparse.h"
 
 namespace sjlt::cpu {
 
@@ -26,6 +27,15 @@ void transpose(const Job& job, const Tables& tables, const Threads& threads);
 // Writes the seeded matrix as (d, c) tables.
 void write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs,
                   const Threads& threads);
+
+// The functions below need a well-formed pattern.
+bool is_well_formed(const Pattern& pattern, const Threads& threads);
+void project_lines(const SparseJob& job, const Matrix& matrix, const LineSink& sink,
+                   const Threads& threads);
+void scatter_entries(const SparseJob& job, const Matrix& matrix, const ScatterSink& sink,
+                     const Threads& threads);
+// Operands have unit stride.
+void sample_product(const SampledJob& job, const Threads& threads);
 
 // The instruction sets that this processor has, ending with the one used by default.
 std::vector<std::string> instruction_sets();

@@ -167,16 +167,15 @@ Tasks plan_tasks(const Job& job, const Layout& layout, int64_t tiles, int thread
 
 void project(const Job& job, const Seed& seed, const Threads& threads) {
   const SeededMatrix matrix({job.d, job.k, job.c, seed.offset}, seed);
-  const uint64_t first_tile = matrix.tile_of(0) / kTilesPerSignWord * kTilesPerSignWord;
-  const auto tiles = static_cast<int64_t>(matrix.tile_of(job.d - 1) + 1 - first_tile);
+  const TileRange tiles = matrix.cover(kTilesPerSignWord);
   const Layout layout(job);
-  const Tasks tasks = plan_tasks(job, layout, tiles, threads.count);
+  const Tasks tasks = plan_tasks(job, layout, tiles.count, threads.count);
   with_dtype(job.dtype, [&](auto element) {
     using T = decltype(element);
     const Sink<T> sink(job, tasks.splits());
     tasks.run(threads, [&](const Task& task) {
       with_simd([&](auto isa) {
-        ProjectTask<decltype(isa), T>(job, matrix, layout, task).run(first_tile, sink);
+        ProjectTask<decltype(isa), T>(job, matrix, layout, task).run(tiles.first, sink);
       });
     });
     sink.finish(threads);

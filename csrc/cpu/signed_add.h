@@ -82,11 +82,7 @@ class SignedAdd {
       const Stretch<T>& stretch = stretches[n];
       const T* source = stretch.data + position * stretch.stride + lane;
       Values values;
-      if constexpr (std::is_same_v<T, S>) {
-        memcpy(&values, source, sizeof values);
-      } else {
-        Isa::widen_from(source, values);
-      }
+      load_sums<Isa>(source, values);
       const Bits flips = words << (stretch.sign_shift + kWordBits - 32) & Word{1}
                                                                               << (kWordBits - 1);
       values = reinterpret_cast<Values>(reinterpret_cast<Bits>(values) ^ flips);

@@ -70,6 +70,16 @@ struct Avx512 {
 };
 #endif
 
+// Loads one vector's worth of elements, as the type that their sums are kept in.
+template <class Isa, class T, class Values>
+void load_sums(const T* source, Values& values) {
+  if constexpr (std::is_same_v<T, Sum<T>>) {
+    memcpy(&values, source, sizeof values);
+  } else {
+    Isa::widen_from(source, values);
+  }
+}
+
 // An index into instruction_sets().
 int active_instruction_set();
 

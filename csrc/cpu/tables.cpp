@@ -1,7 +1,7 @@
 // Kernels for tables: a scatter-add forward and a gather back, a few samples side by side.
 #include <array>
-#include <stdexcept>
 
+#include "cpu/checked_tables.h"
 #include "cpu/tasks.h"
 
 namespace sjlt::cpu {
@@ -10,17 +10,6 @@ namespace {
 constexpr int kLanes = 8;
 // Above this, a thread's copy of all rows for kLanes samples would take too much memory.
 constexpr int32_t kMaxRowsForLanes = 1 << 15;
-
-[[noreturn]] void refuse_row(int64_t row, int32_t k) {
-  throw std::out_of_range("rand_indices must lie in [0, " + std::to_string(k) + "), but holds " +
-                          std::to_string(row));
-}
-
-Entry checked_entry(const Job& job, const Tables& tables, int64_t column, int32_t slot) {
-  const Entry entry = tables.entry(column, slot);
-  if (entry.row < 0 || entry.row >= job.k) refuse_row(entry.row, job.k);
-  return entry;
-}
 
 // One position of the task's samples. Spare lanes repeat the first sample.
 template <class T, class S, int kWidth>
@@ -35,12 +24,12 @@ std::array<S, kWidth> read_lanes(const Job& job, const Task& task, int64_t posit
 
 // The sums are doubles because a table may send any number of terms to one row.
 template <class T, int kWidth>
-void scatter(const Job& job, const Tables& tables, const Task& task, const Sink<T>& sink) {
+void scatter(const Job& job, const CheckedTables& tables, const Task& task, const Sink<T>& sink) {
   std::vector<double> sums(int64_t{job.k} * kWidth);
   for (int64_t column = task.begin; column < task.end; ++column) {
     const auto values = read_lanes<T, double, kWidth>(job, task, column);
     for (int32_t slot = 0; slot < job.c; ++slot) {
-      const Entry entry = checked_entry(job, tables, column, slot);
+      const Entry entry = tables.entry(column, slot);
       for (int s = 0; s < kWidth; ++s) sums[entry.row * kWidth + s] += entry.sign * values[s];
     }
   }
@@ -48,7 +37,7 @@ void scatter(const Job& job, const Tables& tables, const Task& task, const Sink<
 }
 
 template <class T, int kWidth>
-void gather(const Job& job, const Tables& tables, const Task& task) {
+void gather(const Job& job, const CheckedTables& tables, const Task& task) {
   using S = Sum<T>;
   constexpr int64_t kPiece = 256;
   std::vector<std::array<S, kWidth>> rows(job.k);
@@ -58,7 +47,7 @@ void gather(const Job& job, const Tables& tables, const Task& task) {
     std::array<S, kPiece * kWidth> sums{};
     for (int64_t i = 0; i < count; ++i) {
       for (int32_t slot = 0; slot < job.c; ++slot) {
-        const Entry entry = checked_entry(job, tables, first + i, slot);
+        const Entry entry = tables.entry(first + i, slot);
         const auto sign = static_cast<S>(entry.sign);
         for (int s = 0; s < kWidth; ++s) sums[i * kWidth + s] += sign * rows[entry.row][s];
       }
@@ -82,7 +71,7 @@ void project(const Job& job, const Tables& tables, const Threads& threads) {
     using T = decltype(element);
     const Sink<T> sink(job, tasks.splits());
     const auto kernel = tasks.block == 1 ? scatter<T, 1> : scatter<T, kLanes>;
-    tasks.run(threads, [&](const Task& task) { kernel(job, tables, task, sink); });
+    tasks.run(threads, [&](const Task& task) { kernel(job, {tables, job.k}, task, sink); });
     sink.finish(threads);
   });
 }
@@ -92,7 +81,7 @@ void transpose(const Job& job, const Tables& tables, const Threads& threads) {
   with_dtype(job.dtype, [&](auto element) {
     using T = decltype(element);
     const auto kernel = tasks.block == 1 ? gather<T, 1> : gather<T, kLanes>;
-    tasks.run(threads, [&](const Task& task) { kernel(job, tables, task); });
+    tasks.run(threads, [&](const Task& task) { kernel(job, {tables, job.k}, task); });
   });
 }
 

@@ -13,7 +13,8 @@ struct SeededSource {
   Tiling tiling;
   Seed seed;
 
-  __device__ SeededMatrix open(const Job&) const { return {tiling, seed}; }
+  __device__ SeededMatrix open() const { return {tiling, seed}; }
+  __device__ void report() const {}
 };
 
 // Tables whose entries always name a real row.
@@ -21,11 +22,11 @@ struct TableSource {
   Tables tables;
   int k;
 
-  __device__ const TableSource& open(const Job&) const { return *this; }
+  __device__ const TableSource& open() const { return *this; }
 
   __device__ Entry entry(int64_t column, int slot) const {
     Entry entry = tables.entry(column, slot);
-    if (static_cast<uint64_t>(entry.row) >= static_cast<uint64_t>(k)) {
+    if (!is_below(entry.row, k)) {
       bad_row = true;
       entry.row = 0;
     }

@@ -77,12 +77,6 @@ template <class... Parameters, class... Arguments>
 cudaError_t run_plan(void (*kernel)(Parameters...), const Launch& launch,
                      const Arguments&... arguments) {
   const Plan& plan = launch.plan;
-  if (plan.shared_bytes > 48 * 1024) {
-    // Always the same limit, so that threads with different plans cannot undercut each other.
-    const cudaError_t error = cudaFuncSetAttribute(
-        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, launch.queue.shared_per_block);
-    if (error != cudaSuccess) return cudaGetLastError();
-  }
   return enqueue(kernel, plan.blocks, plan.threads, plan.shared_bytes, launch.queue, launch.job,
                  plan, arguments...);
 }

@@ -45,6 +45,13 @@ constexpr bool built_for_hopper() {
 template <class... Parameters, class... Arguments>
 cudaError_t enqueue(void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes,
                     const Queue& queue, const Arguments&... arguments) {
+  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  if (shared_bytes > 48 * 1024) {
+    // Always the same limit, so that threads with different plans cannot undercut each other.
+    const cudaError_t error = cudaFuncSetAttribute(
+        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, queue.shared_per_block);
+    if (error != cudaSuccess) return cudaGetLastError();
+  }
   cudaLaunchAttribute early_start{cudaLaunchAttributeProgrammaticStreamSerialization};
   early_start.val.programmaticStreamSerializationAllowed = 1;
   // Code built for an older GPU would run here too, and would not wait.
@@ -83,12 +90,16 @@ __device__ __forceinline__ void wait_for_copies(int pending) {
 }
 
 // The copy engine of sm_90 moves a whole stretch for one instruction, and reports to a barrier in
-// shared memory. Call the next three functions only if kIsHopperOrLater.
+// shared memory. Call the next four functions only if kIsHopperOrLater.
 
 // Each phase of the barrier waits for `copies` calls of start_bulk_copy.
 __device__ __forceinline__ void init_copy_barrier(uint32_t barrier, int copies) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(copies) : "memory");
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ __forceinline__ void retire_copy_barrier(uint32_t barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Addresses and `bytes` are multiples of 16.

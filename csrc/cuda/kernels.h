@@ -3,7 +3,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include "core/factored.h"
 #include "cuda/plan.h"
+#include "cuda/plan_sparse.h"
 
 namespace sjlt::cuda {
 
@@ -21,6 +23,8 @@ struct Launch {
 };
 
 cudaError_t project(const Launch& launch, const Seed& seed);
+cudaError_t project(const Launch& launch, const std::vector<Piece>& pieces, const Seed& seed);
+cudaError_t project(const Launch& launch, const FactoredJob& factors, const Seed& seed);
 cudaError_t project(const Launch& launch, const Tables& tables);
 cudaError_t transpose(const Launch& launch, const Seed& seed);
 cudaError_t transpose(const Launch& launch, const Tables& tables);
@@ -28,5 +32,20 @@ cudaError_t transpose(const Launch& launch, const Tables& tables);
 // Writes the seeded matrix as (d, c) tables.
 cudaError_t write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs,
                          const Queue& queue);
+
+// Sets `flawed` if the pattern is malformed. Given null, it fails an assertion instead.
+cudaError_t check_pattern(const Pattern& pattern, bool* flawed, const Queue& queue);
+
+// The functions below stay within their memory whatever the pattern holds.
+cudaError_t project_lines(const SparseJob& job, const Matrix& matrix, const LineSink& sink,
+                          const LinePlan& plan, void* scratch, const Queue& queue);
+cudaError_t scatter_entries(const SparseJob& job, const Matrix& matrix, const ScatterSink& sink,
+                            const Queue& queue);
+
+// Operands have unit stride, and rows that are aligned to 16 bytes and padded to that with zeros.
+cudaError_t sample_product(const SampledJob& job, int panel_width, const Queue& queue);
+// Copies a (groups, rows, inner) view into that form.
+cudaError_t pack_rows(const View& in, const View& out, int64_t groups, int64_t rows, int64_t inner,
+                      DType dtype, const Queue& queue);
 
 }  // namespace sjlt::cuda

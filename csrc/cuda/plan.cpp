@@ -13,23 +13,21 @@ std::atomic<int> forced_index{-1};
 // Searching takes longer than a small call does. A model has some hundreds of shapes at most.
 constexpr size_t kRememberedPlans = 2048;
 
-using PlanKey = std::array<int64_t, 16>;
+using PlanKey = std::array<int64_t, 17>;
 
 // A plan depends on the offset only through the input's tiles, counted from the start of their
 // first sign word. So the chunks of a long stream share a few plans.
-uint64_t word_start(const Tiling& tiling) {
-  return tiling.tile_of(0) / kTilesPerSignWord * kTilesPerSignWord;
-}
-
 PlanKey key_of(Operation operation, const Job& job, const Tiling& tiling, const Device& device,
-               int forced) {
+               int pieces, int forced) {
+  const TileRange tiles = tiling.cover(kTilesPerSignWord);
   return {job.d,
           job.samples,
           job.groups,
           job.k,
           job.c,
-          static_cast<int64_t>(tiling.tile_of(0) - word_start(tiling)),
-          static_cast<int64_t>(tiling.tile_of(job.d - 1) - word_start(tiling)),
+          static_cast<int64_t>(tiling.tile_of(0) - tiles.first),
+          tiles.count,
+          pieces,
           static_cast<int64_t>(operation),
           static_cast<int64_t>(job.dtype),
           job.in.stride,
@@ -50,8 +48,8 @@ Plan pick(const std::vector<Plan>& plans, int forced) {
 }  // namespace
 
 std::vector<Plan> candidate_plans(Operation operation, const Job& job, uint64_t offset,
-                                  const Device& device) {
-  Planner planner{job, {job.d, job.k, job.c, offset}, device, {}};
+                                  const Device& device, int pieces) {
+  Planner planner{job, {job.d, job.k, job.c, offset}, device, pieces, {}};
   switch (operation) {
     case Operation::kProject:
       plan_project_direct(planner);
@@ -76,21 +74,22 @@ std::vector<Plan> candidate_plans(Operation operation, const Job& job, uint64_t 
   return std::move(planner.plans);
 }
 
-Plan choose_plan(Operation operation, const Job& job, uint64_t offset, const Device& device) {
+Plan choose_plan(Operation operation, const Job& job, uint64_t offset, const Device& device,
+                 int pieces) {
   thread_local std::map<PlanKey, Plan> remembered;
   const int forced = forced_index;
   const Tiling tiling(job.d, job.k, job.c, offset);
-  const PlanKey key = key_of(operation, job, tiling, device, forced);
+  const uint64_t word_start = tiling.cover(kTilesPerSignWord).first;
+  const PlanKey key = key_of(operation, job, tiling, device, pieces, forced);
   auto found = remembered.find(key);
   if (found == remembered.end()) {
     if (remembered.size() == kRememberedPlans) remembered.clear();
-    const uint64_t near_offset = offset - word_start(tiling) * tiling.width;
-    found =
-        remembered.emplace(key, pick(candidate_plans(operation, job, near_offset, device), forced))
-            .first;
+    const uint64_t near_offset = offset - word_start * tiling.width;
+    const std::vector<Plan> plans = candidate_plans(operation, job, near_offset, device, pieces);
+    found = remembered.emplace(key, pick(plans, forced)).first;
   }
   Plan plan = found->second;
-  plan.first_tile += word_start(tiling);
+  plan.first_tile += word_start;
   return plan;
 }
 

@@ -79,14 +79,27 @@ struct Plan {
   Staging staging{};
   int64_t scratch_bytes = 0;
   double cost = 0;  // estimated time in multiprocessor cycles
+
+  // A seeded projection starts at a multiple of one, and takes the other's tiles at each step.
+  int tile_alignment() const {
+    return kernel == Kernel::kDirect ? kDirectTilesInFlight : staging.run;
+  }
+  int tiles_per_step() const {
+    return kernel == Kernel::kDirect ? kDirectTilesInFlight : staging.tiles();
+  }
 };
 
-// Every plan worth considering. Each gives the right result.
+// Pieces travel among the kernel's parameters, which have room for 32 KB.
+constexpr int kMaxPieces = 256;
+
+// Every plan worth considering. Each gives the right result. For a list, the job has the strides of
+// the first piece and the columns of all.
 std::vector<Plan> candidate_plans(Operation operation, const Job& job, uint64_t offset,
-                                  const Device& device);
+                                  const Device& device, int pieces = 1);
 
 // The cheapest candidate. It depends only on the arguments' sizes, strides and alignment.
-Plan choose_plan(Operation operation, const Job& job, uint64_t offset, const Device& device);
+Plan choose_plan(Operation operation, const Job& job, uint64_t offset, const Device& device,
+                 int pieces = 1);
 
 // For tests and tuning: take this candidate, modulo their number, or the cheapest if negative.
 void force_plan(int index);

@@ -117,7 +117,7 @@ void offer_staged(Planner& planner, Plan plan) {
     }
     return planner.resident_blocks(sized, 128 / staged_occupancy(sized.variant, bytes));
   };
-  planner.cover_tiles(plan, plan.staging.run);
+  planner.cover_tiles(plan, plan.tile_alignment());
   const int resident = fit(plan, plan.tiles);
   if (resident == 0) return;
   const int64_t blocks = plan.parts * plan.sample_blocks * planner.job.groups;
@@ -172,8 +172,9 @@ bool serves(const Planner& planner, Variant variant) {
   const int pack = variant.pack(planner.bytes());
   if (variant.samples > 1 && planner.too_many(variant.samples * pack)) return false;
   return !variant.packed ||
-         (job.in.sample_stride == 1 && job.samples % pack == 0 && job.in.stride % pack == 0 &&
-          job.in.group_stride % pack == 0 && reinterpret_cast<uintptr_t>(job.in.data) % 16 == 0);
+         (planner.pieces == 1 && job.in.sample_stride == 1 && job.samples % pack == 0 &&
+          job.in.stride % pack == 0 && job.in.group_stride % pack == 0 &&
+          reinterpret_cast<uintptr_t>(job.in.data) % 16 == 0);
 }
 
 }  // namespace
@@ -208,7 +209,7 @@ void plan_project_direct(Planner& planner) {
       if (across_samples)
         plan.lanes = static_cast<int>(std::min<int64_t>(sample_threads, max_lanes));
       plan.sample_blocks = ceil_div(sample_threads, plan.lanes);
-      planner.cover_tiles(plan, kDirectTilesInFlight);
+      planner.cover_tiles(plan, plan.tile_alignment());
       const int64_t threads = job.groups * plan.sample_blocks * plan.lanes * job.k;
       const int resident =
           planner.resident_blocks(plan, direct_registers(variant, planner.bytes()));

@@ -30,8 +30,11 @@ int Planner::resident_blocks(const Plan& plan, int registers) const {
 }
 
 void Planner::cover_tiles(Plan& plan, int alignment) const {
-  plan.first_tile = tiling.tile_of(0) / alignment * alignment;
-  plan.tiles = static_cast<int64_t>(tiling.tile_of(job.d - 1) + 1 - plan.first_tile);
+  const TileRange tiles = tiling.cover(alignment);
+  plan.first_tile = tiles.first;
+  plan.tiles = tiles.count;
+  // At most: each piece starts aligned, and ends with a whole step.
+  if (pieces > 1) plan.tiles += int64_t{pieces} * (alignment + plan.tiles_per_step());
 }
 
 void Planner::offer(Plan plan, int resident, const Work& work) {

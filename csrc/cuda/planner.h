@@ -27,6 +27,7 @@ struct Planner {
   Job job;
   Tiling tiling;
   Device device;
+  int pieces;
   std::vector<Plan> plans;
 
   int bytes() const { return element_bytes(job.dtype); }

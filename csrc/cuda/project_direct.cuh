@@ -6,9 +6,10 @@
 
 namespace sjlt::cuda {
 
-template <class T, int kPack, int kSamples, int kRegisters>
+template <class T, int kPack, int kSamples, int kRegisters, class Input>
 __global__ void __launch_bounds__(kDirectThreads, 65536 / (kRegisters * kDirectThreads))
-    project_direct_kernel(Job job, Plan plan, Tiling tiling, Seed seed, Sink<T> sink) {
+    project_direct_kernel(Job job, Plan plan, const __grid_constant__ Input input, Seed seed,
+                          Sink<T> sink) {
   wait_for_earlier_kernels();
   using Element = Pack<T, kPack>;
   uint64_t index = global_thread();
@@ -18,41 +19,43 @@ __global__ void __launch_bounds__(kDirectThreads, 65536 / (kRegisters * kDirectT
   const auto sample = [&](int s) { return slice.sample + (s * plan.lanes + lane) * kPack; };
   if (slice.split >= plan.splits || sample(0) >= job.samples) return;
 
-  const T* samples[kSamples];
-#pragma unroll
-  for (int s = 0; s < kSamples; ++s) {
-    samples[s] = job.in.at<T>(slice.group, sample(sample(s) < job.samples ? s : 0));
-  }
-
-  const SeededMatrix matrix(tiling, seed);
-  const int band = matrix.band_of(row);
-  const int height = matrix.height(band);
-  const int band_row = row - matrix.first_row(band);
-  const uint64_t begin = plan.first_tile + slice.split * plan.split_size;
-
+  const int band = input.tiling.band_of(row);
+  const int height = input.tiling.height(band);
+  const int band_row = row - input.tiling.first_row(band);
   Pack<Sum<T>, kPack> sums[kSamples] = {};
-  uint32_t signs = 0;
-  for (uint64_t tile = begin; tile < begin + plan.split_size; tile += kDirectTilesInFlight) {
-    Element values[kDirectTilesInFlight][kSamples] = {};
+
+  input.read(job, plan, slice.split, [&](const Job& piece, const Tiling& tiling, TileRange tiles) {
+    const T* samples[kSamples];
 #pragma unroll
-    for (int i = 0; i < kDirectTilesInFlight; ++i) {
-      const int position = matrix.rotate(band_row, height - matrix.shift(tile + i, band), height);
-      const uint64_t column = matrix.first_column(tile + i) + position;
-      if (position < matrix.width && column < static_cast<uint64_t>(job.d)) {
+    for (int s = 0; s < kSamples; ++s) {
+      samples[s] = piece.in.at<T>(slice.group, sample(sample(s) < job.samples ? s : 0));
+    }
+
+    const SeededMatrix matrix(tiling, seed);
+    uint32_t signs = 0;
+    for (uint64_t tile = tiles.first; tile < tiles.first + tiles.count;
+         tile += kDirectTilesInFlight) {
+      Element values[kDirectTilesInFlight][kSamples] = {};
 #pragma unroll
-        for (int s = 0; s < kSamples; ++s) {
-          values[i][s] = *reinterpret_cast<const Element*>(samples[s] + column * job.in.stride);
+      for (int i = 0; i < kDirectTilesInFlight; ++i) {
+        const int position = matrix.rotate(band_row, height - matrix.shift(tile + i, band), height);
+        const uint64_t column = matrix.first_column(tile + i) + position;
+        if (position < matrix.width && column < static_cast<uint64_t>(piece.d)) {
+#pragma unroll
+          for (int s = 0; s < kSamples; ++s) {
+            values[i][s] = *reinterpret_cast<const Element*>(samples[s] + column * piece.in.stride);
+          }
         }
       }
-    }
-    if (tile == begin || tile % kTilesPerSignWord == 0) signs = matrix.sign_word(tile, row);
+      if (tile == tiles.first || tile % kTilesPerSignWord == 0) signs = matrix.sign_word(tile, row);
 #pragma unroll
-    for (int i = 0; i < kDirectTilesInFlight; ++i) {
-      const auto sign = unit_from_top_bit<Sum<T>>(signs << matrix.sign_shift(tile + i));
+      for (int i = 0; i < kDirectTilesInFlight; ++i) {
+        const auto sign = unit_from_top_bit<Sum<T>>(signs << matrix.sign_shift(tile + i));
 #pragma unroll
-      for (int s = 0; s < kSamples; ++s) sums[s].add(values[i][s], sign);
+        for (int s = 0; s < kSamples; ++s) sums[s].add(values[i][s], sign);
+      }
     }
-  }
+  });
 
 #pragma unroll
   for (int s = 0; s < kSamples; ++s) {

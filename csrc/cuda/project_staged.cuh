@@ -65,9 +65,10 @@ __device__ void merge_teams(Sums (&sums)[kRows][kSamples], const Plan& plan, int
   }
 }
 
-template <class T, int kPack, int kSamples, int kRows, int kOccupancy>
+template <class T, int kPack, int kSamples, int kRows, int kOccupancy, class Input>
 __global__ void __launch_bounds__(kStagedThreads, kOccupancy)
-    project_staged_kernel(const Job job, const Plan plan, Tiling tiling, Seed seed, Sink<T> sink) {
+    project_staged_kernel(const Job job, const Plan plan, const __grid_constant__ Input input,
+                          Seed seed, Sink<T> sink) {
   wait_for_earlier_kernels();
   using Element = Pack<T, kPack>;
   constexpr int kBytes = sizeof(Element);
@@ -75,52 +76,55 @@ __global__ void __launch_bounds__(kStagedThreads, kOccupancy)
   uint32_t block = blockIdx.x;
   const Owner owner(job, plan, peel(block, plan.parts), kRows);
   const Slice slice(block, job, plan, kSamples * kPack);
-  const SeededMatrix matrix(tiling, seed);
-  StageRing<T, kPack, kSamples> ring(job, plan, matrix, slice, owner);
-  const uint32_t first_row = matrix.first_row(owner.band) + owner.first + owner.row;
+  const uint32_t first_row = input.tiling.first_row(owner.band) + owner.first + owner.row;
 
   Pack<Sum<T>, kPack> sums[kRows][kSamples] = {};
-  RowSigns<kRows> signs;
-  for (int step = 0; step < ring.steps(); ++step) {
-    const uint64_t tile = ring.tile(step) + owner.team * layout.run;
-    if (step == 0 || tile % signs.kBits < static_cast<uint32_t>(layout.tiles())) {
-      signs.load(matrix, tile, first_row, layout.row_step);
-    }
-    ring.enter(step);
+  input.read(job, plan, slice.split, [&](const Job& piece, const Tiling& tiling, TileRange tiles) {
+    const SeededMatrix matrix(tiling, seed);
+    StageRing<T, kPack, kSamples> ring(piece, plan, matrix, slice, owner, tiles);
+    RowSigns<kRows> signs;
+    for (int step = 0; step < ring.steps(); ++step) {
+      const uint64_t tile = ring.tile(step) + owner.team * layout.run;
+      if (step == 0 || tile % signs.kBits < static_cast<uint32_t>(layout.tiles())) {
+        signs.load(matrix, tile, first_row, layout.row_step);
+      }
+      ring.enter(step);
 
 #pragma unroll 1
-    for (int i = 0; i < layout.run; ++i) {
-      // Teams that share a warp start at different tiles, and so in different banks.
-      const int place = (i + owner.team) & (layout.run - 1);
-      const Route route = ring.route(place);
-      const auto add_row = [&](int r, uint32_t address) {
-        const auto sign = signs.template unit<Sum<T>>(r, tile + place);
+      for (int i = 0; i < layout.run; ++i) {
+        // Teams that share a warp start at different tiles, and so in different banks.
+        const int place = (i + owner.team) & (layout.run - 1);
+        const Route route = ring.route(place);
+        const auto add_row = [&](int r, uint32_t address) {
+          const auto sign = signs.template unit<Sum<T>>(r, tile + place);
 #pragma unroll
-        for (int s = 0; s < kSamples; ++s) {
-          sums[r][s].add_from(shared_at<Element>(address + layout.sample_offsets[s]), sign);
-        }
-      };
-      // Most warps meet neither the wrap nor the tile's end, and need no arithmetic per row.
-      uint32_t unwrapped = owner.row * kBytes - route.cut;
-      const uint32_t first = add_then_min(unwrapped, ring.wrap(), unwrapped);
-      if (layout.row_step == kWarp &&
-          __all_sync(~0U, first + (kRows - 1) * kWarp * kBytes < route.end)) {
+          for (int s = 0; s < kSamples; ++s) {
+            sums[r][s].add_from(shared_at<Element>(address + layout.sample_offsets[s]), sign);
+          }
+        };
+        // Most warps meet neither the wrap nor the tile's end, and need no arithmetic per row.
+        uint32_t unwrapped = owner.row * kBytes - route.cut;
+        const uint32_t first = add_then_min(unwrapped, ring.wrap(), unwrapped);
+        if (layout.row_step == kWarp &&
+            __all_sync(~0U, first + (kRows - 1) * kWarp * kBytes < route.end)) {
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) add_row(r, route.base + first + r * kWarp * kBytes);
-      } else {
+          for (int r = 0; r < kRows; ++r) add_row(r, route.base + first + r * kWarp * kBytes);
+        } else {
 #pragma unroll
-        for (int r = 0; r < kRows; ++r, unwrapped += layout.row_step * kBytes) {
-          const uint32_t at = add_then_min(unwrapped, ring.wrap(), unwrapped);
-          add_row(r, at < route.end ? route.base + at : ring.zero());
+          for (int r = 0; r < kRows; ++r, unwrapped += layout.row_step * kBytes) {
+            const uint32_t at = add_then_min(unwrapped, ring.wrap(), unwrapped);
+            add_row(r, at < route.end ? route.base + at : ring.zero());
+          }
         }
       }
+      ring.leave(step);
     }
-    ring.leave(step);
-  }
+    if constexpr (Input::kIsList) ring.close();
+  });
 
   merge_teams(sums, plan, owner.team);
   if (!owner.active || owner.team > 0) return;
-  const int rows_left = matrix.height(owner.band) - owner.first - owner.row;
+  const int rows_left = input.tiling.height(owner.band) - owner.first - owner.row;
   sink.open(slice.split, [&](auto* out, auto store) {
     out += job.out.index(slice.group, slice.sample, first_row);
 #pragma unroll

@@ -53,11 +53,10 @@ class StageRing {
 
   // Starts the first copies.
   __device__ StageRing(const Job& job, const Plan& plan, const SeededMatrix& matrix,
-                       const Slice& slice, const Owner& owner)
+                       const Slice& slice, const Owner& owner, const TileRange& tiles)
       : job_(job), plan_(plan), layout_(plan.staging), matrix_(matrix), owner_(owner) {
-    const int64_t done = slice.split * plan.split_size;
-    first_tile_ = plan.first_tile + done;
-    steps_ = ceil_div(min(plan.split_size, plan.tiles - done), layout_.tiles());
+    first_tile_ = tiles.first;
+    steps_ = ceil_div(tiles.count, layout_.tiles());
 
     // Neighbouring threads must copy neighbouring bytes of global memory.
     const int sample = kPack > 1 ? threadIdx.x % kSamples : threadIdx.x / copiers();
@@ -104,6 +103,14 @@ class StageRing {
 
   __device__ void leave(int step) const {
     if (copies_late()) refill(step);
+  }
+
+  // Lets another ring take over the shared memory.
+  __device__ void close() const {
+    __syncthreads();
+    if constexpr (kBulk) {
+      if (threadIdx.x < layout_.stages) retire_copy_barrier(barrier(threadIdx.x));
+    }
   }
 
   // The route of the thread's band in a tile of its team's run. Idle threads follow thread 0, since

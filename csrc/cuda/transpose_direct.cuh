@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kDirectThreads)
   if (slice.split > 0 || sample >= job.samples) return;
   const int left = min(job.samples - sample, int64_t{plan.lanes} * kSamples);
 
-  const auto& matrix = source.open(job);
+  const auto& matrix = source.open();
   Pack<Sum<T>, kSamples> sums = {};
 #pragma unroll 1
   for (int slot = 0; slot < job.c; ++slot) {
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kDirectThreads)
   }
   store_column(job.out.at<T>(slice.group, sample, column), plan.lanes * job.out.sample_stride,
                ceil_div(left, plan.lanes), sums, scale);
-  if constexpr (std::is_same_v<Source, TableSource>) matrix.report();
+  source.report();
 }
 
 template <class T, class Source>

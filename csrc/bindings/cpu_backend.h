@@ -1,0 +1,56 @@
+// Runs jobs on PyTorch's threads. Its functions mirror those of CudaBackend.
+#pragma once
+
+#include <ATen/Parallel.h>
+#include <ATen/core/Tensor.h>
+
+#include <atomic>
+
+#include "cpu/kernels.h"
+
+namespace sjlt::bindings {
+
+struct CpuBackend {
+  template <class Form>
+  static void run(const Job& job, const Form& matrix, bool transposed) {
+    transposed ? cpu::transpose(job, matrix, threads()) : cpu::project(job, matrix, threads());
+  }
+  static void write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices,
+                           int8_t* signs) {
+    cpu::write_tables(tiling, seed, indices, signs, threads());
+  }
+  // The kernels check each row that they use.
+  static void check_rows(const at::Tensor& /*indices*/, int64_t /*k*/) {}
+
+  static bool with_checked(const Pattern& pattern, const std::function<void()>& work) {
+    if (!cpu::is_well_formed(pattern, threads())) return false;
+    work();
+    return true;
+  }
+  static void project_lines(const SparseJob& job, const Matrix& matrix, const LineSink& sink) {
+    cpu::project_lines(job, matrix, sink, threads());
+  }
+  static void scatter_entries(const SparseJob& job, const Matrix& matrix, const ScatterSink& sink) {
+    cpu::scatter_entries(job, matrix, sink, threads());
+  }
+  static at::Tensor as_operand(const at::Tensor& rows) {
+    return rows.stride(2) == 1 ? rows : rows.contiguous();
+  }
+  static void sample_product(const SampledJob& job) { cpu::sample_product(job, threads()); }
+
+ private:
+  static void run_tasks(int64_t tasks, const std::function<void(int64_t)>& body) {
+    // Tasks differ in size, so each thread takes the next one that is free.
+    std::atomic<int64_t> next{0};
+    try {
+      at::parallel_for(0, tasks, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+        for (int64_t task = next++; task < tasks; task = next++) body(task);
+      });
+    } catch (const std::out_of_range& error) {
+      TORCH_CHECK_INDEX(false, error.what());
+    }
+  }
+  static cpu::Threads threads() { return {at::get_num_threads(), run_tasks}; }
+};
+
+}  // namespace sjlt::bindings

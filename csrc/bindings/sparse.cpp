@@ -1,0 +1,183 @@
+#include "bindings/sparse.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "bindings/call.h"
+#include "bindings/cpu_backend.h"
+#include "bindings/cuda_backend.h"
+
+namespace sjlt::bindings {
+namespace {
+
+template <class Body>
+auto with_backend(const at::Tensor& input, const Body& body) {
+  const c10::DeviceGuard guard(input.device());
+#ifdef SJLT_WITH_CUDA
+  if (input.is_cuda()) return body(CudaBackend{});
+#endif
+  TORCH_CHECK(input.is_cpu(), "sjlt has no native kernel for ", input.device());
+  return body(CpuBackend{});
+}
+
+Indices indices_of(const at::Tensor& tensor) {
+  const at::ScalarType type = tensor.scalar_type();
+  TORCH_CHECK_TYPE(type == at::kLong || type == at::kInt,
+                   "sparse indices must be int32 or int64, but are ", type);
+  return {view_of(tensor).data, type == at::kLong};
+}
+
+// A pattern, with the tensors that keep its memory alive. It has entries.
+struct HeldPattern : Pattern {
+  at::Tensor held_by_line;
+  at::Tensor held_places;
+
+  HeldPattern(const PatternArguments& arguments, const at::Tensor& input) : Pattern{} {
+    std::tie(compressed, held_by_line, held_places, lines, length) = arguments;
+    for (at::Tensor* indices : {&held_by_line, &held_places}) {
+      check_same_device("the sparse indices", *indices, input);
+      *indices = indices->contiguous();
+    }
+    by_line = indices_of(held_by_line);
+    places = indices_of(held_places);
+    entries = held_places.numel();
+    TORCH_CHECK_VALUE(entries > 0 && lines > 0 && length > 0 &&
+                          held_by_line.numel() == (compressed ? lines + 1 : entries),
+                      "the sparse tensor's indices do not fit its shape");
+  }
+};
+
+struct SparseCall {
+  HeldPattern pattern;
+  at::Tensor values;
+  std::optional<TableTensors> tables;
+  Matrix matrix;
+  SparseJob job{};
+
+  template <class Backend>
+  SparseCall(Backend /*backend*/, const PatternArguments& where, const at::Tensor& stored,
+             const MatrixArguments& arguments, bool samples_are_lines)
+      : pattern(where, stored), values(stored.resolve_neg().contiguous()) {
+    const auto& [k, c, seed, spec, table_pair, offset] = arguments;
+    const int64_t d = samples_are_lines ? pattern.length : pattern.lines;
+    check_matrix_sizes(d, k, c);
+    TORCH_CHECK_VALUE(values.numel() == pattern.entries, "the sparse tensor has ", pattern.entries,
+                      " indices, but ", values.numel(), " values");
+    job = {pattern,
+           values.const_data_ptr(),
+           d,
+           static_cast<int32_t>(k),
+           static_cast<int32_t>(c),
+           dtype_of(values)};
+    if (table_pair) {
+      const Tables view =
+          tables.emplace(values, table_pair->first, table_pair->second, offset, d).view();
+      TORCH_CHECK_VALUE(view.c == c, "the tables must have ", c, " columns, but have ", view.c);
+      Backend::check_rows(table_pair->first, k);
+      matrix = view;
+    } else {
+      matrix = checked_seed(values, seed, spec, offset, d);
+    }
+  }
+
+  LineSink sink(LineSink::Mode mode, bool unrounded) const {
+    TORCH_CHECK_VALUE(pattern.compressed, "the pattern must be compressed");
+    return {mode, unrounded, 1 / std::sqrt(static_cast<double>(job.c)), nullptr, nullptr, {}};
+  }
+  at::Tensor empty(at::IntArrayRef sizes, bool unrounded) const {
+    return at::empty(sizes,
+                     values.options().dtype(unrounded ? sum_type(values) : values.scalar_type()));
+  }
+};
+
+}  // namespace
+
+std::optional<at::Tensor> project_lines(const PatternArguments& pattern, const at::Tensor& values,
+                                        const MatrixArguments& matrix, bool unrounded) {
+  return with_backend(values, [&](auto backend) -> std::optional<at::Tensor> {
+    const SparseCall call(backend, pattern, values, matrix, true);
+    at::Tensor result = call.empty({call.pattern.lines, call.job.k}, unrounded);
+    LineSink sink = call.sink(LineSink::Mode::kDense, unrounded);
+    sink.values = result.data_ptr();
+    const auto project = [&] { backend.project_lines(call.job, call.matrix, sink); };
+    if (!backend.with_checked(call.pattern, project)) return {};
+    return result;
+  });
+}
+
+std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor>> project_lines_to_csr(
+    const PatternArguments& pattern, const at::Tensor& values, const MatrixArguments& matrix,
+    bool unrounded) {
+  using Csr = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+  return with_backend(values, [&](auto backend) -> std::optional<Csr> {
+    const SparseCall call(backend, pattern, values, matrix, true);
+    const int64_t segments = ceil_div(int64_t{call.job.k}, kSegmentRows);
+    at::Tensor starts =
+        at::zeros({call.pattern.lines * segments + 1}, values.options().dtype(at::kLong));
+    LineSink sink = call.sink(LineSink::Mode::kCount, unrounded);
+    sink.starts = starts.data_ptr<int64_t>() + 1;
+    const auto count = [&] {
+      backend.project_lines(call.job, call.matrix, sink);
+      starts.cumsum_(0);
+    };
+    if (!backend.with_checked(call.pattern, count)) return {};
+
+    const auto entries = starts[-1].item<int64_t>();
+    const bool wide = call.pattern.places.wide || entries > INT32_MAX;
+    const at::Tensor rows =
+        at::empty({entries}, starts.options().dtype(wide ? at::kLong : at::kInt));
+    const at::Tensor sums = call.empty({entries}, unrounded);
+    backend.project_lines(call.job, call.matrix,
+                          {LineSink::Mode::kFill, unrounded, sink.scale, sums.data_ptr(),
+                           starts.data_ptr<int64_t>(), indices_of(rows)});
+    return Csr{starts.slice(0, 0, {}, segments).to(rows.scalar_type()).contiguous(), rows, sums};
+  });
+}
+
+std::optional<at::Tensor> scatter_entries(const PatternArguments& pattern, const at::Tensor& values,
+                                          const MatrixArguments& matrix, bool samples_are_lines,
+                                          bool samples_first) {
+  return with_backend(values, [&](auto backend) -> std::optional<at::Tensor> {
+    const SparseCall call(backend, pattern, values, matrix, samples_are_lines);
+    const int64_t samples = samples_are_lines ? call.pattern.lines : call.pattern.length;
+    const int64_t k = call.job.k;
+    at::Tensor sums = at::empty({samples_first ? samples : k, samples_first ? k : samples},
+                                values.options().dtype(at::kDouble));
+    const ScatterSink sink{samples_are_lines, samples_first ? k : 1, samples_first ? 1 : samples,
+                           sums.data_ptr<double>()};
+    const auto scatter = [&] {
+      sums.zero_();
+      backend.scatter_entries(call.job, call.matrix, sink);
+    };
+    if (!backend.with_checked(call.pattern, scatter)) return {};
+    return sums;
+  });
+}
+
+std::optional<at::Tensor> sample_product(const PatternArguments& pattern, const at::Tensor& a,
+                                         const at::Tensor& b, bool check) {
+  return with_backend(a, [&](auto backend) -> std::optional<at::Tensor> {
+    const HeldPattern held(pattern, a);
+    check_same_device("b", b, a);
+    TORCH_CHECK_VALUE(held.compressed && a.dim() == 3 && a.numel() > 0 && a.size(1) == held.lines &&
+                          b.sizes().equals({a.size(0), held.length, a.size(2)}) &&
+                          a.scalar_type() == b.scalar_type(),
+                      "the operands do not fit the pattern");
+    at::Tensor result = at::empty({a.size(0), held.entries}, a.options());
+    const auto sample = [&] {
+      const at::Tensor left = backend.as_operand(a.resolve_neg());
+      const at::Tensor right = backend.as_operand(b.resolve_neg());
+      backend.sample_product({held, view_of(left), view_of(right), result.data_ptr(), a.size(0),
+                              a.size(2), dtype_of(a)});
+    };
+    if (!check) {
+      sample();
+    } else if (!backend.with_checked(held, sample)) {
+      return {};
+    }
+    return result;
+  });
+}
+
+}  // namespace sjlt::bindings

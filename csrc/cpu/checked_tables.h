@@ -1,0 +1,27 @@
+// Tables whose entries always name a real row.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "core/matrix.h"
+
+namespace sjlt::cpu {
+
+[[noreturn, gnu::noinline]] inline void refuse_row(int64_t row, int32_t k) {
+  throw std::out_of_range("rand_indices must lie in [0, " + std::to_string(k) + "), but holds " +
+                          std::to_string(row));
+}
+
+struct CheckedTables {
+  Tables tables;
+  int32_t k;
+
+  Entry entry(int64_t column, int32_t slot) const {
+    const Entry entry = tables.entry(column, slot);
+    if (entry.row < 0 || entry.row >= k) refuse_row(entry.row, k);
+    return entry;
+  }
+};
+
+}  // namespace sjlt::cpu

@@ -1,0 +1,200 @@
+// The projection of sparse input.
+#include <algorithm>
+#include <atomic>
+#include <optional>
+#include <utility>
+
+#include "cpu/checked_tables.h"
+#include "cpu/kernels.h"
+
+namespace sjlt::cpu {
+namespace {
+
+// Less work than this is not worth a task.
+constexpr int64_t kGrain = 1 << 14;
+
+// Calls body(element, form) with the job's element type and form of the matrix.
+template <class Body>
+void with_types(const SparseJob& job, const Matrix& matrix, const Body& body) {
+  with_dtype(job.dtype, [&](auto element) {
+    if (const Seed* seed = std::get_if<Seed>(&matrix)) {
+      body(element, SeededMatrix({job.d, job.k, job.c, seed->offset}, *seed));
+    } else {
+      body(element, CheckedTables{std::get<Tables>(matrix), job.k});
+    }
+  });
+}
+
+// The sums of one sample, with a bit for each row that a term has reached.
+template <class T>
+class LineSums {
+ public:
+  explicit LineSums(int32_t k) : sums_(k), reached_(ceil_div(int64_t{k}, 64)) {}
+
+  // The matrix is copied so that the compiler knows that no store changes it.
+  template <bool kOnlyCounts, class Form>
+  void add_entries(const SparseJob& job, const Form matrix, int64_t begin, int64_t end) {
+    const Indices places = job.pattern.places;
+    const int32_t c = job.c;
+    for (int64_t entry = begin; entry < end; ++entry) {
+      const int64_t column = places[entry];
+      const Sum<T> value = widen(static_cast<const T*>(job.values)[entry]);
+      for (int32_t band = 0; band < c; ++band) {
+        const Entry term = matrix.entry(column, band);
+        reach(term.row);
+        if constexpr (!kOnlyCounts) sums_[term.row] += value * static_cast<Sum<T>>(term.sign);
+      }
+    }
+  }
+
+  void move_into(LineSums& other) {
+    drain([&](int64_t row, Sum<T> sum) {
+      other.reach(row);
+      other.sums_[row] += sum;
+    });
+  }
+
+  // Leaves the sums at zero, ready for the next line.
+  template <class Out>
+  void write(const LineSink& sink, int64_t line) {
+    const auto k = static_cast<int64_t>(sums_.size());
+    const auto scale = static_cast<Sum<T>>(sink.scale);
+    auto* values = static_cast<Out*>(sink.values);
+    if (sink.mode == LineSink::Mode::kDense) {
+      values += line * k;
+      std::fill_n(values, k, Out{});
+      return drain([&](int64_t row, Sum<T> sum) { values[row] = narrow<Out>(sum * scale); });
+    }
+    int64_t* starts = sink.starts + line * ceil_div(k, kSegmentRows);
+    if (sink.mode == LineSink::Mode::kCount) {
+      return drain([&](int64_t row, Sum<T> /*sum*/) { ++starts[row / kSegmentRows]; });
+    }
+    int64_t entry = starts[0];
+    drain([&](int64_t row, Sum<T> sum) {
+      values[entry] = narrow<Out>(sum * scale);
+      sink.rows.set(entry++, row);
+    });
+  }
+
+ private:
+  void reach(uint64_t row) { reached_[row / 64] |= uint64_t{1} << row % 64; }
+
+  template <class Take>
+  void drain(const Take& take) {
+    for (size_t word = 0; word < reached_.size(); ++word) {
+      for (uint64_t bits = std::exchange(reached_[word], 0); bits != 0; bits &= bits - 1) {
+        const auto row = static_cast<int64_t>(64 * word + __builtin_ctzll(bits));
+        take(row, std::exchange(sums_[row], 0));
+      }
+    }
+  }
+
+  std::vector<Sum<T>> sums_;
+  std::vector<uint64_t> reached_;
+};
+
+template <class T, bool kOnlyCounts, class Form>
+void project_lines_as(const SparseJob& job, const Form& matrix, const LineSink& sink,
+                      const Threads& threads) {
+  const Pattern& pattern = job.pattern;
+  const int64_t size = job.chunk_size();
+  std::vector<std::optional<LineSums<T>>> partials(pattern.entries / size);
+  threads.run(pattern.entries / size, [&](int64_t chunk) {
+    const int64_t begin = chunk * size;
+    if (pattern.start(pattern.line_of(begin) + 1) < begin + size) return;
+    partials[chunk].emplace(job.k).template add_entries<kOnlyCounts>(job, matrix, begin,
+                                                                     begin + size);
+  });
+
+  // Tasks get equal shares of the work, which is in a line's terms and in its rows.
+  const int64_t line_work = 1 + job.k / (sink.mode == LineSink::Mode::kDense ? 8 : 256) / job.c;
+  const auto work_before = [&](int64_t line) { return pattern.start(line) + line * line_work; };
+  const int64_t work = work_before(pattern.lines);
+  const int64_t tasks =
+      clamp(work / kGrain, 1, std::min(pattern.lines, int64_t{8} * threads.count));
+  const auto first_line = [&](int64_t task) {
+    return first_true(int64_t{0}, pattern.lines, [&](int64_t line) {
+      return work_before(line) >= task * ceil_div(work, tasks);
+    });
+  };
+  threads.run(tasks, [&](int64_t task) {
+    LineSums<T> sums(job.k);
+    for (int64_t line = first_line(task), end = first_line(task + 1); line < end; ++line) {
+      Range entries = pattern.entries_of(line);
+      if (const Range chunks = whole_chunks(entries, size); chunks.end > 0) {
+        sums.template add_entries<kOnlyCounts>(job, matrix, entries.begin, chunks.begin * size);
+        for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
+          if (auto& partial = partials[chunk]) partial->move_into(sums);
+        }
+        entries.begin = chunks.end * size;
+      }
+      sums.template add_entries<kOnlyCounts>(job, matrix, entries.begin, entries.end);
+      sink.unrounded ? sums.template write<Sum<T>>(sink, line) : sums.template write<T>(sink, line);
+    }
+  });
+}
+
+// Adds the entries of some samples, in their stored order.
+template <class T, class Form>
+void scatter_samples(const SparseJob& job, const Form matrix, const ScatterSink sink,
+                     Range samples) {
+  const Pattern pattern = job.pattern;
+  const auto add = [&](int64_t line, int64_t entry) {
+    const int64_t place = pattern.places[entry];
+    const int64_t sample = sink.samples_are_lines ? line : place;
+    if (!is_below(sample - samples.begin, samples.end - samples.begin)) return;
+    const double value = widen(static_cast<const T*>(job.values)[entry]);
+    for (int32_t band = 0; band < job.c; ++band) {
+      const Entry term = matrix.entry(sink.samples_are_lines ? place : line, band);
+      sink.sums[sample * sink.sample_stride + term.row * sink.row_stride] += value * term.sign;
+    }
+  };
+  if (!pattern.compressed) {
+    for (int64_t entry = 0; entry < pattern.entries; ++entry) add(pattern.by_line[entry], entry);
+    return;
+  }
+  for (int64_t line = 0; line < pattern.lines; ++line) {
+    const Range entries = pattern.entries_of(line);
+    for (int64_t entry = entries.begin; entry < entries.end; ++entry) add(line, entry);
+  }
+}
+
+}  // namespace
+
+bool is_well_formed(const Pattern& pattern, const Threads& threads) {
+  constexpr int64_t kChunk = 4 * kGrain;
+  std::atomic<bool> flawed{false};
+  threads.run(ceil_div(pattern.checks(), kChunk), [&, pattern](int64_t chunk) {
+    const int64_t end = std::min(pattern.checks(), (chunk + 1) * kChunk);
+    bool sound = true;
+    for (int64_t i = chunk * kChunk; i < end; ++i) sound &= pattern.is_sound(i);
+    if (!sound) flawed = true;
+  });
+  return !flawed;
+}
+
+void project_lines(const SparseJob& job, const Matrix& matrix, const LineSink& sink,
+                   const Threads& threads) {
+  with_types(job, matrix, [&](auto element, const auto& form) {
+    using T = decltype(element);
+    if (sink.mode == LineSink::Mode::kCount) {
+      project_lines_as<T, true>(job, form, sink, threads);
+    } else {
+      project_lines_as<T, false>(job, form, sink, threads);
+    }
+  });
+}
+
+// Each task reads all the indices, and owns some of the samples.
+void scatter_entries(const SparseJob& job, const Matrix& matrix, const ScatterSink& sink,
+                     const Threads& threads) {
+  const int64_t samples = sink.samples_are_lines ? job.pattern.lines : job.pattern.length;
+  const int64_t share = ceil_div(samples, clamp(job.pattern.entries / kGrain, 1, threads.count));
+  with_types(job, matrix, [&](auto element, const auto& form) {
+    threads.run(ceil_div(samples, share), [&](int64_t task) {
+      scatter_samples<decltype(element)>(job, form, sink, {task * share, (task + 1) * share});
+    });
+  });
+}
+
+}  // namespace sjlt::cpu

@@ -1,0 +1,76 @@
+"""Masks: the caller's indices, or a seeded subset. See docs/matrix-format.md for the latter."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from sjlt import _checks, _plain
+
+# Indices, flags, a size, or the default size.
+Mask = Tensor | Sequence[int] | SupportsIndex | None
+
+MAX_SIZE = 2**31 - 1
+
+
+def derived_seed(signed_seed: int, stream: int) -> int:
+    """Streams 0 and 1 of a seed make its matrix. Later ones seed what goes with the matrix."""
+    return int(_plain.stream(torch.tensor(signed_seed, device="cpu"), stream))
+
+
+def side_of(size: int) -> int:
+    """Of the least square with so many cells."""
+    return math.isqrt(size - 1) + 1
+
+
+def make(name: str, mask: Any, default_size: int, features: int, key: int) -> Tensor:
+    """Returns int64 indices below `features`."""
+    if mask is None:
+        mask = min(default_size, features, MAX_SIZE)
+    if (
+        isinstance(mask, (str, bytes))
+        or not hasattr(mask, "__len__")
+        or getattr(mask, "ndim", 1) == 0
+    ):
+        size = _checks.in_range(f"the size of {name}", mask, 1, min(features, MAX_SIZE))
+        return seeded_subset(features, size, key)
+    # The copy also serves NumPy arrays with negative strides, which PyTorch refuses.
+    indices = torch.as_tensor(mask.copy() if hasattr(mask, "flags") else mask)
+    if indices.dtype == torch.bool:
+        if indices.shape != (features,):
+            raise ValueError(
+                f"a boolean {name} must have shape {[features]}, but has {list(indices.shape)}"
+            )
+        indices = indices.nonzero()[:, 0]
+    check(name, indices, features)
+    return indices.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+
+
+def check(name: str, indices: Tensor, features: int) -> None:
+    if indices.dim() != 1 or not len(indices):
+        raise ValueError(
+            f"{name} must be a vector with at least one index, but has shape {list(indices.shape)}"
+        )
+    if indices.is_floating_point() or indices.is_complex():
+        raise TypeError(f"{name} must hold integers or booleans, but is {indices.dtype}")
+    _checks.indices_below(name, indices.long(), features)
+
+
+def seeded_subset(features: int, size: int, key: int) -> Tensor:
+    """The first `size` distinct draws below `features`, sorted. Time and memory follow `size`."""
+    if 2 * size > features:  # drawing the rest is quicker
+        kept = torch.ones(features, dtype=torch.bool, device="cpu")
+        kept[seeded_subset(features, features - size, key)] = False
+        return kept.nonzero()[:, 0]
+    low_bits = (1 << (features - 1).bit_length()) - 1
+    count = 3 * size
+    while True:
+        numbers = torch.arange(count, device="cpu")
+        draws = _plain.stream(numbers.new_tensor(key), numbers) & low_bits
+        draws, order = draws[draws < features].sort(stable=True)
+        is_new = draws.diff(prepend=draws.new_full((1,), -1)) != 0
+        if is_new.sum() >= size:
+            return draws[is_new][order[is_new].argsort()[:size]].sort().values
+        count *= 2

@@ -1,0 +1,163 @@
+"""The sampled product (SDDMM): a @ b at the entries of a sparse pattern."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sjlt import _checks, _operators, _pattern, _plain
+from sjlt._extension import native
+from sjlt._pattern import Pattern
+
+
+def sampled_matmul(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Computes `a @ b` at the entries of `pattern` only.
+
+    Args:
+        pattern: a CSR or COO tensor, (m, n) or with the result's batch dimensions. Its values are
+            not read.
+        a: (..., m, inner), in float16, bfloat16, float32 or float64.
+        b: (..., inner, n), in the same dtype. Batch dimensions broadcast.
+
+    Returns:
+        A sparse (..., m, n) tensor in the pattern's layout.
+    """
+    batch = _check_operands(pattern, a, b)
+    if pattern.layout == torch.sparse_coo:
+        _pattern.check(pattern)
+        pattern = _coalesced(pattern)
+    where = Pattern.of(pattern)
+    left, right = _as_groups(a, batch), _as_groups(b.mT, batch)
+    if pattern.dim() > 2:
+        # Patterns of their own make one block-diagonal pattern.
+        shifts = where.line_of_entries() // max(1, a.shape[-2]) * where.length
+        where = where._replace(places=where.places + shifts, length=len(right) * where.length)
+        left, right = left.flatten(0, 1)[None], right.flatten(0, 1)[None]
+    values = sample(where.compress(), left, right, pattern)
+
+    shape = *batch, *pattern.shape[-2:]
+    if pattern.layout == torch.sparse_csr:
+        starts, columns = pattern.crow_indices(), pattern.col_indices()
+        if len(shape) > pattern.dim():
+            starts, columns = starts.repeat(*batch, 1), columns.repeat(*batch, 1)
+        return _pattern.csr_tensor(starts, columns, values.view(columns.shape), shape)
+    indices = pattern._indices()
+    if len(shape) > pattern.dim():
+        groups = torch.arange(len(left), device=a.device).repeat_interleave(indices.shape[1])
+        leading = torch.unravel_index(groups, batch) if len(left) else [groups] * len(batch)
+        indices = torch.cat([torch.stack(list(leading)), indices.repeat(1, len(left))])
+    return _pattern.coo_tensor(indices, values.flatten(), shape, True)
+
+
+def sample(where: Pattern, left: Tensor, right: Tensor, source: Tensor | None = None) -> Tensor:
+    """(groups, lines, inner) and (groups, length, inner) to (groups, entries).
+
+    `source` is the sparse tensor behind a pattern that is still to be checked.
+    """
+    if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad):
+        tracked: Tensor = _Sample.apply(where, left, right, source)
+        return tracked
+    entries = where.places.numel()
+    if entries and left.numel() and right.numel() and _operators.is_native(left.device):
+        values = native._sample_product(where, left, right, source is not None)
+        return _pattern.unless_malformed(values, left if source is None else source)
+    if source is not None:
+        _pattern.check(source)
+    dtype = _operators.result_dtype(left, True)
+    step = max(1, _plain.TERMS_PER_PIECE // max(1, len(left) * left.shape[2]))
+    pieces = zip(where.line_of_entries().split(step), where.places.split(step), strict=True)
+    sums = [(left[:, lines].to(dtype) * right[:, places]).sum(2) for lines, places in pieces]
+    return torch.cat(sums, 1).to(left.dtype)
+
+
+def _check_operands(pattern: Any, a: Tensor, b: Tensor) -> torch.Size:
+    """Returns the result's batch dimensions."""
+    kind = pattern.layout if isinstance(pattern, Tensor) else type(pattern).__name__
+    if kind not in (torch.sparse_csr, torch.sparse_coo):
+        raise TypeError(f"pattern must be a CSR or COO tensor, but is {kind}")
+    _checks.dense_input("a", a, -1)
+    _checks.dense_input("b", b, -1)
+    if a.dtype != b.dtype:
+        raise TypeError(f"a and b must have one dtype, but are {a.dtype} and {b.dtype}")
+    if not pattern.device == a.device == b.device:
+        devices = f"{pattern.device}, {a.device} and {b.device}"
+        raise ValueError(f"pattern, a and b must be on one device, but are on {devices}")
+    own, left, right = pattern.shape, a.shape, b.shape
+    fits = min(len(left), len(right)) >= 2 and not pattern.dense_dim()
+    if not fits or left[-1] != right[-2] or own[-2:] != (left[-2], right[-1]):
+        raise ValueError(
+            "pattern, a and b must be (..., m, n) with no dense dimensions, (..., m, inner) and "
+            f"(..., inner, n), but are {list(own)}, {list(left)} and {list(right)}"
+        )
+    batch = own[:-2]
+    if not batch == left[:-2] == right[:-2]:
+        batch = torch.broadcast_shapes(batch, left[:-2], right[:-2])
+    if own[:-2] not in ((), batch):
+        raise ValueError(
+            f"the pattern's batch dimensions must be {list(batch)} or none, but are {list(own[:-2])}"
+        )
+    return batch
+
+
+def _coalesced(pattern: Tensor) -> Tensor:
+    """Goes by the indices, and not by a flag that may be wrong."""
+    if (Pattern.of(pattern).keys().diff() > 0).all():
+        return pattern
+    indices = pattern._indices()
+    ones = torch.ones(indices.shape[1], device=indices.device)
+    return _pattern.coo_tensor(indices, ones, tuple(pattern.shape), False).coalesce()
+
+
+def _as_groups(matrices: Tensor, batch: torch.Size) -> Tensor:
+    if not batch:
+        return matrices.unsqueeze(0)
+    return matrices.expand(*batch, -1, -1).flatten(0, -3)
+
+
+class _Sample(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, where: Pattern, left: Tensor, right: Tensor, source: Tensor | None
+    ) -> Tensor:
+        ctx.where = where
+        ctx.save_for_backward(left, right)
+        return sample(where, left, right, source)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        left, right = ctx.saved_tensors
+        _, of_left, of_right, _ = ctx.needs_input_grad
+        return (
+            None,
+            _Spread.apply(ctx.where, gradient, right, False) if of_left else None,
+            _Spread.apply(ctx.where, gradient, left, True) if of_right else None,
+            None,
+        )
+
+
+class _Spread(torch.autograd.Function):
+    """For each group, the pattern with these values, or its transpose, times a dense matrix."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, where: Pattern, values: Tensor, dense: Tensor, transposed: bool
+    ) -> Tensor:
+        ctx.where, ctx.transposed = where, transposed
+        ctx.save_for_backward(values, dense)
+        axes = [(where.line_of_entries(), where.lines), (where.places, where.length)]
+        (rows, height), (columns, width) = axes[::-1] if transposed else axes
+        groups = torch.arange(len(dense), device=dense.device)[:, None]
+        indices = torch.stack([groups * height + rows, groups * width + columns]).flatten(1)
+        dtype = _operators.result_dtype(dense, True)
+        shape = len(dense) * height, len(dense) * width
+        blocks = _pattern.coo_tensor(indices, values.flatten().detach().to(dtype), shape, False)
+        with torch.autocast(dense.device.type, enabled=False):
+            product = blocks @ dense.flatten(0, 1).to(dtype)
+        return product.view(len(dense), height, dense.shape[2]).to(dense.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        values, dense = ctx.saved_tensors
+        factors = (dense, gradient) if ctx.transposed else (gradient, dense)
+        of_dense = _Spread.apply(ctx.where, values, gradient, not ctx.transposed)
+        return None, sample(ctx.where, *factors), of_dense, None

@@ -1,0 +1,168 @@
+"""The projection of sparse tensors, in time and memory that follow their entries and never d."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from sjlt import _checks, _operators, _pattern, _plain
+from sjlt._extension import native
+from sjlt._matrix import Matrix
+from sjlt._pattern import Pattern
+
+LAYOUTS = (torch.sparse_csr, torch.sparse_csc, torch.sparse_coo)
+
+# The kernels that own whole lines hash a line again for each so many rows of S, and look at all k
+# sums. Where that would outweigh the terms, scattering or sorting them is quicker.
+ROWS_PER_PASS = 8192
+MAX_ROWS_FOR_CSR = 2**18
+MAX_SUMS_PER_TERM = 512
+
+
+def check_input(x: Tensor, dim: SupportsIndex, to_csr: bool) -> int:
+    """Returns `dim`, counted from 0."""
+    _checks.float_dtype("x", x.dtype)
+    if x.layout not in LAYOUTS:
+        raise TypeError(f"x must be dense, CSR, CSC or COO, but is {x.layout}")
+    if x.dense_dim() or x.dim() not in ((2,) if to_csr else (1, 2)):
+        raise ValueError(
+            "a sparse x must be a matrix, or a vector if the result is dense, with no dense "
+            f"dimensions, but has shape {list(x.shape)} with {x.dense_dim()} dense"
+        )
+    return _checks.dimension("x", x, dim) % x.dim()
+
+
+def project(x: Tensor, matrix: Matrix, dim: int, to_csr: bool, unrounded: bool) -> Tensor:
+    tracked = x.requires_grad and torch.is_grad_enabled()
+    if tracked and x.layout == torch.sparse_coo and not x.is_coalesced():
+        _pattern.check(x)
+        x = x.coalesce()  # only then are its values differentiable
+    values = x._values() if x.layout == torch.sparse_coo and not tracked else x.values()
+    samples_first = dim == x.dim() - 1
+    samples_are_lines = samples_first != (x.layout == torch.sparse_csc)
+    dtype = _operators.result_dtype(values, unrounded)
+    job = _Job(x, Pattern.of(x), matrix, samples_are_lines, samples_first, dtype)
+    if to_csr:
+        return job.to_csr(values, tracked)
+    y: Tensor = _Tracked.apply(values, job) if tracked else job.to_dense(values)
+    return y if x.dim() == 2 else y[0]
+
+
+class _Job(NamedTuple):
+    x: Tensor
+    pattern: Pattern
+    matrix: Matrix
+    samples_are_lines: bool
+    samples_first: bool  # the result is (samples, k), and not (k, samples)
+    dtype: torch.dtype
+
+    def samples(self) -> int:
+        return self.pattern.lines if self.samples_are_lines else self.pattern.length
+
+    def shape(self) -> tuple[int, int]:
+        samples, k = self.samples(), self.matrix.k
+        return (samples, k) if self.samples_first else (k, samples)
+
+    def terms(self) -> int:
+        return self.pattern.places.numel() * self.matrix.c
+
+    def to_dense(self, values: Tensor) -> Tensor:
+        k, scale = self.matrix.k, self.matrix.c**-0.5
+        if not self._has_kernel(values):
+            _pattern.check(self.x)
+            sums = values.new_zeros(self.samples() * k, dtype=_plain.widest_dtype(values))
+            for piece, keys, signs in self.pieces():
+                sums.index_add_(0, keys.flatten(), (values[piece, None] * signs).flatten().to(sums))
+            return sums.mul_(scale).to(self.dtype).view(self.shape())
+        rehashed = self.terms() * (k // ROWS_PER_PASS - 3)
+        if lines := self._own_lines(not values.is_cuda or rehashed <= self.samples() * k):
+            y = native._project_lines(lines, values, self.matrix, self.dtype != values.dtype)
+            y = _pattern.unless_malformed(y, self.x)
+            return y if self.samples_first else y.T.contiguous()
+        scattered = native._scatter_entries(
+            self.pattern, values, self.matrix, self.samples_are_lines, self.samples_first
+        )
+        sums = _pattern.unless_malformed(scattered, self.x)
+        return torch.mul(sums, scale, out=torch.empty_like(sums, dtype=self.dtype))
+
+    def to_csr(self, values: Tensor, tracked: bool) -> Tensor:
+        k = self.matrix.k
+        few_sums = k <= MAX_ROWS_FOR_CSR and self.samples() * k <= MAX_SUMS_PER_TERM * self.terms()
+        suits = few_sums and self.samples_first and not tracked and self._has_kernel(values)
+        if lines := self._own_lines(suits):
+            parts = native._project_lines_to_csr(
+                lines, values, self.matrix, self.dtype != values.dtype
+            )
+            return _pattern.csr_tensor(*_pattern.unless_malformed(parts, self.x), self.shape())
+        return self._sort_terms(values)
+
+    def pieces(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Some entries at a time: where their terms go in the flattened result, and their signs."""
+        lines, places = self.pattern.line_of_entries(), self.pattern.places
+        samples, columns = (lines, places) if self.samples_are_lines else (places, lines)
+        entries = self.matrix.entries(places.device)
+        step = max(1, _plain.TERMS_PER_PIECE // self.matrix.c)
+        width = self.shape()[1]
+        for first in range(0, max(1, len(places)), step):
+            piece = slice(first, first + step)
+            rows, signs = entries(columns[piece].long())
+            sample = samples[piece, None].long()
+            yield (
+                piece,
+                sample * width + rows if self.samples_first else rows * width + sample,
+                signs,
+            )
+
+    def _has_kernel(self, values: Tensor) -> bool:
+        # On CUDA the kernels add in whatever order their threads arrive.
+        if values.is_cuda and torch.are_deterministic_algorithms_enabled():
+            return False
+        return values.numel() > 0 and self.samples() > 0 and _operators.is_native(values.device)
+
+    def _own_lines(self, suits: bool) -> Pattern | None:
+        """A compressed pattern whose lines are the samples, if one can be had without sorting."""
+        pattern = self.pattern.compress() if suits and self.samples_are_lines else None
+        return pattern if pattern and pattern.compressed else None
+
+    def _sort_terms(self, values: Tensor) -> Tensor:
+        _pattern.check(self.x)
+        height, width = self.shape()
+        if height * width > _checks.MAX_INT64:
+            raise ValueError(f"the result must have under 2**63 cells, but is {height} × {width}")
+        _, keys, signs = zip(*self.pieces(), strict=True)
+        distinct, slots = torch.cat(keys).flatten().unique(return_inverse=True)
+        terms = values.to(_plain.widest_dtype(values))[:, None] * torch.cat(signs)
+        sums = terms.new_zeros(len(distinct)).index_add(0, slots, terms.flatten())
+        starts = torch.searchsorted(distinct, torch.arange(height + 1, device=slots.device) * width)
+        narrow = max(len(distinct), width) < 2**31
+        index_dtype = self.pattern.places.dtype if narrow else torch.int64
+        return _pattern.csr_tensor(
+            starts.to(index_dtype),
+            (distinct % max(1, width)).to(index_dtype),
+            (sums * self.matrix.c**-0.5).to(self.dtype),
+            self.shape(),
+        )
+
+
+class _Tracked(torch.autograd.Function):
+    """A dense result, whose gradient is gathered at the stored entries alone."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, job: _Job) -> Tensor:
+        # The same care as the dense operators take: tables must not change, and a spec may.
+        ctx.save_for_backward(*job.matrix.tables or ())
+        spec = job.matrix.spec
+        ctx.job = job._replace(
+            matrix=job.matrix._replace(spec=spec if spec is None else spec.clone())
+        )
+        return job.to_dense(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        job = ctx.job._replace(matrix=ctx.job.matrix._replace(tables=ctx.saved_tensors or None))
+        dtype = _operators.result_dtype(gradient, True)
+        sums = [
+            (gradient.take(keys) * signs).sum(1, dtype=dtype) for _, keys, signs in job.pieces()
+        ]
+        return torch.cat(sums) * job.matrix.c**-0.5, None

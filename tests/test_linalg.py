@@ -1,0 +1,127 @@
+"""Least squares against LAPACK on the CPU, in float64."""
+
+import pytest
+import torch
+from support import normal
+
+from sjlt import _functional, linalg
+from sjlt.linalg import lstsq
+
+
+def conditioned(m, n, condition, coherent=False):
+    left = normal(m, n, dtype=torch.float64)
+    if coherent:  # a few rows hold all the leverage
+        left[torch.randperm(m)[n:]] *= 1e-9
+    left, right = (torch.linalg.qr(each).Q for each in (left, normal(n, n, dtype=torch.float64)))
+    return left * condition ** -torch.linspace(0, 1, n, dtype=torch.float64) @ right
+
+
+def direct(A, b, driver="gels"):
+    return torch.linalg.lstsq(A.double(), b.double(), driver=driver).solution
+
+
+def residuals(A, x, b):
+    return (b.double() - A.double() @ x.cpu().double()).norm(dim=0)
+
+
+@pytest.mark.parametrize("coherent", [False, True])
+@pytest.mark.parametrize("noise", [0, 1e-8, 1])
+@pytest.mark.parametrize(
+    ("precision", "condition"),
+    [
+        (torch.float64, 1),
+        (torch.float64, 1e5),
+        (torch.float64, 1e10),
+        (torch.float32, 1),
+        (torch.float32, 1e3),
+    ],
+    ids=str,
+)
+def test_the_residual_matches_a_qr_solve(device, precision, condition, noise, coherent):
+    A = conditioned(6000, 40, condition, coherent).to(precision)
+    b = A @ normal(40, 3, dtype=precision) + noise * normal(6000, 3, dtype=precision)
+    result = lstsq(A.to(device), b.to(device))
+    exact = direct(A, b)
+    # Either solution may be off by a backward error of a few epsilon.
+    slack = 8 * torch.finfo(precision).eps * (exact.norm(dim=0) + b.norm(dim=0))
+    slack += len(b) ** 0.5 * torch.finfo(torch.float64).eps * b.norm(dim=0)  # of the norms here
+    assert (residuals(A, result.solution, b) <= residuals(A, exact, b) + slack).all()
+    assert ((result.residual.cpu() - residuals(A, result.solution, b)).abs() <= slack).all()
+    assert (result.rank, result.solution.dtype) == (40, precision)
+    assert result.iterations < 100
+
+
+@pytest.mark.parametrize(
+    "layout", [torch.strided, torch.sparse_csr, torch.sparse_csc, torch.sparse_coo], ids=str
+)
+@pytest.mark.parametrize("ridge", [0, 30.0])
+@pytest.mark.parametrize("m", [40, 5000])
+def test_layouts_and_ridge(device, layout, ridge, m):
+    A = normal(m, 20, dtype=torch.float64) * (torch.rand(m, 20) < 0.4)
+    b = normal(m, dtype=torch.float64)
+    exact = torch.linalg.solve(A.T @ A + ridge * torch.eye(20), A.T @ b)
+    stored = A if layout == torch.strided else A.to_sparse(layout=layout)
+    result = lstsq(stored.to(device), b.to(device), ridge=ridge)
+    torch.testing.assert_close(result.solution.cpu(), exact, rtol=0, atol=1e-9)
+    torch.testing.assert_close(result.residual.cpu(), (A @ exact - b).norm())
+
+
+def test_one_pass_is_nearly_optimal(device):
+    A, b = conditioned(20_000, 30, 1e6), normal(20_000, dtype=torch.float64)
+    result = lstsq(A.to(device), b.to(device), method="sketch")
+    assert result.iterations == 0
+    assert 1 < result.residual.cpu() / residuals(A, direct(A, b[:, None])[:, 0], b) < 1.1
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.float64], ids=str)
+def test_a_rank_deficient_matrix_gives_the_least_norm(device, precision):
+    A, b = normal(4000, 12, dtype=precision), normal(4000, 2, dtype=precision)
+    A[:, 3], A[:, 7], A[:, 9] = 0, 64 * A[:, 0], A[:, 1] + A[:, 2]
+    result = lstsq(A.to(device), b.to(device))
+    assert result.rank == 9
+    exact = torch.linalg.pinv(A.double(), rtol=1e-6) @ b.double()
+    tolerance = 1e-5 if precision == torch.float32 else 1e-9
+    torch.testing.assert_close(result.solution.cpu().double(), exact, rtol=0, atol=tolerance)
+    zero = lstsq(torch.zeros_like(A, device=device), b.to(device))
+    assert (zero.rank, zero.solution.count_nonzero()) == (0, 0)
+
+
+def test_units_and_views_do_not_matter(device):
+    A, b = normal(3000, 20, device=device)[:, ::2], normal(3000, 3, device=device)
+    b[:, 1] = 0
+    units = torch.logspace(-10, 10, 10, device=device)
+    scaled = lstsq(A * units, b * 1e-25)
+    assert scaled.rank == 10
+    torch.testing.assert_close(
+        scaled.solution * units[:, None] * 1e25, lstsq(A, b).solution, rtol=0, atol=1e-4
+    )
+
+
+def test_failures_are_reported(device, monkeypatch):
+    A, b = normal(3000, 10, device=device), normal(3000, device=device)
+    with pytest.raises(torch.linalg.LinAlgError, match="did not converge in 2 iterations"):
+        lstsq(A, b, max_iterations=2)
+
+    def unlucky(x, *arguments, **options):
+        return _functional.project(x, *arguments, **options) * (torch.arange(x.shape[1]) != 4).to(x)
+
+    monkeypatch.setattr(linalg, "project", unlucky)
+    with pytest.raises(torch.linalg.LinAlgError, match="lower rank than A"):
+        lstsq(A, b)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"A": torch.ones(5, 9)}, ValueError, r"m ≥ n ≥ 1, but has shape \[5, 9\]"),
+        ({"b": torch.ones(4)}, ValueError, r"b must be \(5,\)"),
+        ({"b": torch.ones(5).double()}, TypeError, "torch.float32 and torch.float64"),
+        ({"b": torch.full((5,), torch.nan)}, ValueError, "must be finite"),
+        ({"A": torch.full((5, 2), torch.inf)}, ValueError, "must be finite"),
+        ({"ridge": -1}, ValueError, "ridge must be finite and at least 0"),
+        ({"method": "qr"}, ValueError, "but is 'qr'"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        lstsq(**{"A": torch.eye(5, 2), "b": torch.ones(5)} | arguments)

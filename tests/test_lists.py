@@ -1,0 +1,115 @@
+"""Lists and dicts of tensors give the projection of their concatenation."""
+
+import pytest
+import torch
+from reference import Matrix
+from support import check_and_poison, concatenated, each_plan, integers, make, needs_cuda, normal
+
+import sjlt
+
+SHAPES = [(40, 33), (40,), (), (0, 7), (5, 3, 3, 3), (1,), (300, 64), (10,)]
+
+
+def gradients(batch, dtype, device, shapes=SHAPES):
+    return {
+        f"g{i}": integers(batch, *shape, dtype=dtype, device=device)
+        for i, shape in enumerate(shapes)
+    }
+
+
+@pytest.mark.parametrize("batch", [0, 1, 5])
+@pytest.mark.parametrize(("k", "c"), [(64, 1), (50, 3), (30_000, 2)])
+def test_dicts_and_lists(device, dtype, form, batch, k, c):
+    grads = gradients(batch, dtype, device)
+    whole = concatenated(grads.values())
+    proj, matrix = make(form, whole.shape[1], k, c, device)
+    for x in (grads, list(grads.values()), tuple(grads.values()), grads.values()):
+        y = proj(x)
+        assert (y.dtype, y.device) == (dtype, device)
+        matrix.project(whole, parts=len(grads)).check(y)
+
+
+def test_views_and_mixed_dtypes(device):
+    base = integers(6, 20, 30, device=device)
+    grads = [base.mT, base[:, :, 1:], base[:, 3], base[:, :, 3], base[:1].expand(6, -1, -1)]
+    grads += [base[..., ::2], torch._neg_view(base), base.half(), base.bfloat16(), base[:, 1:, 0]]
+    whole = concatenated(grads)
+    y = sjlt.project(grads, 100, 3, seed=1, offset=2**50)
+    assert y.dtype == torch.float32
+    Matrix.seeded(whole.shape[1], 100, 3, 1, 2**50).project(whole, parts=len(grads)).check(y)
+    assert sjlt.project([base, base.double()], 8, seed=1).dtype == torch.float64
+
+
+def test_more_tensors_than_one_launch_takes(device, dtype):
+    grads = [integers(3, 8 * (1 + i % 7), dtype=dtype, device=device) for i in range(600)]
+    whole = concatenated(grads)
+    Matrix.seeded(whole.shape[1], 37, 2, 1).project(whole, parts=len(grads)).check(
+        sjlt.project(grads, 37, 2, seed=1)
+    )
+
+
+def test_out_and_out_dtype(device):
+    grads = gradients(4, torch.bfloat16, device)
+    whole = concatenated(grads.values())
+    expected = Matrix.seeded(whole.shape[1], 64, 1, 1).project(whole)
+    out = torch.zeros(4, 64, device=device)
+    assert sjlt.project(grads, 64, seed=1, out=out) is out
+    expected.check(out)
+    expected.check(sjlt.project(grads, 64, seed=1, out_dtype=torch.float32))
+
+
+def test_transforms(device, form):
+    proj, matrix = make(form, 11, 4, 2, device)
+    a, b = (normal(2, *shape, dtype=torch.float64, device=device) for shape in ((3, 2), (5,)))
+
+    def call(a, b):
+        return proj({"a": a, "b": b})
+
+    expected = matrix.project(concatenated([a, b]), parts=2)
+    expected.check(torch.vmap(call)(a[:, None], b[:, None])[:, 0])
+    expected.check(torch.compile(call, fullgraph=True, backend="aot_eager")(a, b))
+    inputs = a.requires_grad_(), b.requires_grad_()
+    assert torch.autograd.gradcheck(call, inputs, check_forward_ad=True, nondet_tol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("x", "error", "message"),
+    [
+        ([], ValueError, "at least one tensor"),
+        ({"w": None}, TypeError, r"x\['w'\] must be a torch.Tensor, but is NoneType"),
+        ([[1.0, 2.0]], TypeError, r"x\[0\] must be a torch.Tensor, but is list"),
+        ([torch.ones(2, 3), torch.ones(3)], ValueError, r"x\[1\] must have a first dimension of 2"),
+        ([torch.ones(2, 3).int()], TypeError, r"x\[0\] must be float16, .* torch.int32"),
+        ([torch.tensor(1.0)], ValueError, "is a scalar"),
+        ([torch.eye(2).to_sparse()], TypeError, "must be a dense tensor"),
+        ([torch.ones(2, 3)], ValueError, r"original_dim \(4\), but is 3"),
+    ],
+)
+def test_bad_lists(x, error, message):
+    with pytest.raises(error, match=message):
+        sjlt.SJLTProjection(4, 2)(x)
+
+
+@needs_cuda
+@pytest.mark.parametrize(("batch", "k", "c"), [(9, 50, 3), (8, 600, 1), (3, 17_000, 1)])
+def test_one_plan_of_each_kind(dtype, batch, k, c):
+    # Sizes differ by multiples of 8, so all share a launch, and none is aligned to 16 bytes.
+    sizes = [3, 8003, 11, 803, 3, 40_003, 1003]
+    grads = [integers(batch, size, dtype=dtype, device="cuda") for size in sizes]
+    whole = concatenated(grads)
+    expected = Matrix.seeded(sum(sizes), k, c, 5, 12_345).project(whole).to("cuda")
+    like = whole.as_strided(whole.shape, (3, 1))
+    for plan in each_plan((like, k, 1, c, 0, False, False), set(), len(sizes)):
+        check_and_poison(expected, sjlt.project(grads, k, c, seed=5, offset=12_345), plan)
+
+
+@needs_cuda
+def test_no_copy_and_few_launches():
+    grads = [torch.ones(8, *shape, device="cuda") for shape in [(768, 768), (768,)] * 50]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        sjlt.project(grads, 4096, seed=0)
+        torch.cuda.synchronize()
+    assert torch.cuda.max_memory_allocated() - before < 34e6
+    assert 1 <= sum("sjlt::cuda" in event.name for event in profile.events()) <= 2

@@ -1,0 +1,152 @@
+"""The sampled product against the dense one in float64."""
+
+import pytest
+import torch
+from reference import Expected
+from support import guarded, normal, sparse_matrix
+
+from sjlt import _C, sampled_matmul
+
+H100 = (132, 2048, 233472, 232448)
+
+
+def random_pattern(kind, shape, density, device, index_dtype=torch.int64):
+    mask = torch.rand(shape) < density
+    mask[-1:] = False
+    where = mask.nonzero()[torch.randperm(int(mask.sum()))].T
+    return sparse_matrix(kind, *where, torch.zeros(where.shape[1]), shape, device, index_dtype)[
+        0
+    ], mask
+
+
+def check(result, mask, a, b):
+    assert (result.dtype, result.device) == (a.dtype, a.device)
+    eps = torch.finfo(torch.promote_types(a.dtype, torch.float32)).eps
+    a, b = (each.detach().cpu().double() for each in (a, b))
+    slack = (a.shape[-1] + 1) * eps * (a.abs() @ b.abs())
+    Expected(a @ b * mask, slack * mask).check(result.cpu().to_dense())
+
+
+@pytest.mark.parametrize("inner", [0, 1, 7, 32, 200])
+@pytest.mark.parametrize("kind", ["csr", "coo", "coalesced"])
+def test_inner_sizes_and_views(device, dtype, kind, inner):
+    pattern, mask = random_pattern(kind, (50, 70), 0.1, device, torch.int32)
+    a, b = (
+        normal(50, inner, dtype=dtype, device=device),
+        normal(inner, 70, dtype=dtype, device=device),
+    )
+    for layouts in [
+        ("contiguous", "transposed"),
+        ("unaligned", "contiguous"),
+        ("transposed", "strided"),
+    ]:
+        result = sampled_matmul(pattern, *map(guarded, (a, b), layouts))
+        assert result.layout == pattern.layout
+        check(result, mask, a, b)
+
+
+@pytest.mark.parametrize(("density", "in_panels"), [(0.002, False), (0.5, True)])
+@pytest.mark.parametrize("inner", [20, 300])
+def test_one_plan_of_each_kind(device, dtype, density, in_panels, inner):
+    pattern, mask = random_pattern("csr", (1100, 500), density, device)
+    assert (_C._panel_width(1100, 500, pattern._nnz(), inner, H100) > 0) == in_panels
+    a, b = (
+        normal(2, *shape, dtype=dtype, device=device) for shape in ((1100, inner), (inner, 500))
+    )
+    for each in (pattern, mask.to_sparse_csr().to(device)):  # unsorted, and sorted
+        check(sampled_matmul(each, a, b), mask, a, b)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo], ids=str)
+@pytest.mark.parametrize("batches", [((3,), (3,)), ((), (2,)), ((2, 1), (3,))], ids=str)
+@pytest.mark.parametrize("shared", [True, False])
+def test_batches(device, layout, batches, shared):
+    a, b = normal(*batches[0], 6, 5, device=device), normal(*batches[1], 5, 8, device=device)
+    batch = () if shared else torch.broadcast_shapes(*batches)
+    mask = (torch.rand(*batch, 48).argsort() < 11).view(*batch, 6, 8)
+    check(sampled_matmul(mask.to_sparse(layout=layout).to(device), a, b), mask, a, b)
+
+
+def test_empty_patterns_and_batches(device):
+    a, b = normal(4, 3, device=device), normal(3, 5, device=device)
+    for pattern in (torch.zeros(4, 5).to_sparse_csr(), torch.zeros(4, 5).to_sparse()):
+        check(sampled_matmul(pattern.to(device), a, b), 0, a, b)
+    for pattern in (torch.ones(4, 5).to_sparse_csr(), torch.ones(4, 5).to_sparse()):
+        assert sampled_matmul(pattern.to(device), a.expand(0, 4, 3), b).shape == (0, 4, 5)
+
+
+def test_repeated_coordinates_count_once(device):
+    pattern = torch.sparse_coo_tensor([[1, 0, 1], [1, 0, 1]], [1, 1, -1], (2, 2), device=device)
+    a = normal(2, 2, device=device)
+    check(sampled_matmul(pattern, a, a), torch.eye(2), a, a)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo], ids=str)
+@pytest.mark.parametrize("batch", [(), (2,)], ids=str)
+def test_gradients(device, layout, batch):
+    mask = (torch.rand(*batch, 12).argsort() < 5).view(*batch, 3, 4)
+    pattern = mask.to_sparse(layout=layout).to(device)
+    a, b = (normal(*shape, dtype=torch.float64, device=device) for shape in ((2, 3, 2), (2, 4)))
+    inputs = a.requires_grad_(), b.requires_grad_()
+    # PyTorch cannot differentiate to_dense() of a batch of CSR matrices.
+    for read in [torch.Tensor.values] + [torch.Tensor.to_dense] * (layout == torch.sparse_coo):
+        assert torch.autograd.gradcheck(
+            lambda a, b, read=read: read(sampled_matmul(pattern, a, b)), inputs, nondet_tol=1e-13
+        )
+
+
+def test_gradients_in_every_dtype(device, dtype):
+    pattern, mask = random_pattern("csr", (30, 20), 0.3, device)
+    a, b = (
+        normal(*shape, dtype=dtype, device=device).requires_grad_() for shape in ((30, 9), (9, 20))
+    )
+    sampled_matmul(pattern, a, b).to_dense().sum().backward()
+    weights = mask.to(a)
+    check(a.grad, 1, weights, b.T)
+    check(b.grad, 1, a.T, weights)
+
+
+@pytest.mark.usefixtures("without_native_functions")
+def test_devices_without_a_kernel(device, dtype):
+    pattern, mask = random_pattern("csr", (50, 70), 0.1, device)
+    a, b = normal(2, 50, 9, dtype=dtype, device=device), normal(9, 70, dtype=dtype, device=device)
+    check(sampled_matmul(pattern, a, b), mask, a, b)
+
+
+def test_malformed_patterns(device):
+    a, ones = torch.ones(2, 2, device=device), torch.ones(2, device=device)
+
+    def csr(starts, columns):
+        parts = (torch.tensor(each, device=device) for each in (starts, columns))
+        return torch.sparse_csr_tensor(*parts, ones, (2, 2), check_invariants=False)
+
+    with pytest.raises(IndexError, match="but holds 1099511627776"):
+        sampled_matmul(csr([0, 1, 2], [0, 2**40]), a, a)
+    with pytest.raises(ValueError, match="must rise"):
+        sampled_matmul(csr([0, 2**40, 2], [0, 1]), a, a)
+    indices = torch.tensor([[0, 2], [0, 1]], device=device)
+    with pytest.raises(IndexError, match="but holds 2"):
+        sampled_matmul(torch.sparse_coo_tensor(indices, ones, (2, 2), check_invariants=False), a, a)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"pattern": torch.eye(2)}, TypeError, "CSR or COO tensor, but is torch.strided"),
+        ({"a": torch.ones(2, 3).half()}, TypeError, "torch.float16 and torch.float32"),
+        ({"a": torch.ones(2, 3).int()}, TypeError, "a must be float16"),
+        ({"b": torch.ones(4, 2)}, ValueError, r"\[2, 2\], \[2, 3\] and \[4, 2\]"),
+        ({"b": torch.ones(3)}, ValueError, r"\[2, 3\] and \[3\]"),
+        ({"b": torch.ones(3, 2, device="meta")}, ValueError, "one device"),
+        (
+            {"pattern": torch.ones(1, 2, 2).to_sparse(), "b": torch.ones(4, 3, 2)},
+            ValueError,
+            r"batch dimensions must be \[4\] or none",
+        ),
+    ],
+    ids=range(7),
+)
+def test_bad_arguments(arguments, error, message):
+    good = {"pattern": torch.eye(2).to_sparse(), "a": torch.ones(2, 3), "b": torch.ones(3, 2)}
+    with pytest.raises(error, match=message):
+        sampled_matmul(**good | arguments)
