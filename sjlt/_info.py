@@ -1,14 +1,30 @@
 """What this installation can run on, under the names of the 0.1 interface."""
 
+import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from sjlt._extension import native
+from sjlt._extension import REBUILD, native
 
 CUDA_AVAILABLE: bool = torch.cuda.is_available()
 # Whether the default device has native kernels: false only for a CPU-only build beside a GPU.
 EXTENSION_AVAILABLE: bool = native._with_cuda or not CUDA_AVAILABLE
+
+
+def _warn_of_unusable_gpu(driver: Path) -> None:
+    # Such a PyTorch makes no CUDA tensors, so no call would ever reach the plain path's warning.
+    if torch.version.cuda is None and driver.exists():
+        warnings.warn(
+            f"sjlt cannot use this machine's NVIDIA GPU, because PyTorch {torch.__version__} is "
+            "not a CUDA build. Install one that is, and run this in sjlt's source folder: "
+            f"{REBUILD}",
+            stacklevel=2,
+        )
+
+
+_warn_of_unusable_gpu(Path("/dev/nvidiactl"))
 
 
 def get_cuda_info() -> dict[str, Any]:
