@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks, _plain
-from sjlt._extension import REBUILD, native
+from sjlt._extension import describe_cuda, native
 
 _library = torch.library.Library("sjlt", "IMPL")
 
@@ -75,7 +75,7 @@ def _batched(
 def _warn_of_plain_path(device_type: str) -> None:
     message = f"sjlt has no native kernel for {device_type}, and uses slower PyTorch operations."
     if device_type == "cuda" and torch.version.cuda is not None:
-        message += f" With nvcc on PATH, run this in its source folder: {REBUILD}"
+        message += f" {describe_cuda()}"
     warnings.warn(message, stacklevel=2)
 
 
