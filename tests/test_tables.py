@@ -80,7 +80,7 @@ def test_tables_first_read_under_a_tracer(device):
     proj, matrix = make("seeded", 300, 20, 3, device)
     x = normal(2, 300, device=device)
     with pytest.raises(RuntimeError, match="before compiling"):
-        torch.export.export(Reader(proj), (x,))
+        torch.export.export(Reader(proj), (x,), strict=False)
     torch.func.grad(Reader(proj))(x)
     assert_applies(copy.deepcopy(proj), matrix)
 
