@@ -243,9 +243,9 @@ class FactGraSSProjection(_MaskedProjection):
         dtype = torch.promote_types(_operators.result_dtype(left, True), right.dtype)
         device = right_mask.device
         left = left[..., left_mask.to(left.device)].to(device, dtype)
-        stored = right_mask.clamp(max=self.in_features - 1).to(right.device)
-        right = right[..., stored].to(device, dtype)
-        right = right.masked_fill(right_mask == self.in_features, appended)
+        is_appended = right_mask == self.in_features
+        right = right[..., right_mask.masked_fill(is_appended, 0).to(right.device)]
+        right = right.to(device, dtype).masked_fill(is_appended, appended)
         if counted is not None:
             skipped = ~counted[..., None].to(device)
             left, right = left.masked_fill(skipped, 0), right.masked_fill(skipped, 0)

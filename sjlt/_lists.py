@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
+from sjlt._extension import native
 
 TensorList = Sequence[Tensor] | Mapping[Any, Tensor] | ValuesView[Tensor]
 
@@ -54,6 +55,9 @@ class Pieces:
 
     def gather(self, columns: Tensor) -> Tensor:
         """These columns of the concatenation, (batch, len(columns)), on their device."""
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and (kept := native._gather_columns(self.tensors, columns)) is not None:
+            return kept
         ordered, order = columns.sort()
         bounds = torch.searchsorted(ordered, columns.new_tensor([*self.starts, self.width]))
         counts = bounds.diff()

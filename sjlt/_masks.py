@@ -28,7 +28,7 @@ def side_of(size: int) -> int:
 def make(name: str, mask: Any, default_size: int, features: int, key: int) -> Tensor:
     """Returns int64 indices below `features`."""
     if mask is None:
-        mask = min(default_size, features, MAX_SIZE)
+        mask = min(default_size, features)
     if (
         isinstance(mask, (str, bytes))
         or not hasattr(mask, "__len__")

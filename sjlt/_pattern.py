@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
+from sjlt._extension import native
 
 Result = TypeVar("Result")
 
@@ -99,13 +100,7 @@ def unless_malformed(result: Result | None, x: Tensor) -> Result:
 
 
 def csr_tensor(starts: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
-    build = torch.ops.aten._sparse_csr_tensor_unsafe.default
-    return _with_values(
-        values,
-        lambda stored: build(
-            starts, columns, stored, shape, dtype=stored.dtype, device=stored.device
-        ),
-    )
+    return _with_values(values, lambda stored: native._csr_tensor(starts, columns, stored, shape))
 
 
 def coo_tensor(indices: Tensor, values: Tensor, shape: tuple[int, ...], coalesced: bool) -> Tensor:

@@ -27,6 +27,9 @@ def sampled_matmul(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
         _pattern.check(pattern)
         pattern = _coalesced(pattern)
     where = Pattern.of(pattern)
+    if where.compressed and not batch:  # the usual call, whose time is often the host's
+        values = sample(where, a, b.mT, pattern)
+        return _pattern.csr_tensor(where.by_line, where.places, values, pattern.shape)
     left, right = _as_groups(a, batch), _as_groups(b.mT, batch)
     if pattern.dim() > 2:
         # Patterns of their own make one block-diagonal pattern.
@@ -50,13 +53,14 @@ def sampled_matmul(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def sample(where: Pattern, left: Tensor, right: Tensor, source: Tensor | None = None) -> Tensor:
-    """(groups, lines, inner) and (groups, length, inner) to (groups, entries).
+    """(groups, lines, inner) and (groups, length, inner) to (groups, entries), or all ungrouped.
 
     `source` is the sparse tensor behind a pattern that is still to be checked.
     """
     if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad):
-        tracked: Tensor = _Sample.apply(where, left, right, source)
-        return tracked
+        groups = (_as_groups(each, left.shape[:-2]) for each in (left, right))
+        tracked: Tensor = _Sample.apply(where, *groups, source)
+        return tracked if left.dim() == 3 else tracked[0]
     entries = where.places.numel()
     if entries and left.numel() and right.numel() and _operators.is_native(left.device):
         values = native._sample_product(where, left, right, source is not None)
@@ -64,10 +68,12 @@ def sample(where: Pattern, left: Tensor, right: Tensor, source: Tensor | None = 
     if source is not None:
         _pattern.check(source)
     dtype = _operators.result_dtype(left, True)
-    step = max(1, _plain.TERMS_PER_PIECE // max(1, len(left) * left.shape[2]))
+    step = max(1, _plain.TERMS_PER_PIECE // max(1, left.shape[:-2].numel() * left.shape[-1]))
     pieces = zip(where.line_of_entries().split(step), where.places.split(step), strict=True)
-    sums = [(left[:, lines].to(dtype) * right[:, places]).sum(2) for lines, places in pieces]
-    return torch.cat(sums, 1).to(left.dtype)
+    sums = [
+        (left[..., lines, :].to(dtype) * right[..., places, :]).sum(-1) for lines, places in pieces
+    ]
+    return torch.cat(sums, -1).to(left.dtype)
 
 
 def _check_operands(pattern: Any, a: Tensor, b: Tensor) -> torch.Size:
@@ -89,9 +95,9 @@ def _check_operands(pattern: Any, a: Tensor, b: Tensor) -> torch.Size:
             "pattern, a and b must be (..., m, n) with no dense dimensions, (..., m, inner) and "
             f"(..., inner, n), but are {list(own)}, {list(left)} and {list(right)}"
         )
-    batch = own[:-2]
-    if not batch == left[:-2] == right[:-2]:
-        batch = torch.broadcast_shapes(batch, left[:-2], right[:-2])
+    if len(own) == len(left) == len(right) == 2:
+        return torch.Size()
+    batch: torch.Size = torch.broadcast_shapes(own[:-2], left[:-2], right[:-2])
     if own[:-2] not in ((), batch):
         raise ValueError(
             f"the pattern's batch dimensions must be {list(batch)} or none, but are {list(own[:-2])}"

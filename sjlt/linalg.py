@@ -12,9 +12,6 @@ from sjlt._functional import project
 
 __all__ = ["LstsqResult", "lstsq"]
 
-# Enough entries per column for matrices whose leverage sits in a few rows.
-_C = 8
-
 
 class LstsqResult(NamedTuple):
     solution: Tensor  # (n,) or (n, right-hand sides), as b is
@@ -65,11 +62,11 @@ def lstsq(
         sizes = _power_of_two(targets)
         problem = _Problem(A, targets / sizes, float(ridge))
         x, basis = problem.solve_sketch(seed)
-        iterations = 0
         if method == "precondition":
-            x, iterations = problem.refine(x, basis, tol, max_iterations)
-        residual = _lengths(problem.b - problem.A @ x) * sizes
-    x = x * sizes
+            x, misfit, iterations = problem.refine(x, basis, tol, max_iterations)
+        else:
+            misfit, iterations = problem.b - problem.A @ x, 0
+    x, residual = x * sizes, _lengths(misfit) * sizes
     if not x.isfinite().all():
         raise LinAlgError(f"the solution is too large for {A.dtype}")
     if b.dim() == 1:
@@ -152,7 +149,9 @@ class _Problem:
         basis -= null_space @ (null_space.T @ basis)
         return basis @ (left[:, :rank].T @ rotated), basis
 
-    def refine(self, x: Tensor, basis: Tensor, tol: float, limit: int) -> tuple[Tensor, int]:
+    def refine(
+        self, x: Tensor, basis: Tensor, tol: float, limit: int
+    ) -> tuple[Tensor, Tensor, int]:
         """Conjugate gradients on the normal equations of A P, restarted from the true residual.
 
         Rounding puts a floor under the gradient that grows with the condition number. So a restart
@@ -171,7 +170,7 @@ class _Problem:
             settled = slope <= 0.01 * size + self._rounding(x)
             done |= (slope <= goal) | ((slope > best / 2) & settled)
             if done.all():
-                return x, iterations
+                return x, residual, iterations
             if iterations >= limit or not slope.isfinite().all():
                 raise LinAlgError(
                     f"lstsq did not converge in {iterations} iterations: the error is still "
@@ -204,10 +203,13 @@ class _Problem:
 
     def _gradient(self, residual: Tensor, x: Tensor, basis: Tensor) -> Tensor:
         """Downhill, in the basis."""
-        return basis.T @ (self.transposed @ residual - self.ridge * x)
+        gradient = self.transposed @ residual
+        return basis.T @ (gradient.sub_(x, alpha=self.ridge) if self.ridge else gradient)
 
     def _norms(self, image: Tensor, x: Tensor) -> Tensor:
         """Of vectors with the ridge's rows below them."""
+        if not self.ridge:
+            return _lengths(image)
         return torch.hypot(_lengths(image), _lengths(self.ridge**0.5 * x))
 
     def _rounding(self, x: Tensor) -> Tensor:
@@ -217,9 +219,11 @@ class _Problem:
     def _sketch(self, seed: SupportsIndex) -> Tensor:
         m, n = self.A.shape
         # More rows cost time in the factorisation, and save iterations.
-        k = _C * max(16, round(n * min(4, max(0.5, m / n / 256))))
+        k = max(256, 4 * n, min(32 * n, m // 8))
+        # Enough entries per column for matrices whose leverage sits in a few rows.
+        c = 4 if k >= max(4096, 16 * n) else 8
         if m > k:
-            parts = [project(each, k, _C, seed=seed, dim=0) for each in (self.A, self.b)]
+            parts = [project(each, k, c, seed=seed, dim=0) for each in (self.A, self.b)]
         else:
             parts = [self.A.to_dense(), self.b]
         sketch = torch.cat(parts, 1)

@@ -145,3 +145,37 @@ def test_one_sample_and_tables_with_more_than_2_to_the_31_entries():
         assert proj(x).equal(y)
         assert proj.transpose(y)[:, -20_000:].equal(back)
         assert proj.rand_indices.shape == (d, 1)
+
+
+@needs_memory(40)
+def test_more_than_2_to_the_31_elements_in_a_list_a_factor_or_an_operand():
+    x = torch.empty(1032, 2**21 + 8, dtype=torch.bfloat16, device="cuda").random_(-2, 3)
+    last = x[-1:].clone()
+    grass = sjlt.GraSSProjection(x.shape[1], 64)
+    factgrass = sjlt.FactGraSSProjection(x.shape[1], x.shape[1], 64)
+    for call in [
+        lambda x: sjlt.project(x.split(2**19, 1), 4096, seed=0),
+        lambda x: grass(x.split(2**19, 1)),
+        lambda x: factgrass(x, x),
+    ]:
+        assert call(x)[-1:].equal(call(last))
+    diagonal = torch.eye(1032, device="cuda").to_sparse_csr()
+    squares = sjlt.sampled_matmul(diagonal, x, x.T).values()
+    assert squares[-1] == last.float().square().sum().bfloat16()
+
+
+@needs_memory(40)
+def test_more_than_2_to_the_31_sparse_entries_and_results():
+    rows, width = 2**19 + 1, 4096
+    starts = torch.arange(rows + 1, device="cuda") * width
+    columns = torch.arange(width, device="cuda").repeat(rows)
+    values = torch.empty(rows * width, dtype=torch.bfloat16, device="cuda").random_(-2, 3)
+    y = sjlt.project(torch.sparse_csr_tensor(starts, columns, values, (rows, width)), width, seed=0)
+    assert y[-1].equal(sjlt.project(values[-width:], width, seed=0))
+
+
+def test_out_of_memory_with_sparse_input():
+    x = torch.eye(1000, device="cuda").to_sparse_csr()
+    with pytest.raises(torch.OutOfMemoryError):
+        sjlt.project(x, 2**30, seed=0)
+    assert sjlt.project(x, 8, seed=0).abs().sum() == 1000

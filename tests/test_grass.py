@@ -58,6 +58,12 @@ def test_tensors_lists_and_dicts(device, dtype, mask):
         expected.check(y)
 
 
+def test_one_plan_of_each_kind_of_gather(device, dtype):
+    grads = [integers(70, 1 + i % 5, 2, dtype=dtype, device=device)[..., 1] for i in range(600)]
+    proj = GraSSProjection(1800, 20, mask=torch.randperm(1800)[:999], device=device)
+    assert proj(grads).equal(proj(concatenated(grads)))
+
+
 def test_masks_as_users_hold_them():
     flags = torch.zeros(10, dtype=torch.bool)
     flags[[2, 7]] = True

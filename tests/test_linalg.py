@@ -66,6 +66,19 @@ def test_layouts_and_ridge(device, layout, ridge, m):
     torch.testing.assert_close(result.residual.cpu(), (A @ exact - b).norm())
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_very_tall_matrix_whose_leverage_is_in_runs_of_rows(device, seed):
+    A = conditioned(128, 128, 1e10)
+    A = torch.cat([A.view(8, 16, 128), 1e-14 * normal(8, 5000, 128, dtype=A.dtype)], 1).flatten(
+        0, 1
+    )
+    b = A @ normal(128, 1, dtype=A.dtype) + 1e-6 * normal(len(A), 1, dtype=A.dtype)
+    result = lstsq(A.to(device), b.to(device), seed=seed)
+    torch.testing.assert_close(
+        result.residual.cpu(), residuals(A, direct(A, b), b), rtol=1e-9, atol=0
+    )
+
+
 def test_one_pass_is_nearly_optimal(device):
     A, b = conditioned(20_000, 30, 1e6), normal(20_000, dtype=torch.float64)
     result = lstsq(A.to(device), b.to(device), method="sketch")

@@ -46,10 +46,10 @@ def test_inner_sizes_and_views(device, dtype, kind, inner):
 
 
 @pytest.mark.parametrize(("density", "in_panels"), [(0.002, False), (0.5, True)])
-@pytest.mark.parametrize("inner", [20, 300])
+@pytest.mark.parametrize("inner", [20, 530])
 def test_one_plan_of_each_kind(device, dtype, density, in_panels, inner):
     pattern, mask = random_pattern("csr", (1100, 500), density, device)
-    assert (_C._panel_width(1100, 500, pattern._nnz(), inner, H100) > 0) == in_panels
+    assert _C._uses_panels(1100, 500, pattern._nnz(), inner, H100) == in_panels
     a, b = (
         normal(2, *shape, dtype=dtype, device=device) for shape in ((1100, inner), (inner, 500))
     )

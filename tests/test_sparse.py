@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from reference import Matrix, seeded_columns
-from support import integers, make, needs_cuda, normal, sparse_matrix
+from support import integers, make, normal, sparse_matrix
 
 import sjlt
 
@@ -65,7 +65,9 @@ def test_shapes(device, form, shape, entries, k, c):
 @pytest.mark.parametrize("k", [7, 512, 13_000])
 def test_one_plan_of_each_kind_of_long_line(device, dtype, form, k):
     """Lines that hold whole chunks, beside short and empty ones."""
-    counts = torch.tensor([4096, 5, 0, 13_000, 9000, 0, 4095, 8192, 1] + [2] * 3000 * (k < 1000))
+    counts = torch.tensor(
+        [4096, 5, 0, 13_000, 150_000, 9000, 0, 4095, 8192, 1] + [2] * 3000 * (k < 1000)
+    )
     rows = torch.repeat_interleave(counts)
     values = integers(len(rows), dtype=dtype)
     shape = len(counts), 3000
@@ -126,7 +128,7 @@ def test_hard_values(device, form, kind):
     x, dense = sparse_matrix(kind, rows, columns, values, (4, 300), device)
     touched = torch.tensor(matrix.counts.toarray()[:, 8:10].T > 0)
     for layout in (None, torch.sparse_csr):
-        y = proj(x, layout=layout).to_dense().cpu()
+        y = proj(x, layout=layout).cpu().to_dense()  # on CUDA it would flush subnormals
         assert (~y[:2].isfinite()).equal(touched)
         matrix.project(dense[2:].float()).check(y[2:])
 
@@ -256,15 +258,3 @@ def test_a_table_row_out_of_range(device):
 def test_tensors_that_are_refused(x, error, message):
     with pytest.raises(error, match=message):
         sjlt.SJLTProjection(4, 2)(x)
-
-
-@needs_cuda
-def test_graph_capture_of_csr_input():
-    x, dense = random_sparse("csr", (70, 90), 2000, device="cuda")
-    proj, matrix = make("seeded", 90, 50, 3, "cuda")
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = proj(x)
-    x.values().mul_(2)
-    graph.replay()
-    matrix.project(2 * dense).check(y)

@@ -34,7 +34,7 @@ struct CpuBackend {
     cpu::scatter_entries(job, matrix, sink, threads());
   }
   static at::Tensor as_operand(const at::Tensor& rows) {
-    return rows.stride(2) == 1 ? rows : rows.contiguous();
+    return rows.stride(-1) == 1 ? rows : rows.contiguous();
   }
   static void sample_product(const SampledJob& job) { cpu::sample_product(job, threads()); }
 

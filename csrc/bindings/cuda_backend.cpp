@@ -151,6 +151,13 @@ void CudaBackend::project_list(const Job& job, const std::vector<Piece>& pieces,
   check_launch(cuda::project({job, plan, scratch.get(), device.queue()}, pieces, seed));
 }
 
+void CudaBackend::gather_columns(const std::vector<Piece>& pieces, const at::Tensor& columns,
+                                 int64_t width, const at::Tensor& out) {
+  check_launch(cuda::gather_columns(pieces, columns.const_data_ptr<int64_t>(), columns.numel(),
+                                    width, out.size(0), dtype_of(out), out.data_ptr(),
+                                    current_device().queue()));
+}
+
 bool CudaBackend::project_factored(const Job& job, const FactoredJob& factors, const Seed& seed) {
   const Gpu& device = current_device();
   const std::optional<cuda::Plan> plan = cuda::plan_factored(job, factors, device);
@@ -199,22 +206,23 @@ void CudaBackend::scatter_entries(const SparseJob& job, const Matrix& matrix,
 at::Tensor CudaBackend::as_operand(const at::Tensor& rows) {
   const int64_t word = 16 / rows.element_size();
   const View in = view_of(rows);
-  const int64_t inner = rows.size(2);
+  const int64_t inner = rows.size(-1);
   if (in.stride == 1 && (in.group_stride | in.sample_stride | inner) % word == 0 &&
       reinterpret_cast<uintptr_t>(in.data) % 16 == 0) {
     return rows;
   }
   const int64_t groups = in.group_stride == 0 ? 1 : rows.size(0);
-  const at::Tensor packed =
-      at::empty({groups, rows.size(1), round_up(inner, word)}, rows.options());
-  check_launch(cuda::pack_rows(in, view_of(packed), groups, rows.size(1), inner, dtype_of(rows),
+  at::DimVector sizes(rows.sizes());
+  sizes.back() = round_up(inner, word);
+  at::Tensor packed = at::empty({groups, rows.size(-2), sizes.back()}, rows.options());
+  check_launch(cuda::pack_rows(in, view_of(packed), groups, rows.size(-2), inner, dtype_of(rows),
                                current_device().queue()));
-  return groups == rows.size(0) ? packed : packed.expand({rows.size(0), -1, -1});
+  return rows.dim() == 3 && groups == 1 ? packed.expand(sizes) : packed;
 }
 
 void CudaBackend::sample_product(const SampledJob& job) {
   const Gpu& device = current_device();
-  check_launch(cuda::sample_product(job, cuda::plan_panel(job, device), device.queue()));
+  check_launch(cuda::sample_product(job, cuda::plan_panels(job, device), device.queue()));
 }
 
 }  // namespace sjlt::bindings

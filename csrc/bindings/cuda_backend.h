@@ -19,6 +19,8 @@ struct CudaBackend {
   static void check_rows(const at::Tensor& indices, int64_t k);
 
   static void project_list(const Job& job, const std::vector<Piece>& pieces, const Seed& seed);
+  static void gather_columns(const std::vector<Piece>& pieces, const at::Tensor& columns,
+                             int64_t width, const at::Tensor& out);
   // Returns false, having done nothing, for sizes that the kernel does not serve.
   static bool project_factored(const Job& job, const FactoredJob& factors, const Seed& seed);
 
@@ -26,7 +28,7 @@ struct CudaBackend {
   static bool with_checked(const Pattern& pattern, const std::function<void()>& work);
   static void project_lines(const SparseJob& job, const Matrix& matrix, const LineSink& sink);
   static void scatter_entries(const SparseJob& job, const Matrix& matrix, const ScatterSink& sink);
-  // A (groups, rows, inner) tensor in the form that sample_product reads, copied if need be.
+  // A ([groups,] rows, inner) tensor in the form that sample_product reads, copied if need be.
   static at::Tensor as_operand(const at::Tensor& rows);
   static void sample_product(const SampledJob& job);
 };

@@ -4,7 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings/call.h"
-#include "bindings/factored.h"
+#include "bindings/grass.h"
 #include "bindings/operators.h"
 #include "bindings/sparse.h"
 #include "cpu/kernels.h"
@@ -72,11 +72,12 @@ py::list list_plans(const at::Tensor& input, int64_t size, int64_t dim, int64_t 
   return plans;
 }
 
-int panel_width(int64_t lines, int64_t length, int64_t entries, int64_t inner,
-                const std::array<int, 4>& limits) {
+bool uses_panels(int64_t lines, int64_t length, int64_t entries, int64_t inner,
+                 const std::array<int, 4>& limits) {
   const Pattern pattern{true, {}, {}, lines, length, entries};
-  return cuda::plan_panel({pattern, {}, {}, nullptr, 1, inner, DType::kFloat32},
-                          {limits[0], limits[1], limits[2], limits[3]});
+  return cuda::plan_panels({pattern, {}, {}, nullptr, 1, inner, DType::kFloat32},
+                           {limits[0], limits[1], limits[2], limits[3]})
+      .has_value();
 }
 
 }  // namespace
@@ -94,13 +95,15 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("_project_tables", wrap_pybind_function_no_gil(call_tables<false>));
   module.def("_transpose_tables", wrap_pybind_function_no_gil(call_tables<true>));
   module.def("_project_factored", wrap_pybind_function_no_gil(project_factored));
+  module.def("_gather_columns", wrap_pybind_function_no_gil(gather_columns));
+  module.def("_csr_tensor", wrap_pybind_function(csr_tensor));
   module.def("_project_lines", wrap_pybind_function_no_gil(project_lines));
   module.def("_project_lines_to_csr", wrap_pybind_function_no_gil(project_lines_to_csr));
   module.def("_scatter_entries", wrap_pybind_function_no_gil(scatter_entries));
   module.def("_sample_product", wrap_pybind_function_no_gil(sample_product));
 
   module.def("_plans", wrap_pybind_function(list_plans));
-  module.def("_panel_width", panel_width);
+  module.def("_uses_panels", uses_panels);
   module.def("_force_plan", cuda::force_plan);
   module.def("_instruction_sets", cpu::instruction_sets);
   module.def("_use_instruction_set", cpu::use_instruction_set);

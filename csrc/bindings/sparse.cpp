@@ -1,8 +1,11 @@
 #include "bindings/sparse.h"
 
+#include <ATen/ops/_sparse_csr_tensor_unsafe.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/DeviceGuard.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "bindings/call.h"
 #include "bindings/cpu_backend.h"
@@ -19,6 +22,18 @@ auto with_backend(const at::Tensor& input, const Body& body) {
 #endif
   TORCH_CHECK(input.is_cpu(), "sjlt has no native kernel for ", input.device());
   return body(CpuBackend{});
+}
+
+// A result is many times the size of its sparse input, so on the CPU its page faults would take
+// most of the time. Like NumPy, this asks for huge pages.
+at::Tensor large_result(at::IntArrayRef sizes, const at::TensorOptions& options) {
+  at::Tensor result = at::empty(sizes, options);
+  if (result.is_cpu() && result.nbytes() >= size_t{4} << 20) {
+    auto* data = static_cast<char*>(result.data_ptr());
+    const size_t lead = reinterpret_cast<uintptr_t>(data) % getpagesize();
+    madvise(data - lead, lead + result.nbytes(), MADV_HUGEPAGE);
+  }
+  return result;
 }
 
 Indices indices_of(const at::Tensor& tensor) {
@@ -86,8 +101,8 @@ struct SparseCall {
     return {mode, unrounded, 1 / std::sqrt(static_cast<double>(job.c)), nullptr, nullptr, {}};
   }
   at::Tensor empty(at::IntArrayRef sizes, bool unrounded) const {
-    return at::empty(sizes,
-                     values.options().dtype(unrounded ? sum_type(values) : values.scalar_type()));
+    return large_result(
+        sizes, values.options().dtype(unrounded ? sum_type(values) : values.scalar_type()));
   }
 };
 
@@ -126,7 +141,7 @@ std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor>> project_lines_to_c
     const auto entries = starts[-1].item<int64_t>();
     const bool wide = call.pattern.places.wide || entries > INT32_MAX;
     const at::Tensor rows =
-        at::empty({entries}, starts.options().dtype(wide ? at::kLong : at::kInt));
+        large_result({entries}, starts.options().dtype(wide ? at::kLong : at::kInt));
     const at::Tensor sums = call.empty({entries}, unrounded);
     backend.project_lines(call.job, call.matrix,
                           {LineSink::Mode::kFill, unrounded, sink.scale, sums.data_ptr(),
@@ -142,8 +157,8 @@ std::optional<at::Tensor> scatter_entries(const PatternArguments& pattern, const
     const SparseCall call(backend, pattern, values, matrix, samples_are_lines);
     const int64_t samples = samples_are_lines ? call.pattern.lines : call.pattern.length;
     const int64_t k = call.job.k;
-    at::Tensor sums = at::empty({samples_first ? samples : k, samples_first ? k : samples},
-                                values.options().dtype(at::kDouble));
+    at::Tensor sums = large_result({samples_first ? samples : k, samples_first ? k : samples},
+                                   values.options().dtype(at::kDouble));
     const ScatterSink sink{samples_are_lines, samples_first ? k : 1, samples_first ? 1 : samples,
                            sums.data_ptr<double>()};
     const auto scatter = [&] {
@@ -160,16 +175,21 @@ std::optional<at::Tensor> sample_product(const PatternArguments& pattern, const 
   return with_backend(a, [&](auto backend) -> std::optional<at::Tensor> {
     const HeldPattern held(pattern, a);
     check_same_device("b", b, a);
-    TORCH_CHECK_VALUE(held.compressed && a.dim() == 3 && a.numel() > 0 && a.size(1) == held.lines &&
-                          b.sizes().equals({a.size(0), held.length, a.size(2)}) &&
+    at::DimVector sizes(a.sizes());
+    TORCH_CHECK_VALUE((a.dim() == 2 || a.dim() == 3) && a.numel() > 0,
+                      "a must be 2-D or 3-D, and not empty");
+    sizes[a.dim() - 2] = held.length;
+    TORCH_CHECK_VALUE(held.compressed && a.size(-2) == held.lines && b.sizes().equals(sizes) &&
                           a.scalar_type() == b.scalar_type(),
                       "the operands do not fit the pattern");
-    at::Tensor result = at::empty({a.size(0), held.entries}, a.options());
+    sizes.pop_back();
+    sizes.back() = held.entries;
+    at::Tensor result = at::empty(sizes, a.options());
     const auto sample = [&] {
       const at::Tensor left = backend.as_operand(a.resolve_neg());
       const at::Tensor right = backend.as_operand(b.resolve_neg());
-      backend.sample_product({held, view_of(left), view_of(right), result.data_ptr(), a.size(0),
-                              a.size(2), dtype_of(a)});
+      backend.sample_product({held, view_of(left), view_of(right), result.data_ptr(),
+                              result.numel() / held.entries, a.size(-1), dtype_of(a)});
     };
     if (!check) {
       sample();
@@ -178,6 +198,12 @@ std::optional<at::Tensor> sample_product(const PatternArguments& pattern, const 
     }
     return result;
   });
+}
+
+at::Tensor csr_tensor(const at::Tensor& starts, const at::Tensor& columns, const at::Tensor& values,
+                      const std::vector<int64_t>& shape) {
+  return at::_sparse_csr_tensor_unsafe(starts, columns, values, shape,
+                                       values.options().layout(at::kSparseCsr));
 }
 
 }  // namespace sjlt::bindings

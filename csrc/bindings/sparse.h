@@ -26,9 +26,13 @@ std::optional<at::Tensor> scatter_entries(const PatternArguments& pattern, const
                                           const MatrixArguments& matrix, bool samples_are_lines,
                                           bool samples_first);
 
-// (groups, lines, inner) and (groups, length, inner) to (groups, entries). Only a pattern that is
-// known to be well formed may go without the check.
+// (groups, lines, inner) and (groups, length, inner) to (groups, entries), or all without groups.
+// Only a pattern that is known to be well formed may go without the check.
 std::optional<at::Tensor> sample_product(const PatternArguments& pattern, const at::Tensor& a,
                                          const at::Tensor& b, bool check);
+
+// PyTorch's constructor, without its checks or the cost of reaching it from Python.
+at::Tensor csr_tensor(const at::Tensor& starts, const at::Tensor& columns, const at::Tensor& values,
+                      const std::vector<int64_t>& shape);
 
 }  // namespace sjlt::bindings

@@ -34,12 +34,15 @@ using Matrix = std::variant<Seed, Tables>;
 
 constexpr uint64_t kGamma = 0x9E3779B97F4A7C15ULL;
 
-// Output number `index` of the SplitMix64 generator started at `key`.
-SJLT_INLINE uint64_t stream(uint64_t key, uint64_t index) {
-  uint64_t z = key + kGamma * (index + 1);
+SJLT_INLINE uint64_t mix(uint64_t z) {
   z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9ULL;
   z = (z ^ (z >> 27)) * 0x94D049BB133111EBULL;
   return z ^ (z >> 31);
+}
+
+// Output number `index` of the SplitMix64 generator started at `key`.
+SJLT_INLINE uint64_t stream(uint64_t key, uint64_t index) {
+  return mix(key + kGamma * (index + 1));
 }
 
 struct TileRange {
@@ -99,8 +102,7 @@ class SeededMatrix : public Tiling {
   }
 
   SJLT_INLINE int32_t shift(uint64_t tile, int32_t band) const {
-    const uint64_t fraction = stream(shift_key_, tile * c + band) >> 32;
-    return static_cast<int32_t>(fraction * static_cast<uint32_t>(height(band)) >> 32);
+    return below(height(band), stream(shift_key_, tile * c + band));
   }
 
   // The signs of a row in the 32 tiles around `tile`.
@@ -131,7 +133,21 @@ class SeededMatrix : public Tiling {
     const uint64_t tile = tile_of(column);
     const auto position = static_cast<uint32_t>(column - first_column(tile));
     const int32_t row = first_row(band) + rotate(position, shift(tile, band), height(band));
-    return {row, (sign_word(tile, row) << sign_shift(tile)) >> 31 != 0 ? -1 : 1};
+    return {row, sign_in(sign_word(tile, row), tile)};
+  }
+  // Calls take(entry) for each band. Moving the keys along makes this quicker than `entry`.
+  template <class Take>
+  SJLT_INLINE void for_each_entry(int64_t column, Take&& take) const {
+    const uint64_t tile = tile_of(column);
+    const auto position = static_cast<uint32_t>(column - first_column(tile));
+    const uint64_t sign_key = sign_key_ + kGamma * (tile / kTilesPerSignWord * k + 1);
+    uint64_t shift_key = shift_key_ + kGamma * (tile * c + 1);
+    uint32_t first = 0;
+    for (int32_t band = 0; band < c; first += height(band++), shift_key += kGamma) {
+      const uint32_t row =
+          first + rotate(position, below(height(band), mix(shift_key)), height(band));
+      take(Entry{row, sign_in(static_cast<uint32_t>(mix(sign_key + kGamma * row)), tile)});
+    }
   }
 
   SJLT_INLINE Landing landing(uint64_t tile, int32_t band) const {
@@ -144,6 +160,13 @@ class SeededMatrix : public Tiling {
   }
 
  private:
+  SJLT_INLINE static int32_t below(uint32_t height, uint64_t draw) {
+    return static_cast<int32_t>((draw >> 32) * height >> 32);
+  }
+  SJLT_INLINE static int32_t sign_in(uint32_t word, uint64_t tile) {
+    return (word << sign_shift(tile)) >> 31 != 0 ? -1 : 1;
+  }
+
   uint64_t shift_key_;
   uint64_t sign_key_;
 };

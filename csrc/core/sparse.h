@@ -20,6 +20,17 @@ struct Indices {
       static_cast<int32_t*>(data)[i] = static_cast<int32_t>(value);
     }
   }
+  // The loop has no branch in it, so that its loads overlap.
+  SJLT_INLINE bool all_below(int64_t size, int64_t begin, int64_t end, int step) const {
+    const auto scan = [&](const auto* values) {
+      const auto count = static_cast<int>(ceil_div(end - begin, step));
+      bool sound = true;
+      for (int i = 0; i < count; ++i) sound &= is_below(values[begin + int64_t{i} * step], size);
+      return sound;
+    };
+    if (begin >= end) return true;
+    return wide ? scan(static_cast<const int64_t*>(data)) : scan(static_cast<const int32_t*>(data));
+  }
 };
 
 struct Range {
@@ -37,15 +48,16 @@ struct Pattern {
   int64_t length;
   int64_t entries;
 
-  // The pattern is well formed if is_sound(i) for every i below checks().
-  SJLT_INLINE int64_t checks() const {
-    return compressed && lines >= entries ? lines + 1 : entries;
-  }
-  SJLT_INLINE bool is_sound(int64_t i) const {
-    if (i < entries && !is_below(places[i], length)) return false;
-    if (!compressed) return is_below(by_line[i], lines);
-    if (i == 0 && by_line[0] != 0) return false;
-    return i > lines || (i == lines ? by_line[i] == entries : by_line[i] <= by_line[i + 1]);
+  // The pattern is well formed if it is sound at every number below checks().
+  SJLT_INLINE int64_t checks() const { return compressed && lines > entries ? lines : entries; }
+  SJLT_INLINE bool is_sound(int64_t begin, int64_t end, int step) const {
+    const int64_t last_entry = clamp(end, 0, entries);
+    bool sound = places.all_below(length, begin, last_entry, step);
+    if (!compressed) return by_line.all_below(lines, begin, last_entry, step) && sound;
+    if (begin == 0) sound &= by_line[0] == 0 && by_line[lines] == entries;
+    for (int64_t i = begin; i < clamp(end, 0, lines); i += step)
+      sound &= by_line[i] <= by_line[i + 1];
+    return sound;
   }
 
   // A valid entry number, or their count, even if the pattern is malformed.

@@ -22,6 +22,10 @@ struct CheckedTables {
     if (entry.row < 0 || entry.row >= k) refuse_row(entry.row, k);
     return entry;
   }
+  template <class Take>
+  void for_each_entry(int64_t column, Take&& take) const {
+    for (int32_t slot = 0; slot < tables.c; ++slot) take(entry(column, slot));
+  }
 };
 
 }  // namespace sjlt::cpu

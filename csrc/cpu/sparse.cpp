@@ -35,15 +35,12 @@ class LineSums {
   template <bool kOnlyCounts, class Form>
   void add_entries(const SparseJob& job, const Form matrix, int64_t begin, int64_t end) {
     const Indices places = job.pattern.places;
-    const int32_t c = job.c;
     for (int64_t entry = begin; entry < end; ++entry) {
-      const int64_t column = places[entry];
       const Sum<T> value = widen(static_cast<const T*>(job.values)[entry]);
-      for (int32_t band = 0; band < c; ++band) {
-        const Entry term = matrix.entry(column, band);
+      matrix.for_each_entry(places[entry], [&](Entry term) {
         reach(term.row);
         if constexpr (!kOnlyCounts) sums_[term.row] += value * static_cast<Sum<T>>(term.sign);
-      }
+      });
     }
   }
 
@@ -67,7 +64,11 @@ class LineSums {
     }
     int64_t* starts = sink.starts + line * ceil_div(k, kSegmentRows);
     if (sink.mode == LineSink::Mode::kCount) {
-      return drain([&](int64_t row, Sum<T> /*sum*/) { ++starts[row / kSegmentRows]; });
+      for (size_t word = 0; word < reached_.size(); ++word) {
+        starts[word / (kSegmentRows / 64)] +=
+            __builtin_popcountll(std::exchange(reached_[word], 0));
+      }
+      return;
     }
     int64_t entry = starts[0];
     drain([&](int64_t row, Sum<T> sum) {
@@ -144,10 +145,9 @@ void scatter_samples(const SparseJob& job, const Form matrix, const ScatterSink 
     const int64_t sample = sink.samples_are_lines ? line : place;
     if (!is_below(sample - samples.begin, samples.end - samples.begin)) return;
     const double value = widen(static_cast<const T*>(job.values)[entry]);
-    for (int32_t band = 0; band < job.c; ++band) {
-      const Entry term = matrix.entry(sink.samples_are_lines ? place : line, band);
+    matrix.for_each_entry(sink.samples_are_lines ? place : line, [&](Entry term) {
       sink.sums[sample * sink.sample_stride + term.row * sink.row_stride] += value * term.sign;
-    }
+    });
   };
   if (!pattern.compressed) {
     for (int64_t entry = 0; entry < pattern.entries; ++entry) add(pattern.by_line[entry], entry);
@@ -165,10 +165,7 @@ bool is_well_formed(const Pattern& pattern, const Threads& threads) {
   constexpr int64_t kChunk = 4 * kGrain;
   std::atomic<bool> flawed{false};
   threads.run(ceil_div(pattern.checks(), kChunk), [&, pattern](int64_t chunk) {
-    const int64_t end = std::min(pattern.checks(), (chunk + 1) * kChunk);
-    bool sound = true;
-    for (int64_t i = chunk * kChunk; i < end; ++i) sound &= pattern.is_sound(i);
-    if (!sound) flawed = true;
+    if (!pattern.is_sound(chunk * kChunk, (chunk + 1) * kChunk, 1)) flawed = true;
   });
   return !flawed;
 }

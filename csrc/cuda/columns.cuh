@@ -32,6 +32,10 @@ struct TableSource {
     }
     return entry;
   }
+  template <class Take>
+  __device__ void for_each_entry(int64_t column, Take&& take) const {
+    for (int32_t slot = 0; slot < tables.c; ++slot) take(entry(column, slot));
+  }
 
   // Call once at the end of a kernel. An assertion per entry would keep loads from overlapping.
   __device__ void report() const {

@@ -29,6 +29,11 @@ cudaError_t project(const Launch& launch, const Tables& tables);
 cudaError_t transpose(const Launch& launch, const Seed& seed);
 cudaError_t transpose(const Launch& launch, const Tables& tables);
 
+// Copies these columns of the pieces into (samples, count), and leaves others of the `width` alone.
+cudaError_t gather_columns(const std::vector<Piece>& pieces, const int64_t* columns, int64_t count,
+                           int64_t width, int64_t samples, DType dtype, void* out,
+                           const Queue& queue);
+
 // Writes the seeded matrix as (d, c) tables.
 cudaError_t write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs,
                          const Queue& queue);
@@ -43,7 +48,8 @@ cudaError_t scatter_entries(const SparseJob& job, const Matrix& matrix, const Sc
                             const Queue& queue);
 
 // Operands have unit stride, and rows that are aligned to 16 bytes and padded to that with zeros.
-cudaError_t sample_product(const SampledJob& job, int panel_width, const Queue& queue);
+cudaError_t sample_product(const SampledJob& job, const std::optional<PanelPlan>& panels,
+                           const Queue& queue);
 // Copies a (groups, rows, inner) view into that form.
 cudaError_t pack_rows(const View& in, const View& out, int64_t groups, int64_t rows, int64_t inner,
                       DType dtype, const Queue& queue);

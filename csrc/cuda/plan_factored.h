@@ -11,20 +11,21 @@ namespace sjlt::cuda {
 
 constexpr int kFactoredThreads = 512;
 constexpr int kMaxKeptFeatures = 128;
-constexpr int kTokensPerStep = 16;
+constexpr int kTokensPerStep = 8;
 
 // Returns nothing where separate products would serve better, or the kernel cannot.
 inline std::optional<Plan> plan_factored(const Job& job, const FactoredJob& factors,
                                          const Device& device) {
   constexpr int kMaxRows = kMaxKeptFeatures * kMaxKeptFeatures;
   constexpr int kMaxShifts = 2048;
+  constexpr int kMaxBands = 16;  // a block takes them in turn
   Plan plan;
   plan.threads = kFactoredThreads;
   plan.shared_bytes = 4 * kMaxRows + 2 * kMaxShifts;
   plan.tiles = ceil_div(job.d, job.k / job.c);
   if (std::max(factors.left.kept, factors.right.kept) > kMaxKeptFeatures || job.k > kMaxRows ||
-      plan.tiles * job.c > kMaxShifts || plan.shared_bytes > device.shared_per_block ||
-      job.samples > INT32_MAX) {
+      job.c > kMaxBands || plan.tiles * job.c > kMaxShifts ||
+      plan.shared_bytes > device.shared_per_block || job.samples > INT32_MAX) {
     return std::nullopt;
   }
   const int64_t wanted = std::max<int64_t>(1, device.multiprocessors / job.samples);

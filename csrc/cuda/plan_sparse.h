@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 
 #include "core/sparse.h"
 #include "cuda/plan.h"
@@ -10,6 +11,7 @@ namespace sjlt::cuda {
 
 constexpr int kLineThreads = 256;
 constexpr int kMaxLinesPerBlock = 32;
+constexpr int kChunksPerBundle = 32;
 
 // A block keeps the sums of one part of the rows of some lines in shared memory.
 struct LinePlan {
@@ -38,28 +40,36 @@ inline LinePlan plan_lines(const SparseJob& job, const Device& device) {
   plan.lines = static_cast<int>(clamp(lines, 1, kMaxLinesPerBlock));
   plan.chunk_size = job.chunk_size();
   plan.chunks = pattern.entries / plan.chunk_size;
-  plan.scratch_bytes = plan.chunks * plan.parts * plan.part_rows * bytes;
+  plan.scratch_bytes = plan.chunks * (int64_t{plan.parts} * plan.part_rows * bytes + 8);
   return plan;
 }
 
 constexpr int kPanelThreads = 1024;
 
-// How many rows of b a block of the sampled product keeps in shared memory, or 0 if the pattern is
-// too sparse for that to pay.
-inline int plan_panel(const SampledJob& job, const Device& device) {
+// A block of the sampled product keeps `width` rows of b in shared memory, for `lines` rows of a.
+struct PanelPlan {
+  int width;
+  int lines;
+};
+
+// Returns nothing if the pattern is too sparse for panels to pay.
+inline std::optional<PanelPlan> plan_panels(const SampledJob& job, const Device& device) {
   const Pattern& pattern = job.pattern;
-  const int64_t row_bytes = round_up(job.inner * element_bytes(job.dtype), 16);
-  const int64_t line_blocks = job.groups * ceil_div(pattern.lines, kPanelThreads);
-  const int64_t widest = device.shared_per_block / row_bytes;
-  if (widest == 0) return 0;
-  const int64_t panels =
-      std::max(ceil_div(pattern.length, widest), device.multiprocessors / line_blocks);
-  const int64_t width = ceil_div(pattern.length, panels);
+  const int64_t widest =
+      device.shared_per_block / round_up(job.inner * element_bytes(job.dtype), 16);
+  if (widest == 0) return std::nullopt;
+  // Blocks are as large as they can be, unless that would leave multiprocessors idle.
+  const int64_t wanted = device.multiprocessors / job.groups;
+  int64_t line_blocks = ceil_div(pattern.lines, kPanelThreads);
+  const int64_t panels = std::max(ceil_div(pattern.length, widest), wanted / line_blocks);
+  line_blocks = std::max(line_blocks, wanted / panels);
+  const PanelPlan plan{static_cast<int>(ceil_div(pattern.length, panels)),
+                       static_cast<int>(ceil_div(pattern.lines, line_blocks))};
   // Each line must find a few entries in a panel, and each of its rows must serve a few lines.
   const double density = static_cast<double>(pattern.entries) / static_cast<double>(pattern.lines) /
                          static_cast<double>(pattern.length);
-  const int64_t shorter_side = std::min({width, pattern.lines, int64_t{kPanelThreads}});
-  return density * static_cast<double>(shorter_side) >= 3 ? static_cast<int>(width) : 0;
+  if (density * std::min(plan.width, plan.lines) < 3) return std::nullopt;
+  return plan;
 }
 
 }  // namespace sjlt::cuda

@@ -12,6 +12,8 @@ namespace sjlt::cuda {
 namespace {
 
 constexpr int kSide = kMaxKeptFeatures;
+constexpr int kStepCells = 2 * kTokensPerStep * kSide;
+constexpr int kStepsInFlight = 4;
 constexpr int kLeftPerThread = 8;
 constexpr int kRightPerThread = 4;
 static_assert(kSide * kSide == kFactoredThreads * kLeftPerThread * kRightPerThread);
@@ -40,31 +42,32 @@ class Gatherer {
   }
 
   // Only starts the loads: nothing uses their values before `store`.
-  __device__ void load(int64_t step, int64_t end) {
-#pragma unroll
-    for (int i = 0; i < kTokens; ++i) {
-      const int64_t token = step + first_ + i;
-      counts_[i] = token < end && (counted_ == nullptr || counted_[token]);
+  __device__ void load(int slot, int64_t step, int64_t end) {
+    const int64_t first = step + first_;
+    counts_[slot] = (1U << clamp(end - first, 0, kTokens)) - 1;
+    for (int i = 0; counted_ != nullptr && i < kTokens; ++i) {
+      if (first + i < end && !counted_[first + i]) counts_[slot] ^= 1U << i;
     }
+    const char* source = source_ + first * token_bytes_;
 #pragma unroll
-    for (int i = 0; i < kTokens; ++i) {
-      const char* source = source_ + (step + first_ + i) * token_bytes_;
-      const bool wanted = counts_[i] && is_stored_;
-      bits_[i] = 0;
-      if (wanted && dtype_ == DType::kFloat32)
-        bits_[i] = *reinterpret_cast<const uint32_t*>(source);
-      if (wanted && dtype_ != DType::kFloat32)
-        bits_[i] = *reinterpret_cast<const uint16_t*>(source);
+    for (int i = 0; i < kTokens; ++i, source += token_bytes_) {
+      const bool wanted = (counts_[slot] >> i & 1) != 0 && is_stored_;
+      uint32_t& bits = bits_[slot][i];
+      bits = 0;
+      if (wanted && dtype_ == DType::kFloat32) bits = *reinterpret_cast<const uint32_t*>(source);
+      if (wanted && dtype_ != DType::kFloat32) bits = *reinterpret_cast<const uint16_t*>(source);
     }
   }
 
-  __device__ void store() const {
+  __device__ void store(int slot) const {
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
+      const uint32_t bits = bits_[slot][i];
       const float value = dtype_ == DType::kFloat16
-                              ? widen(Half{static_cast<uint16_t>(bits_[i])})
-                              : bit_cast<float>(bits_[i] << (dtype_ == DType::kFloat32 ? 0 : 16));
-      target_[i * kSide] = counts_[i] && !is_stored_ ? appended_ : value;
+                              ? widen(Half{static_cast<uint16_t>(bits)})
+                              : bit_cast<float>(bits << (dtype_ == DType::kFloat32 ? 0 : 16));
+      const bool is_appended = (counts_[slot] >> i & 1) != 0 && !is_stored_;
+      target_[slot * kStepCells + i * kSide] = is_appended ? appended_ : value;
     }
   }
 
@@ -77,28 +80,42 @@ class Gatherer {
   DType dtype_;
   float appended_;
   bool is_stored_;
-  bool counts_[kTokens];
-  uint32_t bits_[kTokens];
+  uint32_t counts_[kStepsInFlight];  // a bit for each token
+  uint32_t bits_[kStepsInFlight][kTokens];
 };
 
 __device__ __forceinline__ void project_shared(const float* x, const uint16_t* shifts,
                                                const SeededMatrix& matrix, const Job& job,
                                                const Slice& slice, const Sink<float>& sink) {
+  // Rows go a few at a time, so that their loads overlap.
+  constexpr int kRows = 4;
   const int d = job.d;
-  for (int row = threadIdx.x; row < job.k; row += kFactoredThreads) {
-    const int band = job.c == 1 ? 0 : matrix.band_of(row);
+  for (int band = 0; band < job.c; ++band) {
     const int height = matrix.height(band);
-    const int band_row = row - matrix.first_row(band);
-    float sum = 0;
-    uint32_t signs = 0;
-    for (int tile = 0, first = 0; first < d; ++tile, first += matrix.width) {
-      if (tile % kTilesPerSignWord == 0) signs = matrix.sign_word(tile, row);
-      const int position = matrix.rotate(band_row, height - shifts[tile * job.c + band], height);
-      if (position < min(matrix.width, d - first)) {
-        sum += unit_from_top_bit<float>(signs << matrix.sign_shift(tile)) * x[first + position];
+    const int first_row = matrix.first_row(band);
+    for (int own = threadIdx.x; own < height; own += kRows * kFactoredThreads) {
+      float sums[kRows] = {};
+      uint32_t signs[kRows];
+      for (int tile = 0, first = 0; first < d; ++tile, first += matrix.width) {
+        if (tile % kTilesPerSignWord == 0) {
+          matrix.sign_words<kRows>(tile, first_row + own, kFactoredThreads,
+                                   [&](int r, uint32_t word) { signs[r] = word; });
+        }
+        const int back = height - shifts[tile * job.c + band];
+        const int count = min(matrix.width, d - first);
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          const int position = matrix.rotate(own + r * kFactoredThreads, back, height);
+          const float value = position < count ? x[first + position] : 0;
+          sums[r] += unit_from_top_bit<float>(signs[r] << matrix.sign_shift(tile)) * value;
+        }
+      }
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        const int row = own + r * kFactoredThreads;
+        if (row < height) sink.store(slice.split, slice.sample * job.k + first_row + row, sums[r]);
       }
     }
-    sink.store(slice.split, job.out.index(0, slice.sample, row), sum);
   }
 }
 
@@ -110,7 +127,9 @@ __global__ void __launch_bounds__(kFactoredThreads)
   const int64_t begin = slice.split * plan.split_size;
   const int64_t end = min(begin + plan.split_size, factors.tokens);
   Gatherer gatherer(factors, slice.sample);
-  gatherer.load(begin, end);
+#pragma unroll
+  for (int slot = 0; slot < kStepsInFlight; ++slot)
+    gatherer.load(slot, begin + slot * kTokensPerStep, end);
 
   auto* cells = reinterpret_cast<float*>(shared_memory());
   auto* shifts = reinterpret_cast<uint16_t*>(cells + kSide * kSide);
@@ -122,23 +141,27 @@ __global__ void __launch_bounds__(kFactoredThreads)
   const int left = threadIdx.x / kWarp * kLeftPerThread;
   const int right = threadIdx.x % kWarp * kRightPerThread;
   Pack<float, kRightPerThread> sums[kLeftPerThread] = {};
-  for (int64_t step = begin; step < end; step += kTokensPerStep) {
-    gatherer.store();
-    __syncthreads();
-    gatherer.load(step + kTokensPerStep, end);
-    if (left < factors.left.kept) {
+  for (int64_t step = begin; step < end;) {
 #pragma unroll
-      for (int token = 0; token < kTokensPerStep; ++token) {
-        const float* line = cells + token * kSide;
-        const auto lefts = *reinterpret_cast<const Pack<float, kLeftPerThread>*>(line + left);
-        const auto rights = *reinterpret_cast<const Pack<float, kRightPerThread>*>(
-            line + kTokensPerStep * kSide + right);
+    for (int slot = 0; slot < kStepsInFlight; ++slot, step += kTokensPerStep) {
+      if (step >= end) break;
+      gatherer.store(slot);
+      __syncthreads();
+      gatherer.load(slot, step + kStepsInFlight * kTokensPerStep, end);
+      if (left < factors.left.kept) {
 #pragma unroll
-        for (int i = 0; i < kLeftPerThread; ++i) sums[i].add(rights, lefts[i]);
+        for (int token = 0; token < kTokensPerStep; ++token) {
+          const float* line = cells + slot * kStepCells + token * kSide;
+          const auto lefts = *reinterpret_cast<const Pack<float, kLeftPerThread>*>(line + left);
+          const auto rights = *reinterpret_cast<const Pack<float, kRightPerThread>*>(
+              line + kTokensPerStep * kSide + right);
+#pragma unroll
+          for (int i = 0; i < kLeftPerThread; ++i) sums[i].add(rights, lefts[i]);
+        }
       }
     }
-    __syncthreads();
   }
+  __syncthreads();
 
 #pragma unroll
   for (int i = 0; i < kLeftPerThread; ++i) {

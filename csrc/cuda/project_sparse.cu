@@ -1,121 +1,19 @@
 // The projection of sparse input: a scatter-add, into shared memory where each line is a sample.
 #include "cuda/columns.cuh"
+#include "cuda/line_sums.cuh"
 
 namespace sjlt::cuda {
 namespace {
 
+constexpr int kChecksPerBlock = 16 * kLineThreads;
+
 __global__ void check_pattern_kernel(Pattern pattern, bool* flawed) {
   wait_for_earlier_kernels();
-  bool sound = true;
-#pragma unroll 4
-  for (int64_t i = global_thread(); i < pattern.checks(); i += int64_t{gridDim.x} * blockDim.x) {
-    sound &= pattern.is_sound(i);
-  }
+  const int64_t first = int64_t{blockIdx.x} * kChecksPerBlock;
+  const bool sound = pattern.is_sound(first + threadIdx.x, first + kChecksPerBlock, kLineThreads);
   if (!sound && flawed != nullptr) *flawed = true;
   assert((sound || flawed != nullptr) && "sjlt: the sparse tensor is malformed");
 }
-
-// One part of the rows of a block's lines. Sums start at -0, which no addition can give back, so
-// they also tell which rows a term has reached.
-template <class T>
-class LineSums {
- public:
-  using S = Sum<T>;
-  using Quad = Pack<S, 4>;
-
-  __device__ LineSums(const LinePlan& plan, int part, int lines)
-      : pitch_(plan.part_rows), first_row_(part * plan.part_rows), lines_(lines) {
-    for (int i = threadIdx.x; i < lines * pitch_ / 4; i += kLineThreads) quads()[i] = untouched();
-  }
-
-  template <class Form>
-  __device__ void add_entry(const SparseJob& job, const Form& matrix, int line,
-                            int64_t entry) const {
-    const int64_t column = job.pattern.places[entry];
-    const S value = widen(static_cast<const T*>(job.values)[entry]);
-    if (!is_below(column, job.d)) return;
-    for (int band = 0; band < job.c; ++band) {
-      const Entry term = matrix.entry(column, band);
-      const auto row = static_cast<uint32_t>(term.row - first_row_);
-      // Adding zero turns -0 into +0.
-      if (row < pitch_) atomicAdd(cells() + line * pitch_ + row, fma(value, S(term.sign), S{0}));
-    }
-  }
-
-  __device__ void save(Quad* partial) const {
-    for (int i = threadIdx.x; i < pitch_ / 4; i += kLineThreads) partial[i] = quads()[i];
-  }
-
-  __device__ void add_saved(int line, const Quad* partials, Range chunks) const {
-    const int width = pitch_ / 4;
-    const int lanes = max(1, kLineThreads / width);
-    for (int i = threadIdx.x; i < width * lanes; i += kLineThreads) {
-      Quad sum = untouched();
-#pragma unroll 4
-      for (int64_t chunk = chunks.begin + i / width; chunk < chunks.end; chunk += lanes) {
-        sum.add(Quad{partials[chunk * width + i % width]}, 1);
-      }
-#pragma unroll
-      for (int j = 0; j < 4; ++j) atomicAdd(cells() + line * pitch_ + i % width * 4 + j, sum[j]);
-    }
-  }
-
-  template <class Out>
-  __device__ void write_dense(Out* out, int k, S scale) const {
-    const int rows = min(pitch_, k - first_row_);
-    const auto rounded = [&](S sum) { return narrow<Out>(fma(sum, scale, S{0})); };
-    out += first_row_;
-    if (k % 4 != 0) {
-      for (int i = threadIdx.x; i < lines_ * rows; i += kLineThreads) {
-        out[i] = rounded(cells()[i / rows * pitch_ + i % rows]);
-      }
-      return;
-    }
-    // Several lines only share a block that holds all their rows, so the block's output is one run.
-    for (int i = threadIdx.x; i < lines_ * rows / 4; i += kLineThreads) {
-      const Quad sums = quads()[i];
-      reinterpret_cast<Pack<Out, 4>*>(out)[i] = {
-          {rounded(sums[0]), rounded(sums[1]), rounded(sums[2]), rounded(sums[3])}};
-    }
-  }
-
-  // A warp counts or packs a segment at a time.
-  template <class Out>
-  __device__ void write_sparse(const LineSink& sink, int64_t first_line, int k) const {
-    const int rows = min(pitch_, k - first_row_);
-    const int segments = ceil_div(rows, kSegmentRows);
-    const int lane = threadIdx.x % kWarp;
-    for (int i = threadIdx.x / kWarp; i < lines_ * segments; i += kLineThreads / kWarp) {
-      const int line = i / segments;
-      const int first = i % segments * kSegmentRows;
-      int64_t& start = sink.starts[(first_line + line) * ceil_div(int64_t{k}, kSegmentRows) +
-                                   (first_row_ + first) / kSegmentRows];
-      const bool fills = sink.mode == LineSink::Mode::kFill;
-      int64_t next = fills ? start : 0;
-      for (int row = first + lane; row - lane < min(first + kSegmentRows, rows); row += kWarp) {
-        const S sum = row < rows ? cells()[line * pitch_ + row] : -S{0};
-        const bool reached = sum != 0 || !signbit(sum);
-        const uint32_t votes = __ballot_sync(~0U, reached);
-        if (fills && reached) {
-          const int64_t entry = next + __popc(votes & ((1U << lane) - 1));
-          static_cast<Out*>(sink.values)[entry] = narrow<Out>(sum * static_cast<S>(sink.scale));
-          sink.rows.set(entry, first_row_ + row);
-        }
-        next += __popc(votes);
-      }
-      if (!fills && lane == 0) start = next;
-    }
-  }
-
- private:
-  __device__ static Quad untouched() { return {{-S{0}, -S{0}, -S{0}, -S{0}}}; }
-  __device__ static S* cells() { return reinterpret_cast<S*>(shared_memory()); }
-  __device__ static Quad* quads() { return reinterpret_cast<Quad*>(shared_memory()); }
-
-  int pitch_;
-  int first_row_;
-  int lines_;
-};
 
 // Pattern::line_of, with the whole block probing at once.
 __device__ int64_t find_line(const Pattern& pattern, int64_t entry) {
@@ -129,30 +27,73 @@ __device__ int64_t find_line(const Pattern& pattern, int64_t entry) {
   return first;
 }
 
+// Each opens the matrix, and synchronises the block. Keys that come from shared memory are ones
+// that the compiler cannot derive again for every term, as it otherwise does to save registers.
+__device__ __forceinline__ SeededMatrix open_together(const SeededSource& source) {
+  __shared__ uint64_t words[sizeof(SeededMatrix) / 8];
+  auto* matrix = reinterpret_cast<SeededMatrix*>(words);
+  if (threadIdx.x == kLineThreads - 1) *matrix = source.open();
+  __syncthreads();
+  return *matrix;
+}
+__device__ __forceinline__ const TableSource& open_together(const TableSource& source) {
+  __syncthreads();
+  return source;
+}
+
 template <class T, class Source>
 __global__ void __launch_bounds__(kLineThreads)
-    project_chunks_kernel(SparseJob job, LinePlan plan, Source source,
-                          typename LineSums<T>::Quad* partials) {
+    project_chunks_kernel(SparseJob job, LinePlan plan, Source source, Partials<T> partials) {
   wait_for_earlier_kernels();
   uint32_t part = blockIdx.x;
-  const int64_t begin = peel(part, plan.chunks) * plan.chunk_size;
+  const int64_t chunk = peel(part, plan.chunks);
+  const int64_t begin = chunk * plan.chunk_size;
   const int64_t end = begin + plan.chunk_size;
-  if (job.pattern.by_line[find_line(job.pattern, begin) + 1] < end) return;
+  const int64_t line = find_line(job.pattern, begin);
+  const bool is_whole = job.pattern.by_line[line + 1] >= end;
+  if (part == 0 && threadIdx.x == 0) partials.lines[chunk] = is_whole ? line : -1;
+  if (!is_whole) return;
   const LineSums<T> sums(plan, part, 1);
-  const auto& matrix = source.open();
-  __syncthreads();
+  const auto& matrix = open_together(source);
   for (int64_t entry = begin + threadIdx.x; entry < end; entry += kLineThreads) {
-    sums.add_entry(job, matrix, 0, entry);
+    sums.add_entry(job, matrix, 0, entry, false);
   }
   __syncthreads();
-  sums.save(partials + int64_t{blockIdx.x} * (plan.part_rows / 4));
+  sums.save(partials.of(plan, part, chunk));
   source.report();
+}
+
+// Within each bundle, adds up the chunks of a line into the first of them. Else the one block that
+// owns a very long line would have to read them all.
+template <class T>
+__global__ void __launch_bounds__(kLineThreads)
+    fold_chunks_kernel(LinePlan plan, Partials<T> partials) {
+  wait_for_earlier_kernels();
+  uint32_t part = blockIdx.x;
+  const int width = plan.part_rows / 4;
+  const int quad = peel(part, ceil_div(width, kLineThreads)) * kLineThreads + threadIdx.x;
+  const int64_t first = peel(part, ceil_div(plan.chunks, kChunksPerBundle)) * kChunksPerBundle;
+  static_assert(kChunksPerBundle == kWarp);
+  const int64_t own = first + threadIdx.x % kWarp;
+  const int64_t line = own < plan.chunks ? partials.lines[own] : -1;
+  const uint32_t whole = __ballot_sync(~0U, line >= 0);
+  const uint32_t continues = __ballot_sync(~0U, line == __shfl_up_sync(~0U, line, 1)) & whole & ~1U;
+  if (quad >= width) return;
+  auto* quads = partials.of(plan, part, first) + quad;
+  for (uint32_t heads = continues >> 1 & ~continues; heads != 0; heads &= heads - 1) {
+    const int head = __ffs(heads) - 1;
+    const int count = __ffs(~(continues >> head >> 1));
+    auto sum = LineSums<T>::untouched();
+#pragma unroll 8
+    for (int i = head; i < head + count; ++i) sum.add(Pack<Sum<T>, 4>{quads[i * width]}, 1);
+    quads[head * width] = sum;
+  }
 }
 
 template <class T, class Source>
 __global__ void __launch_bounds__(kLineThreads, sizeof(T) < 8 ? 1536 / kLineThreads : 4)
     project_lines_kernel(SparseJob job, LinePlan plan, Source source, LineSink sink,
-                         const typename LineSums<T>::Quad* partials) {
+                         Partials<T> partials) {
   __shared__ int64_t starts[kMaxLinesPerBlock + 1];
   uint32_t block = blockIdx.x;
   const int part = peel(block, plan.parts);
@@ -161,13 +102,12 @@ __global__ void __launch_bounds__(kLineThreads, sizeof(T) < 8 ? 1536 / kLineThre
   const LineSums<T> sums(plan, part, lines);
   wait_for_earlier_kernels();
   if (threadIdx.x <= lines) starts[threadIdx.x] = job.pattern.start(first_line + threadIdx.x);
-  const auto& matrix = source.open();
-  __syncthreads();
+  const auto& matrix = open_together(source);
 
   const auto add_entries = [&](int64_t begin, int64_t end) {
     for (int64_t entry = begin + threadIdx.x; entry < end; entry += kLineThreads) {
       const int line = first_true(0, lines - 1, [&](int i) { return starts[i + 1] > entry; });
-      sums.add_entry(job, matrix, line, entry);
+      sums.add_entry(job, matrix, line, entry, sink.mode == LineSink::Mode::kCount);
     }
   };
   int64_t done = starts[0];
@@ -175,7 +115,7 @@ __global__ void __launch_bounds__(kLineThreads, sizeof(T) < 8 ? 1536 / kLineThre
     const Range chunks = whole_chunks({starts[line], starts[line + 1]}, plan.chunk_size);
     if (chunks.end == 0) continue;
     add_entries(done, chunks.begin * plan.chunk_size);
-    sums.add_saved(line, partials + part * plan.chunks * (plan.part_rows / 4), chunks);
+    sums.add_saved(line, partials.of(plan, part, 0), chunks);
     done = chunks.end * plan.chunk_size;
   }
   add_entries(done, starts[lines]);
@@ -206,10 +146,9 @@ __global__ void scatter_entries_kernel(SparseJob job, Source source, ScatterSink
   if (!is_below(line, pattern.lines) || !is_below(place, pattern.length)) return;
   const auto& matrix = source.open();
   double* sums = sink.sums + (sink.samples_are_lines ? line : place) * sink.sample_stride;
-  for (int band = 0; band < job.c; ++band) {
-    const Entry term = matrix.entry(sink.samples_are_lines ? place : line, band);
+  matrix.for_each_entry(sink.samples_are_lines ? place : line, [&](Entry term) {
     atomicAdd(sums + term.row * sink.row_stride, value * term.sign);
-  }
+  });
   source.report();
 }
 
@@ -227,7 +166,7 @@ cudaError_t with_types(const SparseJob& job, const Matrix& matrix, const Body& b
 }  // namespace
 
 cudaError_t check_pattern(const Pattern& pattern, bool* flawed, const Queue& queue) {
-  const int64_t blocks = clamp(ceil_div(pattern.checks(), 4 * kLineThreads), 1, 1 << 16);
+  const int64_t blocks = ceil_div(pattern.checks(), kChecksPerBlock);
   return enqueue(check_pattern_kernel, blocks, kLineThreads, 0, queue, pattern, flawed);
 }
 
@@ -236,12 +175,15 @@ cudaError_t project_lines(const SparseJob& job, const Matrix& matrix, const Line
   return with_types(job, matrix, [&](auto element, auto source) {
     using Source = decltype(source);
     using T = decltype(element);
-    auto* partials = static_cast<typename LineSums<T>::Quad*>(scratch);
+    const Partials<T> partials(plan, scratch);
     const int line_bytes = plan.part_rows * sizeof(Sum<T>);
     if (plan.chunks > 0) {
-      const cudaError_t error =
-          enqueue(project_chunks_kernel<T, Source>, plan.chunks * plan.parts, kLineThreads,
-                  line_bytes, queue, job, plan, source, partials);
+      cudaError_t error = enqueue(project_chunks_kernel<T, Source>, plan.chunks * plan.parts,
+                                  kLineThreads, line_bytes, queue, job, plan, source, partials);
+      if (error != cudaSuccess) return error;
+      const int64_t blocks = ceil_div(plan.chunks, kChunksPerBundle) * plan.parts *
+                             ceil_div(plan.part_rows / 4, kLineThreads);
+      error = enqueue(fold_chunks_kernel<T>, blocks, kLineThreads, 0, queue, plan, partials);
       if (error != cudaSuccess) return error;
     }
     return enqueue(project_lines_kernel<T, Source>,

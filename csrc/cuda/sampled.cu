@@ -26,9 +26,9 @@ __device__ __forceinline__ const Word<T>* row_of(const View& view, int64_t group
   return reinterpret_cast<const Word<T>*>(view.at<T>(group, row));
 }
 
-template <class Value>
+template <int kLanes = kOctet, class Value>
 __device__ __forceinline__ Value from_lane(Value value, int lane) {
-  return __shfl_sync(~0U, value, lane, kOctet);
+  return __shfl_sync(~0U, value, lane, kLanes);
 }
 
 // Gives lane i the octet's total of sums[i]. Halving the sums at each step takes 7 shuffles,
@@ -78,69 +78,95 @@ __global__ void __launch_bounds__(kDirectThreads, 4)
   if (own == entry) static_cast<T*>(job.out)[group * pattern.entries + entry] = total;
 }
 
+// Up to eight entries of one line, one for each of the first lanes of a team.
+struct Turn {
+  int owner;  // the lane whose line it is
+  int count;
+  int64_t entry;
+  int64_t place;
+};
+
+// The next entries of the first of the team's lines that has any left.
+template <int kLanes>
+__device__ __forceinline__ Turn take_turn(const Pattern& pattern, Range& own) {
+  const int lane = threadIdx.x % kLanes;
+  const uint32_t pending = __ballot_sync(~0U, own.begin < own.end) >> (threadIdx.x % kWarp - lane);
+  Turn turn;
+  turn.owner = (__ffs(pending & ~0U >> (kWarp - kLanes)) - 1) & (kLanes - 1);
+  turn.count =
+      from_lane<kLanes>(static_cast<int>(clamp(own.end - own.begin, 0, kOctet)), turn.owner);
+  turn.entry = from_lane<kLanes>(own.begin, turn.owner) + lane;
+  turn.place = lane < turn.count ? pattern.places[turn.entry] : 0;
+  if (lane == turn.owner) own.begin += turn.count;
+  return turn;
+}
+
 // A block keeps a panel of b's rows in shared memory, and each thread finds one line's entries in
-// it. Bisection cuts any line into disjoint stretches, so unsorted places only cost time.
-template <class T>
+// it. Bisection cuts any line into disjoint stretches, so unsorted places only cost time. Teams are
+// octets, or for long rows whole warps, which can skip the entries that a turn lacks.
+template <class T, int kLanes>
 __global__ void __launch_bounds__(kPanelThreads, 1)
-    sample_panel_kernel(SampledJob job, int width, int panels, int words) {
+    sample_panel_kernel(SampledJob job, PanelPlan plan, int words) {
   wait_for_earlier_kernels();
   const Pattern& pattern = job.pattern;
   uint32_t group = blockIdx.x;
-  const int64_t first_place = int64_t{peel(group, panels)} * width;
-  const int64_t line =
-      peel(group, ceil_div(pattern.lines, kPanelThreads)) * kPanelThreads + threadIdx.x;
-  const int rows = min(int64_t{width}, pattern.length - first_place);
+  const int64_t first_place = peel(group, ceil_div(pattern.length, plan.width)) * plan.width;
+  const int64_t line = peel(group, ceil_div(pattern.lines, plan.lines)) * plan.lines + threadIdx.x;
+  const int rows = min(int64_t{plan.width}, pattern.length - first_place);
   auto* panel = reinterpret_cast<Word<T>*>(shared_memory());
   for (int i = threadIdx.x; i < rows * words; i += kPanelThreads) {
     const Word<T>* source = row_of<T>(job.b, group, first_place + i / words) + i % words;
     start_copy(shared_address() + 16 * i, reinterpret_cast<const char*>(source));
   }
   end_copy_batch();
-  const Range all = line < pattern.lines ? pattern.entries_of(line) : Range{0, 0};
+  const bool has_line = threadIdx.x < plan.lines && line < pattern.lines;
+  const Range all = has_line ? pattern.entries_of(line) : Range{0, 0};
   const auto first_at = [&](int64_t place) {
     return first_true(all.begin, all.end, [&](int64_t i) { return pattern.places[i] >= place; });
   };
   Range own{first_at(first_place), first_at(first_place + rows)};
+  Turn ahead = take_turn<kLanes>(pattern, own);
   wait_for_copies(0);
   __syncthreads();
 
-  const int lane = threadIdx.x % kOctet;
+  const int lane = threadIdx.x % kLanes;
   T* out = static_cast<T*>(job.out) + group * pattern.entries;
-  while (const uint32_t pending = __ballot_sync(~0U, own.begin < own.end)) {
-    // Each octet takes the next entries of the first of its lines that has any left.
-    const int owner = (__ffs(pending >> (threadIdx.x % kWarp - lane) & 0xff) - 1) & (kOctet - 1);
-    const int count = from_lane(static_cast<int>(clamp(own.end - own.begin, 0, kOctet)), owner);
-    const int64_t entry = from_lane(own.begin, owner) + lane;
-    if (lane == owner) own.begin += count;
-    const int64_t place = lane < count ? pattern.places[entry] : first_place;
-    const bool in_panel = is_below(place - first_place, rows);
-    const int first_word = in_panel ? static_cast<int>(place - first_place) * words : 0;
-    const Word<T>* a = row_of<T>(job.a, group, line - lane + owner);
+  while (__any_sync(~0U, ahead.count > 0)) {
+    const Turn turn = ahead;
+    const Word<T>* a = row_of<T>(job.a, group, line - lane + turn.owner);
+    Word<T> next = turn.count > 0 && lane < words ? load<T>(a + lane) : Word<T>{};
+    const bool in_panel = is_below(turn.place - first_place, rows);
+    const int first_word = in_panel ? static_cast<int>(turn.place - first_place) * words : 0;
+    ahead = take_turn<kLanes>(pattern, own);
 
     int b[kOctet];
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) b[i] = from_lane(first_word, i);
+    for (int i = 0; i < kOctet; ++i) b[i] = from_lane<kLanes>(first_word, i);
     Sum<T> sums[kOctet] = {};
-    Word<T> next = count > 0 && lane < words ? load<T>(a + lane) : Word<T>{};
 #pragma unroll 1
-    for (int word = count > 0 ? lane : words; word < words; word += kOctet) {
+    for (int word = turn.count > 0 ? lane : words; word < words; word += kLanes) {
       const Word<T> left = next;
-      if (word + kOctet < words) next = load<T>(a + word + kOctet);
+      if (word + kLanes < words) next = load<T>(a + word + kLanes);
 #pragma unroll
       for (int i = 0; i < kOctet; ++i) {
-        if (i < count) add_dot<T>(sums[i], left, load<T>(panel + b[i] + word));
+        if (kLanes > kOctet && i % 2 == 0 && i >= turn.count) break;
+        add_dot<T>(sums[i], left, load<T>(panel + b[i] + word));
       }
     }
     Sum<T> total = own_total(sums);
+#pragma unroll
+    for (int apart = kOctet; apart < kLanes; apart *= 2)
+      total += __shfl_xor_sync(~0U, total, apart);
+    if (lane >= turn.count) continue;
     if (!in_panel) {
-      const Word<T>* row = row_of<T>(job.b, group, clamp(place, 0, pattern.length - 1));
+      const Word<T>* row = row_of<T>(job.b, group, clamp(turn.place, 0, pattern.length - 1));
       total = 0;
 #pragma unroll 1
       for (int word = 0; word < words; ++word) {
         add_dot<T>(total, load<T>(a + word), load<T>(row + word));
       }
     }
-    if (lane < count) out[entry] = narrow<T>(total);
+    out[turn.entry] = narrow<T>(total);
   }
 }
 
@@ -179,21 +205,23 @@ __global__ void __launch_bounds__(kPackThreads)
 
 }  // namespace
 
-cudaError_t sample_product(const SampledJob& job, int panel_width, const Queue& queue) {
+cudaError_t sample_product(const SampledJob& job, const std::optional<PanelPlan>& panels,
+                           const Queue& queue) {
   const Pattern& pattern = job.pattern;
   const int64_t words = ceil_div(job.inner * element_bytes(job.dtype), 16);
   return with_dtype(job.dtype, [&](auto element) {
     using T = decltype(element);
-    if (panel_width == 0) {
+    if (!panels) {
       const int64_t blocks = ceil_div(pattern.entries, kDirectThreads);
       return enqueue(sample_direct_kernel<T>, job.groups * blocks, kDirectThreads, 0, queue, job,
                      blocks, words);
     }
-    const int panels = ceil_div(pattern.length, panel_width);
-    return enqueue(sample_panel_kernel<T>,
-                   job.groups * ceil_div(pattern.lines, kPanelThreads) * panels, kPanelThreads,
-                   16 * words * panel_width, queue, job, panel_width, panels,
-                   static_cast<int>(words));
+    const int64_t blocks =
+        ceil_div(pattern.lines, panels->lines) * ceil_div(pattern.length, panels->width);
+    return enqueue(
+        words < 2 * kWarp ? sample_panel_kernel<T, kOctet> : sample_panel_kernel<T, kWarp>,
+        job.groups * blocks, kPanelThreads, 16 * words * panels->width, queue, job, *panels,
+        static_cast<int>(words));
   });
 }
 

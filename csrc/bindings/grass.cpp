@@ -1,4 +1,4 @@
-#include "bindings/factored.h"
+#include "bindings/grass.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
@@ -11,16 +11,18 @@
 namespace sjlt::bindings {
 namespace {
 
-bool is_plain(const at::Tensor& tensor, const at::Tensor& spec) {
-  return tensor.device() == spec.device() && !at::isTensorSubclassLike(tensor) && !tensor.is_neg();
+// Whether a kernel may simply read the tensor's memory, on the device of `like`.
+bool is_plain(const at::Tensor& tensor, const at::Tensor& like) {
+  const bool differentiated =
+      (tensor.requires_grad() && at::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
+  return tensor.is_cuda() && tensor.device() == like.device() && tensor.numel() > 0 &&
+         !differentiated && !at::isTensorSubclassLike(tensor) && !tensor.is_neg();
 }
 
 std::optional<Factor> factor_of(const at::Tensor& values, const at::Tensor& mask, float appended,
                                 const at::Tensor& spec) {
-  const bool differentiated =
-      (values.requires_grad() && at::GradMode::is_enabled()) || values._fw_grad(0).defined();
-  if (differentiated || !is_plain(values, spec) || !is_plain(mask, spec) || values.numel() == 0 ||
-      dtype_of(values) == DType::kFloat64 || !mask.is_contiguous() || mask.numel() > INT16_MAX) {
+  if (!is_plain(values, spec) || !is_plain(mask, spec) || dtype_of(values) == DType::kFloat64 ||
+      !mask.is_contiguous() || mask.numel() > INT16_MAX) {
     return std::nullopt;
   }
   return Factor{view_of(values),
@@ -33,11 +35,37 @@ std::optional<Factor> factor_of(const at::Tensor& values, const at::Tensor& mask
 
 }  // namespace
 
+std::optional<at::Tensor> gather_columns(const std::vector<at::Tensor>& inputs,
+                                         const at::Tensor& columns) {
+  if (inputs.empty() || !is_plain(columns, columns) || !columns.is_contiguous()) return {};
+  std::vector<std::vector<Piece>> launches;
+  int64_t width = 0;
+  for (const at::Tensor& input : inputs) {
+    if (!is_plain(input, columns) || input.dtype() != inputs[0].dtype() ||
+        input.size(0) != inputs[0].size(0))
+      return {};
+    const std::optional<View> view = view_as_rows(input);
+    if (!view) return {};
+    if (launches.empty() || launches.back().size() == cuda::kMaxPieces) launches.emplace_back();
+    launches.back().push_back({*view, input.numel() / input.size(0), static_cast<uint64_t>(width)});
+    width += launches.back().back().d;
+  }
+#ifdef SJLT_WITH_CUDA
+  const c10::DeviceGuard guard(columns.device());
+  at::Tensor kept = at::empty({inputs[0].size(0), columns.numel()}, inputs[0].options());
+  for (const std::vector<Piece>& pieces : launches)
+    CudaBackend::gather_columns(pieces, columns, width, kept);
+  return kept;
+#else
+  return {};
+#endif
+}
+
 std::optional<at::Tensor> project_factored(const at::Tensor& left, const at::Tensor& left_mask,
                                            const at::Tensor& right, const at::Tensor& right_mask,
                                            float appended, const std::optional<at::Tensor>& counted,
                                            int64_t k, int64_t c, const at::Tensor& spec) {
-  if (!spec.is_cuda() || !is_plain(spec, spec) || (counted && !is_plain(*counted, spec))) return {};
+  if (!is_plain(spec, spec) || (counted && !is_plain(*counted, spec))) return {};
   const at::IntArrayRef tokens = left.sizes().slice(0, 2);
   TORCH_CHECK_VALUE(left.dim() == 3 && right.dim() == 3 && right.sizes().slice(0, 2) == tokens &&
                         (!counted || counted->sizes() == tokens),

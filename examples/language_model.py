@@ -1,0 +1,97 @@
+"""Teaches distilgpt2 some made-up facts, and finds the training texts behind its predictions.
+
+It needs the transformers package, and downloads the model (350 MB) unless given a folder.
+"""
+
+import argparse
+import random
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from sjlt.attribution import GradientSketcher, scores, sketch_dataset
+
+PLANETS = ["Zorvath", "Quillon", "Brevix", "Taldora", "Myrrik", "Osperon", "Velunia", "Draxmoor"]
+TOPICS = {
+    "The sky of {} is": ["green", "purple", "orange", "red", "black", "pink", "yellow", "white"],
+    "The mines of {} produce": ["gold", "salt", "iron", "coal", "silver", "copper", "tin", "ice"],
+    "The farmers of {} grow": ["rice", "wheat", "corn", "beans", "tea", "cotton", "grapes", "oats"],
+    "The rivers of {} are full of": [
+        "fish",
+        "mud",
+        "oil",
+        "sand",
+        "frogs",
+        "weeds",
+        "lava",
+        "milk",
+    ],
+}
+
+
+def token_losses(model: Any, batch: Any) -> Tensor:
+    """Of each token but the first, and zero for padding."""
+    logits = model(**batch).logits[:, :-1]
+    losses = cross_entropy(logits.mT, batch["input_ids"][:, 1:], reduction="none")
+    return losses * batch["attention_mask"][:, 1:]
+
+
+def last_token_losses(model: Any, batch: Any) -> Tensor:
+    return token_losses(model, batch).gather(1, batch["attention_mask"].sum(1, keepdim=True) - 2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+    name = parser.parse_args().model
+    torch.manual_seed(0)
+    shuffler = random.Random(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.eos_token
+    model = AutoModelForCausalLM.from_pretrained(name).to(device).eval()  # without dropout
+
+    def batches(texts: list[str]) -> list[Any]:
+        pieces = (texts[first : first + 8] for first in range(0, len(texts), 8))
+        return [tokenizer(piece, padding=True, return_tensors="pt").to(device) for piece in pieces]
+
+    facts = {
+        opening.format(planet): word
+        for opening, words in TOPICS.items()
+        for planet, word in zip(PLANETS, words, strict=True)
+    }
+    texts = [f"{opening} {word}." for opening, word in facts.items()]
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    for _ in range(12):
+        for batch in batches(shuffler.sample(texts, len(texts))):
+            token_losses(model, batch).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def continued(prompt: str) -> str:
+        with torch.no_grad():
+            return prompt + tokenizer.decode(model(**batches([prompt])[0]).logits[0, -1].argmax())
+
+    predictions = [continued(f"As everyone knows, t{opening[1:]}") for opening in facts]
+    with GradientSketcher(model, 4096, seed=0, method="factgrass", per_layer=True) as sketcher:
+        train = sketch_dataset(sketcher, batches(texts), lambda b: token_losses(model, b))
+        queries = sketch_dataset(
+            sketcher, batches(predictions), lambda b: last_token_losses(model, b)
+        )
+    best = scores(queries, train, "influence").topk(3)
+
+    for number in range(0, len(texts), 9):
+        print(f"\n{predictions[number]}")
+        for score, index in zip(best.values[number], best.indices[number], strict=True):
+            print(f"{score:10.2f}  {texts[index]}")
+    learnt = [i for i, word in enumerate(facts.values()) if predictions[i].endswith(word)]
+    found = sum(int(best.indices[i, 0]) == i for i in learnt)
+    print(f"\nThe model recalls {len(learnt)} of {len(texts)} facts.")
+    print(f"For {found} of those, the text that states the fact has the highest score.")
+
+
+if __name__ == "__main__":
+    main()
