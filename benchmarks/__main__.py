@@ -35,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
         "suites",
         nargs="*",
         metavar="suite",
-        help=f"any of {', '.join(ALL_SUITES)}; by default all GPU suites, or cpu if there is no GPU",
+        help=f"any of {', '.join(ALL_SUITES)}; by default those for a GPU, or cpu without one",
     )
     parser.add_argument("--json", type=Path, help="also save the measurements here")
     parser.add_argument("--legacy", type=Path, help="a folder with sjlt 0.1.7 installed in it")

@@ -18,10 +18,8 @@ SHAPES = [(11_314, 130_107, 1_800_000, 4096, 1, 1.5), (200_000, 2**20, 20_000_00
 def random_csr(rows: int, columns: int, entries: int, device: str, skew: str = "even") -> Tensor:
     """With int32 indices. Under a skew, full rows repeat their columns."""
     draws = torch.rand(entries, dtype=torch.float64, device=device)
-    if skew == "power law":  # row r holds a share of 1/r
-        lines = ((rows + 1) ** draws).long() - 1
-    else:
-        lines = (draws * rows).long()
+    # Under the power law, row r holds a share of 1/r.
+    lines = ((rows + 1) ** draws - 1 if skew == "power law" else draws * rows).long()
     if skew == "one row holds half":
         lines[: entries // 2] = rows // 2
     cells = lines * columns + torch.randint(columns, (entries,), device=device)
@@ -140,7 +138,8 @@ def sampled_case(pattern: Tensor, inner: int, by_columns: bool) -> Comparison:
         "sjlt": lambda: sjlt.sampled_matmul(pattern, a, b),
         "sampled_addmm": lambda: torch.sparse.sampled_addmm(pattern, a, b, beta=0),
     }
-    name = f"{size:,}², {pattern._nnz():,} entries, inner {inner}, b by {'columns' if by_columns else 'rows'}"
+    order = "columns" if by_columns else "rows"
+    name = f"{size:,}², {pattern._nnz():,} entries, inner {inner}, b by {order}"
     check(name, *(call().values() for call in calls.values()), 1e-5)
     return compare(name, "1", device.type, calls)
 

@@ -27,19 +27,27 @@ class _MaskedProjection(torch.nn.Module):
         rescale: bool,
         device: Device | None,
         seed: int,
+        bias: bool = False,
     ) -> None:
         super().__init__()
         self._features = {name: features for name, (_, features) in masks.items()}
         kept = math.prod(len(indices) for indices, _ in masks.values())
         self.projection = SJLTProjection(kept, proj_dim, c, device=device, seed=seed)
-        self.rescale = bool(rescale)
+        self.rescale, self._bias = bool(rescale), bias
         self._scale = math.sqrt(math.prod(self._features.values()) / kept) if rescale else 1.0
-        settings = torch.tensor([_state.FORMAT, *self._features.values(), int(self.rescale)])
-        buffers = {SETTINGS: settings} | {name: indices for name, (indices, _) in masks.items()}
-        for name, buffer in buffers.items():
-            # A tensor made in inference mode could never be loaded into.
-            with torch.inference_mode(False):
-                self.register_buffer(name, buffer.to(self.projection.device, copy=True))
+        numbers = [_state.FORMAT, *self._features.values(), int(bias), int(self.rescale)]
+        self.register_buffer(SETTINGS, torch.tensor(numbers, device="cpu"))
+        for name, (indices, _) in masks.items():
+            self.register_buffer(name, indices)
+        self._follow_projection(copy=True)
+
+    def _follow_projection(self, copy: bool = False) -> None:
+        # Under a meta projection the masks wait on the CPU, since meta tensors hold no values.
+        device = "cpu" if self.projection.device.type == "meta" else self.projection.device
+        # A tensor made in inference mode could never be loaded into.
+        with torch.inference_mode(False):
+            for name in (SETTINGS, *self._features):
+                self._buffers[name] = getattr(self, name).to(device, copy=copy)
 
     def _scaled(self, sums: Tensor) -> Tensor:
         return sums * self._scale if self.rescale else sums
@@ -47,9 +55,7 @@ class _MaskedProjection(torch.nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "_MaskedProjection":
         # Follow the projection's device, but never cast or empty the integers.
         self.projection._apply(fn)
-        for name in (SETTINGS, *self._features):
-            with torch.inference_mode(False):
-                self._buffers[name] = getattr(self, name).to(self.projection.device)
+        self._follow_projection()
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -65,8 +71,8 @@ class _MaskedProjection(torch.nn.Module):
         saved = {name: state_dict.get(prefix + name, tensor) for name, tensor in own.items()}
         if saved[SETTINGS].tolist() != own[SETTINGS].tolist():
             raise ValueError(
-                f"(format, features, rescale) is {saved[SETTINGS].tolist()} in the state_dict, "
-                f"but {own[SETTINGS].tolist()} in the module"
+                f"(format, features, bias, rescale) is {saved[SETTINGS].tolist()} in the "
+                f"state_dict, but {own[SETTINGS].tolist()} in the module"
             )
         for name, features in self._features.items():
             _masks.check(name, saved[name], features)
@@ -125,7 +131,9 @@ class GraSSProjection(_MaskedProjection):
             self._check_input(x.shape[axis], _checks.is_distributed(x))
             # index_select would copy the whole of a view on the CPU.
             kept = x.movedim(axis, -1)[..., self.mask.to(x.device)].movedim(-1, axis)
-        sums = self.projection._matrix().project(kept.to(self.mask.device), axis, self.rescale)
+        sums = self.projection._matrix().project(
+            kept.to(self.projection.device), axis, self.rescale
+        )
         return self._scaled(sums).to(kept.dtype)
 
     def extra_repr(self) -> str:
@@ -183,7 +191,7 @@ class FactGraSSProjection(_MaskedProjection):
                 ("input_mask", input_mask, inputs + bool(bias), 4),
             )
         }
-        super().__init__(masks, k, c, rescale, device, seed)
+        super().__init__(masks, k, c, rescale, device, seed, bool(bias))
         self.in_features, self.out_features, self.proj_dim = inputs, outputs, k
 
     def forward(
@@ -201,8 +209,9 @@ class FactGraSSProjection(_MaskedProjection):
         fits = features == self.in_features and outputs == self.out_features
         if not (fits and tokens and tokens == others):
             raise ValueError(
-                f"inputs and output_grads must be (batch, ..., {self.in_features}) and (batch, ..., "
-                f"{self.out_features}), but are {list(inputs.shape)} and {list(output_grads.shape)}"
+                f"inputs and output_grads must be (batch, ..., {self.in_features}) and "
+                f"(batch, ..., {self.out_features}), "
+                f"but are {list(inputs.shape)} and {list(output_grads.shape)}"
             )
         if token_mask is not None:
             token_mask = torch.as_tensor(token_mask, device=inputs.device).bool()
@@ -215,10 +224,9 @@ class FactGraSSProjection(_MaskedProjection):
         return self._sketch(left, None, right, 1.0, token_mask)
 
     def extra_repr(self) -> str:
-        bias = self._features["input_mask"] > self.in_features
         return (
-            f"in_features={self.in_features}, out_features={self.out_features}, bias={bias}, "
-            f"rescale={self.rescale}"
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self._bias}, rescale={self.rescale}"
         )
 
     def _sketch(

@@ -40,8 +40,8 @@ class Pieces:
                 self.batch = batch
             elif batch != self.batch:
                 raise ValueError(
-                    f"x[{key!r}] must have a first dimension of {self.batch}, the batch size of the "
-                    f"tensors before it, but has shape {list(tensor.shape)}. "
+                    f"x[{key!r}] must have a first dimension of {self.batch}, the batch size of "
+                    f"the tensors before it, but has shape {list(tensor.shape)}. "
                     "For one gradient with no batch dimension, pass each tensor as g[None]."
                 )
             dtypes.add(tensor.dtype)
@@ -75,4 +75,4 @@ def _columns_of(tensor: Tensor, columns: Tensor) -> Tensor:
     if tensor.dim() <= 2 or tensor.is_contiguous():
         return tensor[..., None].flatten(1)[:, columns]
     # Flattening would copy the whole tensor.
-    return tensor[(slice(None), *torch.unravel_index(columns, tensor.shape[1:]))]
+    return tensor.movedim(0, -1)[torch.unravel_index(columns, tensor.shape[1:])].T

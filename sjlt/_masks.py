@@ -37,7 +37,7 @@ def make(name: str, mask: Any, default_size: int, features: int, key: int) -> Te
         size = _checks.in_range(f"the size of {name}", mask, 1, min(features, MAX_SIZE))
         return seeded_subset(features, size, key)
     # The copy also serves NumPy arrays with negative strides, which PyTorch refuses.
-    indices = torch.as_tensor(mask.copy() if hasattr(mask, "flags") else mask)
+    indices = torch.as_tensor(mask.copy() if hasattr(mask, "flags") else mask, device="cpu")
     if indices.dtype == torch.bool:
         if indices.shape != (features,):
             raise ValueError(
@@ -45,6 +45,10 @@ def make(name: str, mask: Any, default_size: int, features: int, key: int) -> Te
             )
         indices = indices.nonzero()[:, 0]
     check(name, indices, features)
+    if len(indices) == features > 2 and indices.long().max() <= 1:
+        raise ValueError(
+            f"{name} holds only 0 and 1, but integers are indices: pass it as booleans"
+        )
     return indices.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
 
 

@@ -100,7 +100,7 @@ def _check_operands(pattern: Any, a: Tensor, b: Tensor) -> torch.Size:
     batch: torch.Size = torch.broadcast_shapes(own[:-2], left[:-2], right[:-2])
     if own[:-2] not in ((), batch):
         raise ValueError(
-            f"the pattern's batch dimensions must be {list(batch)} or none, but are {list(own[:-2])}"
+            f"pattern's batch dimensions must be {list(batch)} or none, but are {list(own[:-2])}"
         )
     return batch
 

@@ -5,12 +5,15 @@ from typing import NamedTuple, SupportsIndex
 
 import torch
 from torch import Tensor
-from torch.linalg import LinAlgError, vector_norm
+from torch.linalg import LinAlgError, vector_norm  # type: ignore[attr-defined]
 
 from sjlt import _checks, _pattern, _plain, _sparse
 from sjlt._functional import project
 
 __all__ = ["LstsqResult", "lstsq"]
+
+# Enough entries per column for matrices whose leverage sits in a few rows.
+_C = 8
 
 
 class LstsqResult(NamedTuple):
@@ -66,7 +69,7 @@ def lstsq(
             x, misfit, iterations = problem.refine(x, basis, tol, max_iterations)
         else:
             misfit, iterations = problem.b - problem.A @ x, 0
-    x, residual = x * sizes, _lengths(misfit) * sizes
+    x, residual = (x * sizes).to(b.dtype), (_lengths(misfit) * sizes).to(b.dtype)
     if not x.isfinite().all():
         raise LinAlgError(f"the solution is too large for {A.dtype}")
     if b.dim() == 1:
@@ -103,6 +106,16 @@ def _power_of_two(matrix: Tensor) -> Tensor:
     return torch.exp2(torch.where(largest > 0, largest, 1).log2().floor())
 
 
+def _stacked_sketches(matrix: Tensor, k: int, count: int, seed: SupportsIndex) -> Tensor:
+    shares = [matrix] if count == 1 else [matrix[first::count] for first in range(count)]
+    return torch.cat(
+        [
+            project(share, k // count, _C, seed=seed, dim=0, offset=number * len(matrix))
+            for number, share in enumerate(shares)
+        ]
+    )
+
+
 class _Problem:
     def __init__(self, A: Tensor, b: Tensor, ridge: float) -> None:
         if A.layout == torch.strided:
@@ -114,11 +127,12 @@ class _Problem:
             indices = torch.stack([pattern.line_of_entries(), pattern.places.long()])
             indices = indices.flip(0) if A.layout == torch.sparse_csc else indices
             values = (A._values() if A.layout == torch.sparse_coo else A.values()).detach()
-            # PyTorch's products may assume sorted and distinct indices.
-            entries = _pattern.coo_tensor(indices, values, tuple(A.shape), False)
+            # PyTorch's products may assume sorted and distinct indices. They also add a row's terms
+            # one by one, which float32 cannot bear over a million of them.
+            entries = _pattern.coo_tensor(indices, values.double(), tuple(A.shape), False)
             self.A = entries.coalesce().to_sparse_csr()
             self.transposed = entries.t().coalesce().to_sparse_csr()
-        self.b, self.ridge = b, ridge
+        self.b, self.ridge = b.to(self.A.dtype), ridge
         self.eps = torch.finfo(b.dtype).eps
 
     def solve_sketch(self, seed: SupportsIndex) -> tuple[Tensor, Tensor]:
@@ -143,7 +157,9 @@ class _Problem:
         left, singular, right = left.to(factor), singular.to(factor), right.T.to(factor)
         rank = int((singular > negligible).sum())
         basis = right[:, :rank] / singular[:rank] / units[:, None]
-        null_space = right[:, rank:] / units[:, None]
+        # Dividing by the units could blow noise up to more than the true entries.
+        is_noise = vector_norm(right[:, rank:], dim=1, keepdim=True) < negligible
+        null_space = right[:, rank:].masked_fill(is_noise, 0) / units[:, None]
         self._check_null_space(null_space, 16 * negligible)
         null_space = torch.linalg.qr(null_space).Q
         basis -= null_space @ (null_space.T @ basis)
@@ -154,34 +170,41 @@ class _Problem:
     ) -> tuple[Tensor, Tensor, int]:
         """Conjugate gradients on the normal equations of A P, restarted from the true residual.
 
-        Rounding puts a floor under the gradient that grows with the condition number. So a restart
-        that no longer halves it also ends the iteration, provided that the residual has settled.
+        Rounding puts a floor under the gradient that grows with the condition number. So a run that
+        no longer halves it also ends the iteration, provided that the residual has settled.
         """
         iterations = 0
-        best = torch.full_like(self.b[0], math.inf)
+        residual = self.b - self.A @ x
+        gradient = self._gradient(residual, x, basis)
+        size, slope = self._norms(residual, x), _lengths(gradient)
         noise = self.eps * _lengths(self.b)
-        done = torch.zeros_like(best, dtype=torch.bool)
-        while True:
-            residual = self.b - self.A @ x
+        done = slope <= tol * size + noise
+        while not done.all():
+            # One run can gain about two thirds of the digits.
+            goal = torch.maximum((tol * size + noise) / 2, slope * self.eps ** (2 / 3))
+            step, used = self._descend(
+                gradient, basis, goal.masked_fill(done, math.inf), limit - iterations
+            )
+            iterations += used
+            misfit = self.b - self.A @ (x + step)
+            # Where rounding made it worse, the step is dropped.
+            is_better = self._norms(misfit, x + step) <= size + noise
+            x, residual = (x + step).where(is_better, x), misfit.where(is_better, residual)
             gradient = self._gradient(residual, x, basis)
-            size, slope = self._norms(residual, x), _lengths(gradient)
-            goal = tol * size + noise
+            previous, size, slope = slope, self._norms(residual, x), _lengths(gradient)
             # The residual's excess is quadratic in the slope.
-            settled = slope <= 0.01 * size + self._rounding(x)
-            done |= (slope <= goal) | ((slope > best / 2) & settled)
-            if done.all():
-                return x, residual, iterations
-            if iterations >= limit or not slope.isfinite().all():
+            has_settled = slope <= 0.01 * size + self._rounding(x)
+            has_stalled = ~(slope < previous / 2)
+            done |= (slope <= tol * size + noise) | (
+                has_stalled & has_settled & (iterations < limit)
+            )
+            if (~done & (~is_better | ~slope.isfinite() | (iterations >= limit))).any():
                 raise LinAlgError(
                     f"lstsq did not converge in {iterations} iterations: the error is still "
                     f"{float((slope / size)[~done].max()):.1e} of the residual. Raise "
                     "max_iterations or tol, add a ridge, or use float64."
                 )
-            best = slope
-            # One run can gain about half of the digits.
-            goal = torch.maximum(goal / 2, slope * self.eps**0.5).masked_fill(done, math.inf)
-            step, used = self._descend(gradient, basis, goal, limit - iterations)
-            x, iterations = x + step, iterations + used
+        return x, residual, iterations
 
     def _descend(
         self, gradient: Tensor, basis: Tensor, goal: Tensor, limit: int
@@ -220,10 +243,12 @@ class _Problem:
         m, n = self.A.shape
         # More rows cost time in the factorisation, and save iterations.
         k = max(256, 4 * n, min(32 * n, m // 8))
-        # Enough entries per column for matrices whose leverage sits in a few rows.
-        c = 4 if k >= max(4096, 16 * n) else 8
+        # A short sketch of a matrix stored by rows takes one pass. So several of those, each of
+        # some of the rows, stand in for a long one.
+        by_rows = self.A.layout == torch.strided and self.A.stride(1) == 1
+        count = max(1, k // max(4096, 8 * n)) if by_rows else 1
         if m > k:
-            parts = [project(each, k, c, seed=seed, dim=0) for each in (self.A, self.b)]
+            parts = [_stacked_sketches(each, k, count, seed) for each in (self.A, self.b)]
         else:
             parts = [self.A.to_dense(), self.b]
         sketch = torch.cat(parts, 1)

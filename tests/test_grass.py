@@ -99,6 +99,7 @@ def test_cost_follows_the_mask(device):
         ([], ValueError, "at least one index"),
         ([[1]], ValueError, "must be a vector"),
         ([0.5], TypeError, "integers or booleans"),
+        ([0, 1] * 5, ValueError, "pass it as booleans"),
         ([True], ValueError, r"shape \[10\]"),
         (11, ValueError, "the size of mask must be at most 10"),
         (0.5, TypeError, "must be an integer"),
@@ -190,15 +191,24 @@ def test_saving_and_moving(device):
     x = normal(2, 5000, device=device)
     other.load_state_dict(proj.state_dict())
     moved = torch.nn.Sequential(copy.deepcopy(proj)).type(torch.float16).cpu().to(device)
-    for each in (other, moved, pickle.loads(pickle.dumps(proj))):
+    with torch.device("meta"):
+        empty, assigned = (GraSSProjection(5000, 8, device="meta", seed=seed) for seed in (1, 2))
+    assigned.load_state_dict(proj.state_dict(), assign=True)
+    for each in (
+        other,
+        moved,
+        empty.to_empty(device=device),
+        assigned,
+        pickle.loads(pickle.dumps(proj)),
+    ):
         assert each(x).equal(proj(x))
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"settings": torch.tensor([2, 100, 0])}, r"is \[2, 100, 0\] in the state_dict"),
-        ({"settings": torch.tensor([1, 101, 0])}, r"but \[1, 100, 0\] in the module"),
+        ({"settings": torch.tensor([2, 100, 0, 0])}, r"is \[2, 100, 0, 0\] in the state_dict"),
+        ({"settings": torch.tensor([1, 101, 0, 0])}, r"but \[1, 100, 0, 0\] in the module"),
         ({"mask": torch.full((32,), 100)}, "but holds 100"),
         ({"mask": torch.arange(31)}, "size 31 in the state_dict"),
         ({"projection.sizes_and_seed": torch.tensor([1, 32, 9, 1, 0])}, r"\(32, 9, 1\)"),

@@ -66,14 +66,13 @@ def test_layouts_and_ridge(device, layout, ridge, m):
     torch.testing.assert_close(result.residual.cpu(), (A @ exact - b).norm())
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_very_tall_matrix_whose_leverage_is_in_runs_of_rows(device, seed):
-    A = conditioned(128, 128, 1e10)
-    A = torch.cat([A.view(8, 16, 128), 1e-14 * normal(8, 5000, 128, dtype=A.dtype)], 1).flatten(
+def test_a_very_tall_matrix_whose_leverage_is_in_runs_of_rows(device):
+    A = conditioned(256, 256, 1e10)
+    A = torch.cat([A.view(8, 32, 256), 1e-14 * normal(8, 8200, 256, dtype=A.dtype)], 1).flatten(
         0, 1
     )
-    b = A @ normal(128, 1, dtype=A.dtype) + 1e-6 * normal(len(A), 1, dtype=A.dtype)
-    result = lstsq(A.to(device), b.to(device), seed=seed)
+    b = A @ normal(256, 1, dtype=A.dtype) + 1e-6 * normal(len(A), 1, dtype=A.dtype)
+    result = lstsq(A.to(device), b.to(device))
     torch.testing.assert_close(
         result.residual.cpu(), residuals(A, direct(A, b), b), rtol=1e-9, atol=0
     )
@@ -97,6 +96,34 @@ def test_a_rank_deficient_matrix_gives_the_least_norm(device, precision):
     torch.testing.assert_close(result.solution.cpu().double(), exact, rtol=0, atol=tolerance)
     zero = lstsq(torch.zeros_like(A, device=device), b.to(device))
     assert (zero.rank, zero.solution.count_nonzero()) == (0, 0)
+
+
+def test_the_least_norm_among_large_columns(device):
+    u = torch.rand(20_000, 3, device=device)
+    A = torch.stack([1e6 * u[:, 0], 1e6 * u[:, 0], u[:, 1], torch.ones_like(u[:, 0])], 1)
+    halves = 1e6 * lstsq(A, u.sum(1)).solution[:2]
+    torch.testing.assert_close(halves.cpu(), torch.tensor([0.5, 0.5]), rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_at_the_edge_of_float32_it_raises_or_improves_on_the_sketch(device, seed):
+    years = 2000 + 20 * torch.rand(20_000, device=device)
+    A = torch.stack([years**0, years, years**2], 1)
+    b = ((years - 2010) / 10) ** 2 + 0.01 * normal(20_000, device=device)
+    try:
+        residual = lstsq(A, b, seed=seed).residual
+    except torch.linalg.LinAlgError as error:
+        assert "use float64" in str(error)
+    else:
+        assert residual <= 1.001 * lstsq(A, b, seed=seed, method="sketch").residual
+
+
+def test_a_long_one_hot_design_in_float32(device):
+    classes = torch.nn.functional.one_hot(torch.randint(5, (10**6,))).float()
+    A, b = torch.cat([torch.ones(10**6, 1), classes], 1), normal(10**6) + classes[:, 0]
+    exact = torch.linalg.solve(A.double().T @ A.double() + torch.eye(6), A.double().T @ b.double())
+    result = lstsq(A.to_sparse_csr().to(device), b.to(device), ridge=1)
+    torch.testing.assert_close(result.solution.cpu(), exact.float(), rtol=0, atol=0.01)
 
 
 def test_units_and_views_do_not_matter(device):

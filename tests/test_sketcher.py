@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -271,9 +272,15 @@ class Custom(nn.Module):
         ),
         (Custom(lambda m, x: m.layer(x + m.layer.bias)), RuntimeError, "layer.bias, which is used"),
         (Custom(lambda m, x: m.layer(x.repeat(2, 1))), RuntimeError, r"batch size, 3, .* \[6, 3\]"),
+        (
+            Custom(lambda m, x: x + m.layer(x[:1]).double()[0]),
+            RuntimeError,
+            "goes into SelectBackward",
+        ),
+        (Custom(lambda m, x: m.ids(torch.arange(2))[None]), RuntimeError, "ids: all samples share"),
         (Custom(lambda m, x: x + m.ids(torch.arange(3))), RuntimeError, "ids of ids are positions"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_nothing_is_left_out_in_silence(model, error, message):
     with pytest.raises(error, match=message):
@@ -290,4 +297,36 @@ def test_a_parameter_used_only_in_the_loss_or_unfrozen_later():
         model.layer.bias.requires_grad_()
         loss(model(normal(2, 3))).backward()
         with pytest.raises(RuntimeError, match=r"layer\.bias was replaced, frozen or unfrozen"):
+            sketcher.collect()
+
+
+@pytest.mark.parametrize("name", ["words.weight", "block.1.bias", "lora.0.weight"])
+@pytest.mark.parametrize("reentrant", [None, True])
+def test_a_sketched_parameter_that_the_loss_uses_too(device, name, reentrant):
+    model, x = build(language, device, reentrant=reentrant)
+    with GradientSketcher(model, K, seed=0) as sketcher:
+        (loss(model(x)) + model.get_parameter(name)[-1].sum()).backward()
+        with pytest.raises(RuntimeError, match=f"{name}, which is used"):
+            sketcher.collect()
+
+
+def test_other_backward_passes_and_hooks():
+    model, x = build(vision, torch.device("cpu"))
+    expected = sketch(model, x)
+    model[-1].weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    with GradientSketcher(model, K, 2, seed=SEED) as sketcher:
+        torch.autograd.grad(loss(model(x.requires_grad_())), x)
+        torch.autograd.grad(loss(model(x)), list(model.parameters()))
+        torch.testing.assert_close(sketcher.collect(), expected)
+        with pytest.raises(RuntimeError, match="create_graph=True"):
+            torch.autograd.grad(loss(model(x)), x, create_graph=True)
+
+
+def test_copies_of_the_model_are_not_sketched():
+    model = nn.Linear(3, 3)
+    with GradientSketcher(model, K, seed=0) as sketcher:
+        for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            for batch in (2, 3):
+                loss(twin(normal(batch, 3))).backward()
+        with pytest.raises(RuntimeError, match="nothing to collect"):
             sketcher.collect()

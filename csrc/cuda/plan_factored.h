@@ -11,7 +11,7 @@ namespace sjlt::cuda {
 
 constexpr int kFactoredThreads = 512;
 constexpr int kMaxKeptFeatures = 128;
-constexpr int kTokensPerStep = 8;
+constexpr int kTokensPerStep = 4;
 
 // Returns nothing where separate products would serve better, or the kernel cannot.
 inline std::optional<Plan> plan_factored(const Job& job, const FactoredJob& factors,

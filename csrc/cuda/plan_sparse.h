@@ -24,8 +24,8 @@ struct LinePlan {
 };
 
 inline LinePlan plan_lines(const SparseJob& job, const Device& device) {
-  // The first lets eight blocks share a multiprocessor. The second needs no opting in.
-  constexpr int kUsualBytes = 16 << 10;
+  // The first lets six blocks share a multiprocessor. The second needs no opting in.
+  constexpr int kUsualBytes = 32 << 10;
   constexpr int kMaxBytes = 44 << 10;
   const Pattern& pattern = job.pattern;
   const int bytes = sum_bytes(job.dtype);

@@ -13,7 +13,8 @@ namespace {
 
 constexpr int kSide = kMaxKeptFeatures;
 constexpr int kStepCells = 2 * kTokensPerStep * kSide;
-constexpr int kStepsInFlight = 4;
+// With more, warps stall in issuing loads while the sums that they could do are waiting.
+constexpr int kStepsInFlight = 2;
 constexpr int kLeftPerThread = 8;
 constexpr int kRightPerThread = 4;
 static_assert(kSide * kSide == kFactoredThreads * kLeftPerThread * kRightPerThread);
@@ -25,11 +26,14 @@ class Gatherer {
 
   __device__ Gatherer(const FactoredJob& job, int64_t sample) {
     int index = threadIdx.x;
-    const int slot = peel(index, kSide);
+    const int cell = peel(index, kSide);
     first_ = peel(index, kTokensPerStep / kTokens) * kTokens;
     const Factor& factor = index == 0 ? job.left : job.right;
     target_ = reinterpret_cast<float*>(shared_memory()) +
-              (index * kTokensPerStep + first_) * kSide + slot;
+              (index * kTokensPerStep + first_) * kSide + cell;
+    // A thread reads four right cells at once. As features a warp apart, their sums go to shared
+    // memory without bank conflicts.
+    const int slot = index == 0 ? cell : cell % kRightPerThread * kWarp + cell / kRightPerThread;
     const int64_t feature = slot < factor.kept ? factor.mask[slot] : 0;
     assert(feature >= 0 && feature <= factor.features && "sjlt: a mask index is out of range");
     dtype_ = factor.dtype;
@@ -139,7 +143,7 @@ __global__ void __launch_bounds__(kFactoredThreads)
   }
 
   const int left = threadIdx.x / kWarp * kLeftPerThread;
-  const int right = threadIdx.x % kWarp * kRightPerThread;
+  const int right = threadIdx.x % kWarp;
   Pack<float, kRightPerThread> sums[kLeftPerThread] = {};
   for (int64_t step = begin; step < end;) {
 #pragma unroll
@@ -154,7 +158,7 @@ __global__ void __launch_bounds__(kFactoredThreads)
           const float* line = cells + slot * kStepCells + token * kSide;
           const auto lefts = *reinterpret_cast<const Pack<float, kLeftPerThread>*>(line + left);
           const auto rights = *reinterpret_cast<const Pack<float, kRightPerThread>*>(
-              line + kTokensPerStep * kSide + right);
+              line + kTokensPerStep * kSide + right * kRightPerThread);
 #pragma unroll
           for (int i = 0; i < kLeftPerThread; ++i) sums[i].add(rights, lefts[i]);
         }
@@ -167,8 +171,8 @@ __global__ void __launch_bounds__(kFactoredThreads)
   for (int i = 0; i < kLeftPerThread; ++i) {
 #pragma unroll
     for (int j = 0; j < kRightPerThread; ++j) {
-      if (left + i < factors.left.kept && right + j < factors.right.kept) {
-        cells[(left + i) * factors.right.kept + right + j] = sums[i][j];
+      if (left + i < factors.left.kept && right + j * kWarp < factors.right.kept) {
+        cells[(left + i) * factors.right.kept + right + j * kWarp] = sums[i][j];
       }
     }
   }

@@ -127,7 +127,8 @@ __global__ void __launch_bounds__(kPanelThreads, 1)
   Range own{first_at(first_place), first_at(first_place + rows)};
   Turn ahead = take_turn<kLanes>(pattern, own);
   wait_for_copies(0);
-  __syncthreads();
+  // Malformed lines could overlap, and each take as long as the whole pattern.
+  if (__syncthreads_or(all.begin > all.end)) return;
 
   const int lane = threadIdx.x % kLanes;
   T* out = static_cast<T*>(job.out) + group * pattern.entries;

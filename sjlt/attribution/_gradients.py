@@ -90,14 +90,14 @@ class Lookup(NamedTuple):
 
     ids: Tensor  # (batch, tokens)
     columns: Tensor
+    height: int
 
     def project(self, matrix: Matrix) -> Tensor:
         batch, tokens, width = self.columns.shape
         device = self.ids.device
         places = self.ids[..., None].long() * width + torch.arange(width, device=device)
         starts = torch.arange(batch + 1, device=device) * (tokens * width)
-        # The matrix has no columns past those of the parameter, so any width that holds them serves.
-        shape = batch, (int(self.ids.max()) + 1 if self.ids.numel() else 1) * width
+        shape = batch, self.height * width
         gradient = _pattern.csr_tensor(starts, places.flatten(), self.columns.flatten(), shape)
         return _sparse.project(gradient, matrix, 1, to_csr=False, unrounded=True)
 

@@ -51,7 +51,8 @@ def transposed_linear(layer: nn.Module, x: Tensor, delta: Tensor) -> dict[str, G
 def embedding(layer: nn.Embedding, ids: Tensor, delta: Tensor) -> dict[str, Gradient]:
     if layer.padding_idx is not None:
         delta = delta.masked_fill(ids[..., None] == layer.padding_idx, 0)
-    return {"weight": Lookup(as_tokens(ids[..., None])[..., 0], as_tokens(delta))}
+    ids = as_tokens(ids[..., None])[..., 0]
+    return {"weight": Lookup(ids, as_tokens(delta), len(layer.weight))}
 
 
 # Their weights' gradients are sums of outer products, which FactGraSS needs.

@@ -15,6 +15,7 @@ from sjlt.attribution._blocks import Block
 
 METHODS = ("exact", "grass", "factgrass")
 FIRST_BLOCK_STREAM = 5
+ADVICE = "Freeze it with requires_grad_(False), or project the result of vmap(grad(...)) instead."
 
 
 class Layer(NamedTuple):
@@ -53,10 +54,7 @@ def find_layers(model: nn.Module, names: dict[Tensor, str]) -> dict[Tensor, list
     if unknown := [names[parameter] for parameter, layers in users.items() if not layers]:
         kind = type(model.get_submodule(unknown[0].rpartition(".")[0])).__name__
         others = f", nor {len(unknown) - 1} more such as {unknown[-1]}" if unknown[1:] else ""
-        raise ValueError(
-            f"cannot sketch {unknown[0]}, a parameter of {kind}{others}. Freeze it with "
-            "requires_grad_(False), or project the result of vmap(grad(...)) instead."
-        )
+        raise ValueError(f"cannot sketch {unknown[0]}, a parameter of {kind}{others}. {ADVICE}")
     return users
 
 

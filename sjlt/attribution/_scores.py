@@ -23,8 +23,8 @@ def scores(
     Args:
         queries: (queries, k), or a dict of those by layer.
         train: (samples, k), or a dict with the same keys. It may be on another device.
-        kind: "dot", "cosine", or "influence", which is qᵀ (H + λ I)⁻¹ g with H the mean of g gᵀ over
-            the training samples. Each layer of a dict has its own H.
+        kind: "dot", "cosine", or "influence", which is qᵀ (H + λ I)⁻¹ g with H the mean of g gᵀ
+            over the training samples. Each layer of a dict has its own H.
         damping: λ, as a multiple of the mean eigenvalue of H.
 
     Returns:
@@ -52,8 +52,8 @@ def _pairs(queries: Sketches, train: Sketches) -> list[tuple[Tensor, Tensor]]:
     left, right = (each if isinstance(each, Mapping) else {"": each} for each in (queries, train))
     if left.keys() != right.keys() or not left:
         raise ValueError(
-            "queries and train must be two tensors, or two dicts with the same layers, but differ in "
-            f"{sorted(left.keys() ^ right.keys())}"
+            "queries and train must be two tensors, or two dicts with the same layers, "
+            f"but differ in {sorted(left.keys() ^ right.keys())}"
         )
     pairs = [(left[name], right[name]) for name in left]
     for query, sample in pairs:

@@ -2,7 +2,8 @@
 
 import functools
 from collections import defaultdict
-from typing import Any, NoReturn, SupportsIndex
+from collections.abc import Callable
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from sjlt import _checks, _masks
 from sjlt._matrix import Matrix
-from sjlt.attribution import _blocks, _graph, _plan
+from sjlt.attribution import _audit, _blocks, _plan, _tap
 from sjlt.attribution._gradients import Gradient
 from sjlt.attribution._plan import Layer
 
@@ -66,28 +67,31 @@ class GradientSketcher:
             for name, module in model.named_modules()
             if isinstance(module, nn.modules.batchnorm._BatchNorm)
         }
-        self._visitor = object()
+        self._audit = _audit.Audit(self._names)
         self._reset()
 
-        self._hooks = [each.register_hook(self._arrival_hook(each)) for each in self._blocks]
+        self._hooks = [self._audit.watch_parameter(each) for each in self._blocks]
         for layer in dict.fromkeys(layer for layers in users.values() for layer in layers):
-            tap = functools.partial(self._tap, layer)
+            hook = _Hook(functools.partial(self._after_layer, layer))
             self._hooks.append(
-                layer.module.register_forward_hook(tap, prepend=True, with_kwargs=True)
+                layer.module.register_forward_hook(hook, prepend=True, with_kwargs=True)
             )
-        self._hooks.append(model.register_forward_pre_hook(self._before_model, with_kwargs=True))
-        self._hooks.append(model.register_forward_hook(self._after_model))
+        self._hooks.append(
+            model.register_forward_pre_hook(_Hook(self._before_model), with_kwargs=True)
+        )
+        self._hooks.append(model.register_forward_hook(_Hook(self._after_model)))
 
     def collect(self) -> Any:
         """Returns the sketches of all backward passes since the last call, added up.
 
         That is a (batch, proj_dim) tensor in at least float32, or with `per_layer` a dict of them.
         """
-        batch, missed = self._sketched_batch, self._arrived - self._reported
+        batch = self._sketched_batch
         taken = [(part.layer, part.block.take()) for part in self._parts]
-        self._reset()
-        if missed:
-            self._refuse_use(missed.pop())
+        try:
+            self._audit.finish()
+        finally:
+            self._reset()
         if batch is None:
             raise RuntimeError(
                 "there is nothing to collect: run a forward and a backward pass first"
@@ -121,18 +125,15 @@ class GradientSketcher:
     def _reset(self) -> None:
         self._input_shape: torch.Size | None = None
         self._sketched_batch: int | None = None
-        self._arrived: set[Tensor] = set()  # parameters that got a gradient
-        self._reported: set[Tensor] = set()  # and those that got one through a layer
+        self._audit.reset()
         for part in self._parts:
             part.block.take()
 
-    def _arrival_hook(self, parameter: Tensor) -> Any:
-        return lambda gradient: None if gradient is None else self._arrived.add(parameter)
-
     def _before_model(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        tensors = (each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))
-        self._input_shape = next((each.shape for each in tensors if each.dim()), None)
-        for name, norm in self._batch_norms.items() if torch.is_grad_enabled() else ():
+        self._input_shape = next(
+            (each.shape for each in _tensors((args, kwargs)) if each.dim()), None
+        )
+        for name, norm in self._batch_norms.items():
             if norm.training or norm.running_mean is None:
                 raise RuntimeError(
                     f"{name} normalises over the batch, so samples have no gradients of their own: "
@@ -140,35 +141,27 @@ class GradientSketcher:
                 )
 
     def _after_model(self, model: nn.Module, args: Any, output: Any) -> None:
-        for tensor in tree_leaves(output):
-            if isinstance(tensor, Tensor) and torch.is_grad_enabled():
-                self._check_uses(tensor)
+        for tensor in _tensors(output):
+            self._audit.search(tensor)
 
-    def _check_uses(self, tensor: Tensor) -> None:
-        for leaf in _graph.untapped_leaves(tensor, self._visitor):
-            if leaf in self._blocks:
-                self._refuse_use(leaf)
-
-    def _refuse_use(self, parameter: Tensor) -> NoReturn:
-        raise RuntimeError(
-            f"cannot sketch {self._names[parameter]}, which is used other than by calling its layer. "
-            "Freeze it with requires_grad_(False), or project the result of vmap(grad(...)) instead."
-        )
-
-    def _tap(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return None
-        x, *others = *args, *kwargs.values()
-        if others or not isinstance(x, Tensor) or not isinstance(output, Tensor):
-            raise RuntimeError(f"cannot sketch {layer.name}: it must take and return one tensor")
-        self._check_uses(x)
+    def _after_layer(self, layer: Layer, module: Any, args: Any, kwargs: Any, output: Any) -> Any:
+        inputs = [*args, *kwargs.values()]
+        if len(inputs) != 1 or not isinstance(inputs[0], Tensor) or not isinstance(output, Tensor):
+            raise RuntimeError(
+                f"cannot sketch {layer.name}: it must take and return one tensor. {_plan.ADVICE}"
+            )
+        x = inputs[0]
+        self._audit.search(x)
         if self._input_shape is None:  # the model was entered other than by calling it
             self._input_shape = x.shape
-        x, output = _one_row_per_sample(layer, x.detach(), output, self._input_shape)
-        return _graph.Tap.apply(output, x, functools.partial(self._report, layer))
+        report = functools.partial(self._report, layer, self._audit.watch_call(x, output))
+        return _tap.tapped(layer, x, output, self._input_shape, report)
 
-    def _report(self, layer: Layer, x: Tensor, delta: Tensor) -> None:
-        if not self._hooks:
+    def _report(self, layer: Layer, leaves: list[Any], x: Tensor, delta: Tensor) -> None:
+        if self._hooks and torch.is_grad_enabled():
+            raise RuntimeError("cannot sketch a backward pass with create_graph=True")
+        # A pass for the gradient of the model's input alone does not count.
+        if not self._hooks or not any(map(_audit.gets_gradient, leaves)):
             return
         if self._sketched_batch not in (None, len(x)):
             raise RuntimeError(
@@ -177,40 +170,30 @@ class GradientSketcher:
             )
         self._sketched_batch = len(x)
         by_block: dict[_blocks.Block, dict[Tensor, Gradient]] = defaultdict(dict)
-        with torch.no_grad(), torch.autocast(delta.device.type, enabled=False):
+        with torch.autocast(delta.device.type, enabled=False):
             for name, gradient in layer.rule(layer.module, x, delta).items():
                 if (parameter := getattr(layer.module, name, None)) in self._blocks:
                     by_block[self._blocks[parameter]][parameter] = gradient
-                    self._reported.add(parameter)
             for block, gradients in by_block.items():
                 block.add(gradients)
+
+
+class _Hook:
+    """Runs only while gradients are recorded. In a copy or pickle of the model, it does nothing."""
+
+    def __init__(self, call: Callable[..., Any] | None = None) -> None:
+        self._call = call and torch.compiler.disable(call)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._call(*arguments) if self._call and torch.is_grad_enabled() else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
 
 
 def _trainable(model: nn.Module) -> dict[Tensor, str]:
     return {each: name for name, each in model.named_parameters() if each.requires_grad}
 
 
-def _one_row_per_sample(
-    layer: Layer, x: Tensor, output: Tensor, input_shape: torch.Size
-) -> tuple[Tensor, Tensor]:
-    """Repeats a call that all samples share, such as that of a position embedding."""
-    batch = input_shape[0]
-    if isinstance(layer.module, nn.Embedding) and x.dim() == 1:
-        # One id for each sample, or the positions of all. With as many tokens as samples, the ids
-        # themselves have to tell.
-        is_square = 1 < len(x) == batch and input_shape[1:2] == (batch,)
-        if is_square and x.equal(torch.arange(batch, device=x.device)):
-            raise RuntimeError(
-                f"cannot tell whether the ids of {layer.name} are positions or one for each sample: "
-                "give them the shape (1, tokens) or (batch, 1), or change the batch size"
-            )
-        if len(x) != batch:
-            x, output = x[None], output[None]
-    if x.dim() and output.dim() > 1 and len(x) == len(output) and len(x) in (1, batch):
-        if len(x) == batch:
-            return x, output
-        return x.expand(batch, *x.shape[1:]), output.expand(batch, *output.shape[1:]).contiguous()
-    raise RuntimeError(
-        f"cannot sketch {layer.name}: its input must have the batch size, {batch}, or 1 as its first "
-        f"dimension, but has shape {list(x.shape)}"
-    )
+def _tensors(tree: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]

@@ -1,5 +1,6 @@
 """A projector for the traker package."""
 
+import math
 from typing import SupportsIndex
 
 from torch import Tensor
@@ -27,7 +28,7 @@ class TRAKProjector:
         """Takes (batch, d) or a dict of (batch, ...) tensors. The result is at least float32."""
         seed = _masks.derived_seed(self._seed, _checks.in_range("model_id", model_id, 0, 2**62))
         sums = _inputs.read(grads, -1, None).project(Matrix(self.proj_dim, self._c, seed), True)
-        return sums * self.proj_dim**0.5
+        return sums * math.sqrt(self.proj_dim)
 
     def free_memory(self) -> None:
         """Does nothing, as no matrix is stored."""
