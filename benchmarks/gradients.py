@@ -78,10 +78,15 @@ def lists(device: str) -> Iterator[Comparison]:
 
 
 def training(device: str) -> Iterator[Comparison]:
-    """A step of GPT-2 on 8 × 1,024 tokens under bfloat16 autocast, with fused AdamW."""
+    for batch in (8, 16):
+        yield from training_steps(batch, device)
+
+
+def training_steps(batch: int, device: str) -> Iterator[Comparison]:
+    """Steps of GPT-2 on 1,024 tokens a sample under bfloat16 autocast, with fused AdamW."""
     model = gpt2(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    ids = torch.randint(50_257, (8, 1024), device=device)
+    ids = torch.randint(50_257, (batch, 1024), device=device)
 
     def measure(**options: object) -> tuple[float, int]:
         sketching = (
@@ -100,12 +105,12 @@ def training(device: str) -> Iterator[Comparison]:
 
             step()
             torch.cuda.reset_peak_memory_stats()
-            time = seconds(lambda: [step() for _ in range(4)], device) / 4
+            time = seconds(lambda: [step() for _ in range(2)], device) / 2
             return time, torch.cuda.max_memory_allocated()
 
     plain, memory = measure()
     yield {
-        "name": f"No sketch: peak {memory / 1e9:.2f} GB",
+        "name": f"Batch {batch}, no sketch: peak {memory / 1e9:.2f} GB",
         "target": "",
         "floor": None,
         "times": {"sjlt": plain},

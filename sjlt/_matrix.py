@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sjlt import _checks, _operators, _plain
+from sjlt import _operators, _plain
 
 
 class Matrix(NamedTuple):
@@ -42,7 +42,6 @@ class Matrix(NamedTuple):
 
     def entries(self, device: torch.device) -> _plain.Entries:
         if self.tables is not None:
-            _checks.table_rows(self.tables[0], self.k)
             return _plain.table_entries(*self.tables, self.offset)
         seed = torch.full((), self.seed, device=device) if self.spec is None else self.spec[-1]
         return _plain.seeded_entries(seed, self.k, self.c, self.offset)

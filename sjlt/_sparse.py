@@ -107,6 +107,8 @@ class _Job(NamedTuple):
         for first in range(0, max(1, len(places)), step):
             piece = slice(first, first + step)
             rows, signs = entries(columns[piece].long())
+            if self.matrix.tables is not None:
+                _checks.table_rows(rows, self.matrix.k)
             sample = samples[piece, None].long()
             yield (
                 piece,

@@ -127,6 +127,7 @@ def expected_factgrass(proj, inputs, output_grads, seed):
         ((3, 70), 50, 3),
         ((2, 33), 4096, 1),
         ((200,), 16, 2),
+        ((2, 5), 7, 7),
         ((2, 3, 5), 1, 1),
         ((2, 9), 5000, 4),
         ((0, 4), 8, 1),
@@ -137,7 +138,11 @@ def expected_factgrass(proj, inputs, output_grads, seed):
 def test_one_plan_of_each_kind_of_factgrass(device, dtype, tokens, k, c):
     inputs = integers(*tokens, 161, dtype=dtype, device=device)[..., 1:]
     output_grads = integers(*tokens, 300, dtype=dtype, device=device)[..., ::2]
-    for options in ({}, {"input_mask": [160, 3, 0, 3, 159], "output_mask": [149, 0, 17]}):
+    for options in (
+        {},
+        {"input_mask": [160, 3, 0, 3, 159], "output_mask": [149, 0, 17]},
+        {"input_mask": 127, "output_mask": 90},
+    ):
         proj = FactGraSSProjection(160, 150, k, c, bias=True, device=device, seed=2, **options)
         y = proj(inputs, output_grads)
         assert y.dtype == torch.promote_types(dtype, torch.float32)

@@ -12,6 +12,8 @@ from sjlt import SJLTProjection, _extension
 def test_the_public_names():
     names = {name for name in dir(sjlt) if not name.startswith("_")}
     assert names == set(sjlt.__all__)
+    names = {name for name in dir(sjlt.attribution) if not name.startswith("_")}
+    assert names == set(sjlt.attribution.__all__)
     assert {name for name in dir(sjlt._C) if not name.startswith("_")} == {
         "sjlt_projection_cuda",
         "sjlt_transpose_cuda",

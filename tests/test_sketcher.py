@@ -165,7 +165,8 @@ def test_exact_equals_projecting_vmap_of_grad(device):
     per_sample = vmap(
         grad(lambda weights, one: loss(functional_call(model, weights, one[None]))), (None, 0)
     )
-    gradients = per_sample(dict(model.named_parameters()), x)
+    with GradientSketcher(model, K, seed=0):  # which stays out of the way
+        gradients = per_sample(dict(model.named_parameters()), x)
     torch.testing.assert_close(sketch(model, x), sjlt.project(gradients, K, 2, seed=SEED))
 
 

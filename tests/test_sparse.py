@@ -240,8 +240,9 @@ def test_a_table_row_out_of_range(device):
     proj, _ = make("tables", 5, 4, 2, device)
     proj.rand_indices[3, 1] = 4
     for x in (torch.ones(5, 5).to_sparse_csr(), torch.ones(5, 5).to_sparse_csc()):
-        with pytest.raises(IndexError, match="but holds 4"):
-            proj(x)
+        for layout in (None, torch.sparse_csr):
+            with pytest.raises(IndexError, match="but holds 4"):
+                proj(x, layout=layout)
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,8 @@ class SeededMatrix : public Tiling {
     return static_cast<int32_t>((draw >> 32) * height >> 32);
   }
   SJLT_INLINE static int32_t sign_in(uint32_t word, uint64_t tile) {
-    return (word << sign_shift(tile)) >> 31 != 0 ? -1 : 1;
+    // Written as a choice, it becomes a branch that the CPU mispredicts half the time.
+    return static_cast<int32_t>(word << sign_shift(tile)) >> 31 | 1;
   }
 
   uint64_t shift_key_;

@@ -12,6 +12,8 @@ constexpr int kFusedTiles = 4;
 constexpr int64_t kTilesPerFlush = 1024;
 // Copying a tile pays up to this width for each band that uses the copy, and for up to four bands.
 constexpr int32_t kNarrowWidthPerBand = 128;
+// Fetching more than this ahead would evict tiles that later bands still need.
+constexpr int64_t kMaxPrefetchBytes = 512 << 10;
 constexpr int64_t kMaxSumsPerTask = 1 << 19;
 
 // Stands in for a tile at the rows that it does not reach.
@@ -106,6 +108,8 @@ class ProjectTask {
   Prefetch<T> prefetch_for(const T* sample, uint64_t tile, int32_t band) const {
     const int64_t column = matrix_.first_column(tile + kFusedTiles + band);
     if (task_.rows < job_.k || job_.in.stride != lanes_ || column >= job_.d) return {};
+    const int64_t bytes = lanes_ * matrix_.width * kFusedTiles * int64_t{sizeof(T)};
+    if (job_.c > 1 && bytes > kMaxPrefetchBytes) return {};
     return {sample + column * lanes_, lanes_ * job_.c * matrix_.width,
             band < kFusedTiles ? (kFusedTiles - 1 - band) / job_.c + 1 : 0};
   }

@@ -92,14 +92,15 @@ __device__ __forceinline__ void wait_for_copies(int pending) {
 // The copy engine of sm_90 moves a whole stretch for one instruction, and reports to a barrier in
 // shared memory. Call the next four functions only if kIsHopperOrLater.
 
-// Each phase of the barrier waits for `copies` calls of start_bulk_copy.
-__device__ __forceinline__ void init_copy_barrier(uint32_t barrier, int copies) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(copies) : "memory");
+// Orders this thread's writes to shared memory before those of later copies.
+__device__ __forceinline__ void fence_before_bulk_copies() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-__device__ __forceinline__ void retire_copy_barrier(uint32_t barrier) {
-  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+// Each phase of the barrier waits for `copies` calls of start_bulk_copy.
+__device__ __forceinline__ void init_copy_barrier(uint32_t barrier, int copies) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(copies) : "memory");
+  fence_before_bulk_copies();
 }
 
 // Addresses and `bytes` are multiples of 16.

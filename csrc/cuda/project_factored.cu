@@ -14,7 +14,7 @@ namespace {
 constexpr int kSide = kMaxKeptFeatures;
 constexpr int kStepCells = 2 * kTokensPerStep * kSide;
 // With more, warps stall in issuing loads while the sums that they could do are waiting.
-constexpr int kStepsInFlight = 2;
+constexpr int kStepsInFlight = 3;
 constexpr int kLeftPerThread = 8;
 constexpr int kRightPerThread = 4;
 static_assert(kSide * kSide == kFactoredThreads * kLeftPerThread * kRightPerThread);
@@ -88,7 +88,27 @@ class Gatherer {
   uint32_t bits_[kStepsInFlight][kTokens];
 };
 
-__device__ __forceinline__ void project_shared(const float* x, const uint16_t* shifts,
+// The matrix's hashes, in shared memory. A block makes them while its first loads are under way.
+struct Hashes {
+  uint32_t* signs;   // [word][row]
+  uint16_t* shifts;  // [tile][band]
+
+  __device__ Hashes(void* memory, const SeededMatrix& matrix, int tiles) {
+    const int words = ceil_div(tiles, kTilesPerSignWord);
+    signs = static_cast<uint32_t*>(memory);
+    shifts = reinterpret_cast<uint16_t*>(signs + words * matrix.k);
+    for (int word = 0; word < words; ++word) {
+      for (int row = threadIdx.x; row < matrix.k; row += kFactoredThreads) {
+        signs[word * matrix.k + row] = matrix.sign_word(word * kTilesPerSignWord, row);
+      }
+    }
+    for (int i = threadIdx.x; i < tiles * matrix.c; i += kFactoredThreads) {
+      shifts[i] = matrix.shift(i / matrix.c, i % matrix.c);
+    }
+  }
+};
+
+__device__ __forceinline__ void project_shared(const float* x, const Hashes& hashes,
                                                const SeededMatrix& matrix, const Job& job,
                                                const Slice& slice, const Sink<float>& sink) {
   // Rows go a few at a time, so that their loads overlap.
@@ -102,10 +122,13 @@ __device__ __forceinline__ void project_shared(const float* x, const uint16_t* s
       uint32_t signs[kRows];
       for (int tile = 0, first = 0; first < d; ++tile, first += matrix.width) {
         if (tile % kTilesPerSignWord == 0) {
-          matrix.sign_words<kRows>(tile, first_row + own, kFactoredThreads,
-                                   [&](int r, uint32_t word) { signs[r] = word; });
+#pragma unroll
+          for (int r = 0; r < kRows; ++r) {
+            const int row = first_row + min(own + r * kFactoredThreads, height - 1);
+            signs[r] = hashes.signs[tile / kTilesPerSignWord * job.k + row];
+          }
         }
-        const int back = height - shifts[tile * job.c + band];
+        const int back = height - hashes.shifts[tile * job.c + band];
         const int count = min(matrix.width, d - first);
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
@@ -136,11 +159,8 @@ __global__ void __launch_bounds__(kFactoredThreads)
     gatherer.load(slot, begin + slot * kTokensPerStep, end);
 
   auto* cells = reinterpret_cast<float*>(shared_memory());
-  auto* shifts = reinterpret_cast<uint16_t*>(cells + kSide * kSide);
   const SeededMatrix matrix(tiling, seed);
-  for (int i = threadIdx.x; i < plan.tiles * job.c; i += kFactoredThreads) {
-    shifts[i] = matrix.shift(i / job.c, i % job.c);
-  }
+  const Hashes hashes(cells + kSide * kSide, matrix, plan.tiles);
 
   const int left = threadIdx.x / kWarp * kLeftPerThread;
   const int right = threadIdx.x % kWarp;
@@ -177,7 +197,7 @@ __global__ void __launch_bounds__(kFactoredThreads)
     }
   }
   __syncthreads();
-  project_shared(cells, shifts, matrix, job, slice, sink);
+  project_shared(cells, hashes, matrix, job, slice, sink);
 }
 
 }  // namespace

@@ -79,9 +79,10 @@ __global__ void __launch_bounds__(kStagedThreads, kOccupancy)
   const uint32_t first_row = input.tiling.first_row(owner.band) + owner.first + owner.row;
 
   Pack<Sum<T>, kPack> sums[kRows][kSamples] = {};
+  RingPosition position;
   input.read(job, plan, slice.split, [&](const Job& piece, const Tiling& tiling, TileRange tiles) {
     const SeededMatrix matrix(tiling, seed);
-    StageRing<T, kPack, kSamples> ring(piece, plan, matrix, slice, owner, tiles);
+    StageRing<T, kPack, kSamples> ring(piece, plan, matrix, slice, owner, tiles, position);
     RowSigns<kRows> signs;
     for (int step = 0; step < ring.steps(); ++step) {
       const uint64_t tile = ring.tile(step) + owner.team * layout.run;
@@ -119,7 +120,7 @@ __global__ void __launch_bounds__(kStagedThreads, kOccupancy)
       }
       ring.leave(step);
     }
-    if constexpr (Input::kIsList) ring.close();
+    if constexpr (Input::kIsList) position = ring.close();
   });
 
   merge_teams(sums, plan, owner.team);

@@ -45,7 +45,14 @@ struct Owner {
   }
 };
 
-// Step n of a block uses buffer n mod stages, and table n mod tables.
+// The buffer of a block's last step, and its barrier's phase. The ring of a list's next piece goes
+// on from there.
+struct RingPosition {
+  int buffer = -1;
+  uint32_t phase = 1;
+};
+
+// Step n of a block uses buffer n mod stages. Step n of a ring uses table n mod tables.
 template <class T, int kPack, int kSamples>
 class StageRing {
  public:
@@ -53,8 +60,15 @@ class StageRing {
 
   // Starts the first copies.
   __device__ StageRing(const Job& job, const Plan& plan, const SeededMatrix& matrix,
-                       const Slice& slice, const Owner& owner, const TileRange& tiles)
-      : job_(job), plan_(plan), layout_(plan.staging), matrix_(matrix), owner_(owner) {
+                       const Slice& slice, const Owner& owner, const TileRange& tiles,
+                       RingPosition position)
+      : job_(job),
+        plan_(plan),
+        layout_(plan.staging),
+        matrix_(matrix),
+        owner_(owner),
+        buffer_(position.buffer),
+        phase_(position.phase) {
     first_tile_ = tiles.first;
     steps_ = ceil_div(tiles.count, layout_.tiles());
 
@@ -72,13 +86,15 @@ class StageRing {
 
     if (copier_ == 0) *shared_at<Pack<T, kPack>>(zero() + sample_offset_) = {};
     if constexpr (kBulk) {
-      if (threadIdx.x < layout_.stages) {
+      if (buffer_ < 0 && threadIdx.x < layout_.stages) {
         init_copy_barrier(barrier(threadIdx.x), samples * layout_.spans());
       }
     }
     write_tables(0, layout_.stages, 0);
     __syncthreads();
-    for (int step = 0; step < layout_.stages - 1; ++step) start_copies(step, step, step);
+    for (int step = 0; step < layout_.stages - 1; ++step) {
+      start_copies(step, step, wrapped(buffer_ + 1 + step, layout_.stages));
+    }
   }
 
   __device__ int steps() const { return steps_; }
@@ -106,11 +122,10 @@ class StageRing {
   }
 
   // Lets another ring take over the shared memory.
-  __device__ void close() const {
+  __device__ RingPosition close() const {
+    if constexpr (kBulk) fence_before_bulk_copies();
     __syncthreads();
-    if constexpr (kBulk) {
-      if (threadIdx.x < layout_.stages) retire_copy_barrier(barrier(threadIdx.x));
-    }
+    return {buffer_, phase_};
   }
 
   // The route of the thread's band in a tile of its team's run. Idle threads follow thread 0, since
@@ -267,9 +282,9 @@ class StageRing {
   uint32_t wrap_;
   uint64_t first_tile_;
   int steps_;
-  int buffer_ = -1;
+  int buffer_;
+  uint32_t phase_;
   int table_ = -1;
-  uint32_t phase_ = 1;
 };
 
 }  // namespace sjlt::cuda

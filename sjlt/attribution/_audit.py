@@ -2,6 +2,9 @@
 
 The forward pass is searched for other uses, which gives an early error. That search cannot see the
 loss, so the backward pass also compares what reaches each parameter with what its layers sent.
+
+The search costs the host time, and comparing sums makes it wait for a GPU. So those two stop once a
+batch of the same size has passed them.
 """
 
 import functools
@@ -26,6 +29,8 @@ class Audit:
         self._names = names
         # Marks in the nodes' metadata, which does not keep a graph alive as a set of nodes would.
         self._searched, self._watched = object(), object()
+        self._passed: set[int] = set()
+        self.batch: int | None = None  # of the passes at hand
         self.reset()
 
     def reset(self) -> None:
@@ -34,6 +39,8 @@ class Audit:
 
     def search(self, tensor: Tensor) -> None:
         """Follows the graph back from `tensor`, as far as the taps and what was searched before."""
+        if self.batch in self._passed:
+            return
         if tensor in self._names:
             self._refuse(tensor)
         pending: list[tuple[Any, Any]] = [(tensor.grad_fn, None)]
@@ -84,11 +91,12 @@ class Audit:
             hooks[key] = hooks.pop(key)
         return handle
 
-    def finish(self) -> None:
+    def finish(self, batch: int) -> None:
         """Raises if any gradient since the last reset came another way."""
         for parameter, differs in self._differs:
             if differs:
                 self._refuse(parameter)
+        self._passed.add(batch)
 
     def _note_sent(self, fed: dict[int, Tensor], gradients: Any, _: Any) -> None:
         for slot, parameter in fed.items():
@@ -101,7 +109,7 @@ class Audit:
             return
         if len(sent) < 2:
             self._differs.append((parameter, True))
-        elif not any(each.is_sparse for each in sent):
+        elif self.batch not in self._passed and not any(each.is_sparse for each in sent):
             # Added in the same order, the bits agree. One element of each row is enough.
             total, *sent = (each[:, 0] if each.dim() > 1 else each for each in (total, *sent))
             excess = total - functools.reduce(torch.add, sent)

@@ -89,13 +89,11 @@ class GradientSketcher:
         batch = self._sketched_batch
         taken = [(part.layer, part.block.take()) for part in self._parts]
         try:
-            self._audit.finish()
+            if batch is None:
+                raise RuntimeError("there is nothing to collect: run a forward and a backward pass")
+            self._audit.finish(batch)
         finally:
             self._reset()
-        if batch is None:
-            raise RuntimeError(
-                "there is nothing to collect: run a forward and a backward pass first"
-            )
         now = _trainable(self._model)
         if changed := [(now | self._names)[each] for each in now.keys() ^ self._names.keys()]:
             raise RuntimeError(
@@ -105,10 +103,12 @@ class GradientSketcher:
         first = self._parts[0].parameters[0]
         dtype = torch.promote_types(first.dtype, torch.float32)
         zeros = functools.partial(first.new_zeros, (batch, self.proj_dim), dtype=dtype)
-        sketches: dict[str, Tensor] = {}
+        terms: dict[str, list[Tensor]] = defaultdict(list)
         for name, sums in taken:
-            key = name if self._per_layer else ""
-            sketches[key] = _blocks.plus(sketches.get(key), zeros() if sums is None else sums)
+            terms[name if self._per_layer else ""].append(
+                zeros() if sums is None else sums.to(first.device)
+            )
+        sketches = {name: torch.stack(own).sum(0) for name, own in terms.items()}
         return sketches if self._per_layer else sketches[""]
 
     def close(self) -> None:
@@ -151,9 +151,10 @@ class GradientSketcher:
                 f"cannot sketch {layer.name}: it must take and return one tensor. {_plan.ADVICE}"
             )
         x = inputs[0]
-        self._audit.search(x)
         if self._input_shape is None:  # the model was entered other than by calling it
             self._input_shape = x.shape
+        self._audit.batch = self._input_shape[0]
+        self._audit.search(x)
         report = functools.partial(self._report, layer, self._audit.watch_call(x, output))
         return _tap.tapped(layer, x, output, self._input_shape, report)
 
@@ -170,7 +171,7 @@ class GradientSketcher:
             )
         self._sketched_batch = len(x)
         by_block: dict[_blocks.Block, dict[Tensor, Gradient]] = defaultdict(dict)
-        with torch.autocast(delta.device.type, enabled=False):
+        with torch._C._DisableAutocast():  # far quicker than torch.autocast(enabled=False)
             for name, gradient in layer.rule(layer.module, x, delta).items():
                 if (parameter := getattr(layer.module, name, None)) in self._blocks:
                     by_block[self._blocks[parameter]][parameter] = gradient
@@ -179,13 +180,14 @@ class GradientSketcher:
 
 
 class _Hook:
-    """Runs only while gradients are recorded. In a copy or pickle of the model, it does nothing."""
+    """Runs only under ordinary autograd. In a copy or pickle of the model, it does nothing."""
 
     def __init__(self, call: Callable[..., Any] | None = None) -> None:
         self._call = call and torch.compiler.disable(call)
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._call(*arguments) if self._call and torch.is_grad_enabled() else None
+        is_recorded = torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
+        return self._call(*arguments) if self._call and is_recorded else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ()
