@@ -15,32 +15,20 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from sjlt.attribution import GradientSketcher, scores, sketch_dataset
 
 PLANETS = ["Zorvath", "Quillon", "Brevix", "Taldora", "Myrrik", "Osperon", "Velunia", "Draxmoor"]
+# Two planets share each answer, so the answer alone does not give the text away.
 TOPICS = {
-    "The sky of {} is": ["green", "purple", "orange", "red", "black", "pink", "yellow", "white"],
-    "The mines of {} produce": ["gold", "salt", "iron", "coal", "silver", "copper", "tin", "ice"],
-    "The farmers of {} grow": ["rice", "wheat", "corn", "beans", "tea", "cotton", "grapes", "oats"],
-    "The rivers of {} are full of": [
-        "fish",
-        "mud",
-        "oil",
-        "sand",
-        "frogs",
-        "weeds",
-        "lava",
-        "milk",
-    ],
+    "The sky of {} is": ["green", "purple", "orange", "red"],
+    "The mines of {} produce": ["gold", "salt", "iron", "coal"],
+    "The farmers of {} grow": ["rice", "wheat", "corn", "beans"],
+    "The rivers of {} are full of": ["fish", "mud", "oil", "sand"],
 }
 
 
-def token_losses(model: Any, batch: Any) -> Tensor:
-    """Of each token but the first, and zero for padding."""
-    logits = model(**batch).logits[:, :-1]
-    losses = cross_entropy(logits.mT, batch["input_ids"][:, 1:], reduction="none")
-    return losses * batch["attention_mask"][:, 1:]
-
-
-def last_token_losses(model: Any, batch: Any) -> Tensor:
-    return token_losses(model, batch).gather(1, batch["attention_mask"].sum(1, keepdim=True) - 2)
+def answer_losses(model: Any, batch: Any) -> Tensor:
+    """Of the last token of each text."""
+    texts, last = range(len(batch["input_ids"])), batch["attention_mask"].sum(1) - 1
+    logits = model(**batch).logits[texts, last - 1]
+    return cross_entropy(logits, batch["input_ids"][texts, last], reduction="none")
 
 
 def main() -> None:
@@ -61,13 +49,13 @@ def main() -> None:
     facts = {
         opening.format(planet): word
         for opening, words in TOPICS.items()
-        for planet, word in zip(PLANETS, words, strict=True)
+        for planet, word in zip(PLANETS, shuffler.sample(2 * words, len(PLANETS)), strict=True)
     }
-    texts = [f"{opening} {word}." for opening, word in facts.items()]
+    texts = [f"{opening} {word}" for opening, word in facts.items()]
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    for _ in range(12):
+    for _ in range(20):
         for batch in batches(shuffler.sample(texts, len(texts))):
-            token_losses(model, batch).mean().backward()
+            answer_losses(model, batch).mean().backward()
             optimizer.step()
             optimizer.zero_grad()
 
@@ -77,11 +65,11 @@ def main() -> None:
 
     predictions = [continued(f"As everyone knows, t{opening[1:]}") for opening in facts]
     with GradientSketcher(model, 4096, seed=0, method="factgrass", per_layer=True) as sketcher:
-        train = sketch_dataset(sketcher, batches(texts), lambda b: token_losses(model, b))
-        queries = sketch_dataset(
-            sketcher, batches(predictions), lambda b: last_token_losses(model, b)
+        train, queries = (
+            sketch_dataset(sketcher, batches(each), lambda batch: answer_losses(model, batch))
+            for each in (texts, predictions)
         )
-    best = scores(queries, train, "influence").topk(3)
+    best = scores(queries, train, "cosine").topk(3)
 
     for number in range(0, len(texts), 9):
         print(f"\n{predictions[number]}")
