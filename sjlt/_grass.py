@@ -33,9 +33,9 @@ class _MaskedProjection(torch.nn.Module):
         self._features = {name: features for name, (_, features) in masks.items()}
         kept = math.prod(len(indices) for indices, _ in masks.values())
         self.projection = SJLTProjection(kept, proj_dim, c, device=device, seed=seed)
-        self.rescale, self._bias = bool(rescale), bias
+        self._rescale, self._bias = bool(rescale), bias
         self._scale = math.sqrt(math.prod(self._features.values()) / kept) if rescale else 1.0
-        numbers = [_state.FORMAT, *self._features.values(), int(bias), int(self.rescale)]
+        numbers = [_state.FORMAT, *self._features.values(), int(bias), int(self._rescale)]
         self.register_buffer(SETTINGS, torch.tensor(numbers, device="cpu"))
         for name, (indices, _) in masks.items():
             self.register_buffer(name, indices)
@@ -50,7 +50,7 @@ class _MaskedProjection(torch.nn.Module):
                 self._buffers[name] = getattr(self, name).to(device, copy=copy)
 
     def _scaled(self, sums: Tensor) -> Tensor:
-        return sums * self._scale if self.rescale else sums
+        return sums * self._scale if self._rescale else sums
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "_MaskedProjection":
         # Follow the projection's device, but never cast or empty the integers.
@@ -132,12 +132,12 @@ class GraSSProjection(_MaskedProjection):
             # index_select would copy the whole of a view on the CPU.
             kept = x.movedim(axis, -1)[..., self.mask.to(x.device)].movedim(-1, axis)
         sums = self.projection._matrix().project(
-            kept.to(self.projection.device), axis, self.rescale
+            kept.to(self.projection.device), axis, self._rescale
         )
         return self._scaled(sums).to(kept.dtype)
 
     def extra_repr(self) -> str:
-        return f"original_dim={self.original_dim}, rescale={self.rescale}"
+        return f"original_dim={self.original_dim}, rescale={self._rescale}"
 
     def _check_input(self, width: int, is_distributed: bool) -> None:
         if is_distributed:
@@ -226,7 +226,7 @@ class FactGraSSProjection(_MaskedProjection):
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self._bias}, rescale={self.rescale}"
+            f"bias={self._bias}, rescale={self._rescale}"
         )
 
     def _sketch(

@@ -117,6 +117,8 @@ def _stacked_sketches(matrix: Tensor, k: int, count: int, seed: SupportsIndex) -
 
 
 class _Problem:
+    column_sizes: Tensor  # of A, as the sketch shows them
+
     def __init__(self, A: Tensor, b: Tensor, ridge: float) -> None:
         if A.layout == torch.strided:
             # A product would copy any other view, at every iteration.
