@@ -20,6 +20,12 @@ def join(rank, store, ranks):
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
 
 
+def leave():
+    torch.distributed.barrier()
+    # At an ordinary exit, a gloo thread that still holds a tensor can abort the process.
+    os._exit(0)
+
+
 def train_on_one_rank(rank, store):
     join(rank, store, 2)
     for device in DEVICES:
@@ -36,7 +42,7 @@ def train_on_one_rank(rank, store):
                 layer.bias.grad, 4 * first_ranks.dense(device).sum(0).float()
             )
             assert proj.seed == (100 if form == "seeded" else None)
-    torch.distributed.destroy_process_group()
+    leave()
 
 
 def test_ranks_that_were_seeded_differently(tmp_path):
@@ -95,7 +101,7 @@ def project_on_one_rank(rank, store, shape):
         if device == "cuda":
             torch.cuda.set_device(0)
         check_placements(init_device_mesh(device, shape), device)
-    torch.distributed.destroy_process_group()
+    leave()
 
 
 @pytest.mark.parametrize("shape", [(2,), (3,), (2, 2)], ids=str)
