@@ -33,6 +33,7 @@ at::Tensor plus(const at::Tensor& total, const at::Tensor& term) {
 }
 
 // One call for each tensor. This serves the CPU, and whatever differentiates or batches.
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes SymInt by value.
 at::Tensor project_each(at::TensorList inputs, c10::SymIntArrayRef offsets, c10::SymInt k,
                         int64_t c, c10::SymInt seed, const std::optional<at::Tensor>& spec) {
   check_list(inputs, offsets.size());
@@ -43,6 +44,7 @@ at::Tensor project_each(at::TensorList inputs, c10::SymIntArrayRef offsets, c10:
   }
   return total;
 }
+// NOLINTEND(performance-unnecessary-value-param)
 
 at::Tensor project_or_record(c10::DispatchKeySet keys, at::TensorList inputs,
                              c10::SymIntArrayRef offsets, c10::SymInt k, int64_t c,

@@ -34,9 +34,10 @@ inline LinePlan plan_lines(const SparseJob& job, const Device& device) {
   const int64_t parts = ceil_div(k * bytes, kMaxBytes);
   plan.part_rows = static_cast<int>(round_up(ceil_div(k, parts), parts > 1 ? kSegmentRows : 4));
   plan.parts = static_cast<int>(ceil_div(k, plan.part_rows));
-  const int64_t lines = std::min({int64_t{kUsualBytes / (plan.part_rows * bytes)},
-                                  4 * kLineThreads / ceil_div(pattern.entries, pattern.lines),
-                                  pattern.lines / (int64_t{8} * device.multiprocessors)});
+  const int64_t lines =
+      std::min({int64_t{kUsualBytes / (plan.part_rows * bytes)},
+                int64_t{4} * kLineThreads / ceil_div(pattern.entries, pattern.lines),
+                pattern.lines / (int64_t{8} * device.multiprocessors)});
   plan.lines = static_cast<int>(clamp(lines, 1, kMaxLinesPerBlock));
   plan.chunk_size = job.chunk_size();
   plan.chunks = pattern.entries / plan.chunk_size;
