@@ -96,7 +96,10 @@ def check_placements(mesh, device):
 def project_on_one_rank(rank, store, shape):
     join(rank, store, torch.Size(shape).numel())
     torch.manual_seed(0)
-    check_fsdp(init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :]))
+    if hasattr(torch.cpu.Stream, "record_event"):  # else FSDP2 cannot run on the CPU
+        check_fsdp(
+            init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
+        )
     for device in DEVICES:
         if device == "cuda":
             torch.cuda.set_device(0)
