@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
-from tqdm.auto import tqdm
 
 from sjlt.attribution._sketcher import GradientSketcher
 
@@ -29,6 +28,8 @@ def sketch_dataset(
     Returns:
         On the CPU, a (samples, proj_dim) tensor, or a dict of them if the sketcher is per layer.
     """
+    from tqdm.auto import tqdm  # in a notebook without widgets, importing it warns
+
     saved = {parameter: parameter.grad for parameter in sketcher._names}
     sketches = []
     try:
