@@ -10,7 +10,7 @@ from torch import nn
 import sjlt
 from sjlt.attribution import GradientSketcher, TRAKProjector
 
-FOLDER = Path(__file__).with_name("format1")
+FOLDER = Path(__file__).parents[1] / "format1"
 # Small integers, so that every result is exact on any device.
 SAVED = safetensors.torch.load_file(FOLDER / "results.safetensors")
 MODULES = {

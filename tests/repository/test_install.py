@@ -17,7 +17,7 @@ import sjlt
 from sjlt import __main__ as self_check
 from sjlt import _extension, _info, _operators
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 # As CUDA's crt/host_config.h words it.
 TOO_NEW = (
     "host_config.h:143:2: error: #error -- unsupported GNU version! gcc versions later than 13 are "
