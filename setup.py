@@ -123,7 +123,7 @@ def extension(with_cuda: bool) -> Extension:
 
 
 class Build(cpp_extension.BuildExtension):
-    """Also writes the record that sjlt/_extension.py reads before it loads the extension."""
+    """Also writes the record that sjlt/_backend/extension.py checks before loading."""
 
     def finalize_options(self) -> None:
         super().finalize_options()

@@ -10,7 +10,8 @@ from torch import Tensor
 from benchmarks import cases, timing
 from benchmarks.cases import Case
 from benchmarks.peers import PEERS, Call
-from sjlt import SJLTProjection, _plain
+from sjlt import SJLTProjection
+from sjlt._backend import plain as _plain
 
 SUITES = {
     "forward": cases.FORWARD,

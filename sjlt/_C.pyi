@@ -2,8 +2,8 @@ from typing import Any
 
 from torch import Tensor
 
-from sjlt._matrix import Matrix
-from sjlt._pattern import Pattern
+from sjlt._core.matrix import Matrix
+from sjlt._sparse.pattern import Pattern
 
 def sjlt_projection_cuda(
     x: Tensor,

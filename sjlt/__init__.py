@@ -1,12 +1,12 @@
 """Sparse random projection (the sparse Johnson-Lindenstrauss transform) for PyTorch."""
 
 from sjlt import attribution, linalg
-from sjlt._functional import project, transpose
-from sjlt._grass import FactGraSSProjection, GraSSProjection
-from sjlt._info import CUDA_AVAILABLE, EXTENSION_AVAILABLE, get_cuda_info
-from sjlt._module import SJLTProjection
-from sjlt._sampled import sampled_matmul
-from sjlt._sizing import proj_dim_for
+from sjlt._backend.info import CUDA_AVAILABLE, EXTENSION_AVAILABLE, get_cuda_info
+from sjlt._core.sizing import proj_dim_for
+from sjlt._modules.functional import project, transpose
+from sjlt._modules.grass import FactGraSSProjection, GraSSProjection
+from sjlt._modules.projection import SJLTProjection
+from sjlt._sparse.sampled import sampled_matmul
 
 __version__ = "0.2.0"
 

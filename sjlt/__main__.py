@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import sjlt
-from sjlt import _plain
-from sjlt._extension import describe_cuda, native
+from sjlt._backend import plain as _plain
+from sjlt._backend.extension import describe_cuda, native
 
 # From docs/matrix-format.md: seed, k, column, and the sign in each of that column's rows.
 KNOWN_COLUMNS = [

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from torch.linalg import LinAlgError, vector_norm  # type: ignore[attr-defined]
 
-from sjlt import _checks, _pattern, _plain, _sparse
-from sjlt._functional import project
+from sjlt import _checks
+from sjlt._backend import plain as _plain
+from sjlt._modules.functional import project
+from sjlt._sparse import pattern as _pattern
+from sjlt._sparse import projection as _sparse
 
 __all__ = ["LstsqResult", "lstsq"]
 

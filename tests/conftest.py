@@ -3,7 +3,8 @@ import pytest
 import torch
 from support import DEVICES, DTYPES
 
-from sjlt import _operators, _plain
+from sjlt._backend import operators as _operators
+from sjlt._backend import plain as _plain
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -6,8 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from sjlt._grass import FactGraSSProjection, GraSSProjection
-from sjlt._matrix import Matrix
+from sjlt._core.matrix import Matrix
+from sjlt._modules.grass import FactGraSSProjection, GraSSProjection
 from sjlt.attribution._gradients import Gradient, Lookup, Outer, Selection
 
 

@@ -9,9 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sjlt import _operators, _pattern, _sampled, _sparse
-from sjlt._matrix import Matrix
-from sjlt._pattern import Pattern
+from sjlt._backend import operators as _operators
+from sjlt._core.matrix import Matrix
+from sjlt._sparse import pattern as _pattern
+from sjlt._sparse import projection as _sparse
+from sjlt._sparse import sampled as _sampled
+from sjlt._sparse.pattern import Pattern
 
 # A gradient is formed about this many elements at a time.
 MAX_FORMED = 2**26

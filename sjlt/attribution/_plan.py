@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from sjlt import _checks, _masks
-from sjlt._grass import FactGraSSProjection, GraSSProjection
-from sjlt._matrix import Matrix
+from sjlt import _checks
+from sjlt._core import masks as _masks
+from sjlt._core.matrix import Matrix
+from sjlt._modules.grass import FactGraSSProjection, GraSSProjection
 from sjlt.attribution import _blocks, _layers
 from sjlt.attribution._blocks import Block
 

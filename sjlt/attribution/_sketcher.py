@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from sjlt import _checks, _masks
-from sjlt._matrix import Matrix
+from sjlt import _checks
+from sjlt._core import masks as _masks
+from sjlt._core.matrix import Matrix
 from sjlt.attribution import _audit, _blocks, _plan, _tap
 from sjlt.attribution._gradients import Gradient
 from sjlt.attribution._plan import Layer

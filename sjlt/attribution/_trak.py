@@ -5,9 +5,11 @@ from typing import SupportsIndex
 
 from torch import Tensor
 
-from sjlt import _checks, _inputs, _masks
-from sjlt._lists import TensorList
-from sjlt._matrix import Matrix
+from sjlt import _checks
+from sjlt._core import masks as _masks
+from sjlt._core.matrix import Matrix
+from sjlt._inputs import readers as _inputs
+from sjlt._inputs.lists import TensorList
 
 
 class TRAKProjector:

@@ -4,7 +4,8 @@ import pytest
 import torch
 from support import normal
 
-from sjlt import _functional, linalg
+from sjlt import linalg
+from sjlt._modules import functional as _functional
 from sjlt.linalg import lstsq
 
 

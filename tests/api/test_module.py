@@ -6,7 +6,8 @@ import torch
 from support import make, needs_cuda, normal
 
 import sjlt
-from sjlt import SJLTProjection, _extension
+from sjlt import SJLTProjection
+from sjlt._backend import extension as _extension
 
 
 def test_the_public_names():

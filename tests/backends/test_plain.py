@@ -8,7 +8,8 @@ from reference import Matrix
 from support import make, normal
 
 import sjlt
-from sjlt import _operators, _plain
+from sjlt._backend import operators as _operators
+from sjlt._backend import plain as _plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:sjlt has no native kernel")
 

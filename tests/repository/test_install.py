@@ -15,7 +15,9 @@ from torch.utils import cpp_extension
 
 import sjlt
 from sjlt import __main__ as self_check
-from sjlt import _extension, _info, _operators
+from sjlt._backend import extension as _extension
+from sjlt._backend import info as _info
+from sjlt._backend import operators as _operators
 
 ROOT = Path(__file__).parents[2]
 # As CUDA's crt/host_config.h words it.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
-from sjlt._extension import native
+from sjlt._backend.extension import native
 
 TensorList = Sequence[Tensor] | Mapping[Any, Tensor] | ValuesView[Tensor]
 

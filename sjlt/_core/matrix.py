@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sjlt import _operators, _plain
+from sjlt._backend import operators as _operators
+from sjlt._backend import plain as _plain
 
 
 class Matrix(NamedTuple):

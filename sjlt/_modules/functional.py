@@ -5,9 +5,11 @@ from typing import SupportsIndex
 import torch
 from torch import Tensor
 
-from sjlt import _checks, _inputs, _operators
-from sjlt._lists import TensorList
-from sjlt._matrix import Matrix
+from sjlt import _checks
+from sjlt._backend import operators as _operators
+from sjlt._core.matrix import Matrix
+from sjlt._inputs import readers as _inputs
+from sjlt._inputs.lists import TensorList
 
 
 def project(

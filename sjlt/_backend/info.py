@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sjlt._extension import REBUILD, native
+from sjlt._backend.extension import REBUILD, native
 
 CUDA_AVAILABLE: bool = torch.cuda.is_available()
 # Whether the default device has native kernels: false only for a CPU-only build beside a GPU.

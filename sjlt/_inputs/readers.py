@@ -6,9 +6,11 @@ from typing import Any, NamedTuple, SupportsIndex
 import torch
 from torch import Tensor
 
-from sjlt import _checks, _lists, _sparse
-from sjlt._lists import Pieces
-from sjlt._matrix import Matrix
+from sjlt import _checks
+from sjlt._core.matrix import Matrix
+from sjlt._inputs import lists as _lists
+from sjlt._inputs.lists import Pieces
+from sjlt._sparse import projection as _sparse
 
 
 class Input(NamedTuple):
@@ -54,7 +56,7 @@ def read(
 def _read_pieces(pieces: Pieces, device: torch.device | None) -> Input:
     def project(matrix: Matrix, unrounded: bool) -> Tensor:
         if pieces.is_distributed:
-            from sjlt import _distributed  # importing DTensor takes a second
+            from sjlt._inputs import distributed as _distributed  # importing DTensor takes a second
 
             return _distributed.project(pieces, matrix, device)
         return matrix.project_pieces([_on(each, device) for each in pieces.tensors], pieces.starts)

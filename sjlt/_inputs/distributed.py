@@ -9,8 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import Placement
 
-from sjlt._lists import Pieces
-from sjlt._matrix import Matrix
+from sjlt._core.matrix import Matrix
+from sjlt._inputs.lists import Pieces
 
 
 def project(pieces: Pieces, matrix: Matrix, device: torch.device | None) -> Tensor:

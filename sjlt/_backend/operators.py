@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sjlt import _checks, _plain
-from sjlt._extension import describe_cuda, native
+from sjlt import _checks
+from sjlt._backend import plain as _plain
+from sjlt._backend.extension import describe_cuda, native
 
 _library = torch.library.Library("sjlt", "IMPL")
 

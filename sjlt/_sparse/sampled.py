@@ -5,9 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sjlt import _checks, _operators, _pattern, _plain
-from sjlt._extension import native
-from sjlt._pattern import Pattern
+from sjlt import _checks
+from sjlt._backend import operators as _operators
+from sjlt._backend import plain as _plain
+from sjlt._backend.extension import native
+from sjlt._sparse import pattern as _pattern
+from sjlt._sparse.pattern import Pattern
 
 
 def sampled_matmul(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:

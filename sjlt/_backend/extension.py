@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-_FOLDER = Path(__file__).parent
+_FOLDER = Path(__file__).parents[1]
 # Without --no-cache-dir, pip can reuse the wheel that it built last time.
 REBUILD = "pip install --no-build-isolation --no-deps --no-cache-dir --force-reinstall " + (
     "-e ." if _FOLDER.with_name("setup.py").exists() else "."

@@ -6,10 +6,13 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
-from sjlt import _checks, _inputs, _operators, _state
-from sjlt._lists import TensorList
-from sjlt._matrix import Matrix
-from sjlt._state import SPEC, TABLES
+from sjlt import _checks
+from sjlt._backend import operators as _operators
+from sjlt._core.matrix import Matrix
+from sjlt._inputs import readers as _inputs
+from sjlt._inputs.lists import TensorList
+from sjlt._modules import state as _state
+from sjlt._modules.state import SPEC, TABLES
 
 Device = torch.device | str | int
 

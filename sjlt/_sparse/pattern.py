@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
-from sjlt._extension import native
+from sjlt._backend.extension import native
 
 Result = TypeVar("Result")
 

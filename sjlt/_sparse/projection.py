@@ -6,10 +6,13 @@ from typing import Any, NamedTuple, SupportsIndex
 import torch
 from torch import Tensor
 
-from sjlt import _checks, _operators, _pattern, _plain
-from sjlt._extension import native
-from sjlt._matrix import Matrix
-from sjlt._pattern import Pattern
+from sjlt import _checks
+from sjlt._backend import operators as _operators
+from sjlt._backend import plain as _plain
+from sjlt._backend.extension import native
+from sjlt._core.matrix import Matrix
+from sjlt._sparse import pattern as _pattern
+from sjlt._sparse.pattern import Pattern
 
 LAYOUTS = (torch.sparse_csr, torch.sparse_csc, torch.sparse_coo)
 

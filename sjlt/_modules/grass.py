@@ -7,11 +7,15 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
-from sjlt import _checks, _lists, _masks, _operators, _state
-from sjlt._extension import native
-from sjlt._lists import Pieces, TensorList
-from sjlt._masks import Mask
-from sjlt._module import Device, SJLTProjection
+from sjlt import _checks
+from sjlt._backend import operators as _operators
+from sjlt._backend.extension import native
+from sjlt._core import masks as _masks
+from sjlt._core.masks import Mask
+from sjlt._inputs import lists as _lists
+from sjlt._inputs.lists import Pieces, TensorList
+from sjlt._modules import state as _state
+from sjlt._modules.projection import Device, SJLTProjection
 
 SETTINGS = "settings"
 

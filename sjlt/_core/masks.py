@@ -7,7 +7,8 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
-from sjlt import _checks, _plain
+from sjlt import _checks
+from sjlt._backend import plain as _plain
 
 # Indices, flags, a size, or the default size.
 Mask = Tensor | Sequence[int] | SupportsIndex | None
