@@ -1,5 +1,7 @@
 """Sparse random projection (the sparse Johnson-Lindenstrauss transform) for PyTorch."""
 
+import sys as _sys
+
 from sjlt import attribution, linalg
 from sjlt._backend.info import CUDA_AVAILABLE, EXTENSION_AVAILABLE, get_cuda_info
 from sjlt._core.sizing import proj_dim_for
@@ -24,3 +26,9 @@ __all__ = [
     "sampled_matmul",
     "transpose",
 ]
+
+# A pickle names a function by its module. New pickles say "sjlt", and 0.2.0 wrote the names below.
+for _function in (get_cuda_info, proj_dim_for, project, sampled_matmul, transpose):
+    _function.__module__ = __name__
+for _name in ("_functional", "_info", "_sampled", "_sizing"):
+    _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import sjlt
-from sjlt._backend import plain as _plain
+from sjlt._backend import plain
 from sjlt._backend.extension import describe_cuda, native
 
 # From docs/matrix-format.md: seed, k, column, and the sign in each of that column's rows.
@@ -37,10 +37,10 @@ def _check_known_columns(device: str) -> None:
 def _check_products(device: str) -> None:
     d, k, c, seed = 10_000, 250, 4, 1
     x = torch.randn(9, d, generator=torch.Generator().manual_seed(0))
-    entries = _plain.seeded_entries(torch.tensor(seed), k, c, 0)
-    y = _plain.project(x.double(), k, -1, c, entries, torch.float64)
+    entries = plain.seeded_entries(k, c, seed, None, 0, x.device)
+    y = plain.project(x.double(), k, -1, c, entries, torch.float64)
     _compare(sjlt.project(x.to(device), k, c, seed=seed), y)
-    back = _plain.transpose(y, d, -1, c, entries, torch.float64)
+    back = plain.transpose(y, d, -1, c, entries, torch.float64)
     _compare(sjlt.transpose(y.float().to(device), d, c, seed=seed), back)
 
 

@@ -25,7 +25,7 @@ def integer(name: str, value: Any) -> int:
 
 
 def in_range(name: str, value: SupportsIndex, low: int, high: int = MAX_INT64) -> int:
-    number = integer(name, value)
+    number = value if type(value) is int else integer(name, value)
     if number < low:
         raise ValueError(f"{name} must be at least {low}, but is {number}")
     if number > high:
@@ -65,14 +65,13 @@ def given_or_drawn_seed(seed: SupportsIndex | None) -> int:
     return signed_seed(seed)
 
 
-def is_usual(tensor: Any) -> TypeGuard[Tensor]:
-    """A quick test for tensors that `dense_input` would pass. Others may pass it too."""
+def is_plain_dense(tensor: Any) -> TypeGuard[Tensor]:
+    """A quick test for a strided float tensor that is no subclass. It may be a scalar."""
     return (
         type(tensor) is Tensor
-        and tensor.layout == torch.strided
+        and tensor.layout is torch.strided
         and tensor.dtype in DTYPES
         and not tensor.is_nested
-        and tensor.dim() > 0
     )
 
 
@@ -102,13 +101,23 @@ def dense_input(name: str, tensor: Any, dim: SupportsIndex) -> int:
 
 
 def dimension(name: str, tensor: Tensor, dim: SupportsIndex) -> int:
-    dim = integer("dim", dim)
+    if type(dim) is not int:
+        dim = integer("dim", dim)
     rank = tensor.dim()
     if rank == 0:
         raise ValueError(f"{name} must have at least one dimension, but is a scalar")
     if not -rank <= dim < rank:
         raise IndexError(f"dim must be from {-rank} to {rank - 1} for {name}, but is {dim}")
     return dim
+
+
+def axis_of_width(name: str, tensor: Tensor, dim: Any, width_name: str, width: int) -> int:
+    """`dimension` and `input_width` in one step, which saves a small call some time."""
+    shape = tensor.shape
+    if type(dim) is not int or not -len(shape) <= dim < len(shape) or shape[dim] != width:
+        dim = dimension(name, tensor, dim)
+        input_width(shape[dim], width_name, width)
+    return dim  # type: ignore[no-any-return]
 
 
 def indices_below(name: str, indices: Tensor, size: int) -> None:

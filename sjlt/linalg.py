@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.linalg import LinAlgError, vector_norm  # type: ignore[attr-defined]
 
 from sjlt import _checks
-from sjlt._backend import plain as _plain
+from sjlt._backend import plain
 from sjlt._modules.functional import project
-from sjlt._sparse import pattern as _pattern
-from sjlt._sparse import projection as _sparse
+from sjlt._sparse.build import coo_tensor
+from sjlt._sparse.pattern import Pattern, check_pattern
+from sjlt._sparse.projection import check_sparse_input
+from sjlt._sparse.torch_private import stored_values
 
 __all__ = ["LstsqResult", "lstsq"]
 
@@ -93,13 +95,13 @@ def _check_problem(A: Tensor, b: Tensor) -> None:
     if b.dim() > 2 or len(b) != len(A):
         raise ValueError(f"b must be ({len(A)},) or ({len(A)}, r), but has shape {list(b.shape)}")
     if A.layout != torch.strided:
-        _sparse.check_input(A, 0, False)
-        _pattern.check(A)
+        check_sparse_input(A, 0, False)
+        check_pattern(A)
 
 
 def _lengths(matrix: Tensor) -> Tensor:
     """Of the columns. Summed in float32, long ones would lose half of their digits."""
-    lengths: Tensor = vector_norm(matrix, dim=0, dtype=_plain.widest_dtype(matrix))
+    lengths: Tensor = vector_norm(matrix, dim=0, dtype=plain.widest_dtype(matrix))
     return lengths.to(matrix.dtype)
 
 
@@ -128,13 +130,13 @@ class _Problem:
             self.A = A if 1 in A.stride() and 0 not in A.stride() else A.contiguous()
             self.transposed = self.A.T
         else:
-            pattern = _pattern.Pattern.of(A)
-            indices = torch.stack([pattern.line_of_entries(), pattern.places.long()])
+            pattern = Pattern.of(A)
+            indices = torch.stack([pattern.line_of_entries(), pattern.minor.long()])
             indices = indices.flip(0) if A.layout == torch.sparse_csc else indices
-            values = (A._values() if A.layout == torch.sparse_coo else A.values()).detach()
+            values = stored_values(A).detach()
             # PyTorch's products may assume sorted and distinct indices. They also add a row's terms
             # one by one, which float32 cannot bear over a million of them.
-            entries = _pattern.coo_tensor(indices, values.double(), tuple(A.shape), False)
+            entries = coo_tensor(indices, values.double(), tuple(A.shape), False)
             self.A = entries.coalesce().to_sparse_csr()
             self.transposed = entries.t().coalesce().to_sparse_csr()
         self.b, self.ridge = b.to(self.A.dtype), ridge

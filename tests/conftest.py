@@ -3,8 +3,7 @@ import pytest
 import torch
 from support import DEVICES, DTYPES
 
-from sjlt._backend import operators as _operators
-from sjlt._backend import plain as _plain
+from sjlt._backend import fallback, plain
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -47,5 +46,5 @@ def restore_threads():
 @pytest.fixture
 def without_native_functions(monkeypatch):
     """Sends sparse input and the sampled product down the path for devices without a kernel."""
-    monkeypatch.setattr(_operators, "is_native", lambda device: False)
-    monkeypatch.setattr(_plain, "TERMS_PER_PIECE", 1000)
+    monkeypatch.setattr(fallback, "is_native", lambda device: False)
+    monkeypatch.setattr(plain, "TERMS_PER_PIECE", 1000)

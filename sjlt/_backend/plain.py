@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from sjlt import _checks
+
 TERMS_PER_PIECE = 2**22
 
 # Gives the rows and signs, each (n, c), of n columns.
@@ -26,10 +28,13 @@ def stream(key: Tensor, index: Tensor | int) -> Tensor:
     return z ^ _shift_right(z, 31)
 
 
-def seeded_entries(seed: Tensor, k: int, c: int, offset: int) -> Entries:
-    shift_key, sign_key = stream(seed, 0), stream(seed, 1)
+def seeded_entries(
+    k: int, c: int, seed: int, seed_tensor: Tensor | None, offset: int, device: torch.device
+) -> Entries:
+    key = torch.full((), seed, device=device) if seed_tensor is None else seed_tensor[-1]
+    shift_key, sign_key = stream(key, 0), stream(key, 1)
     width, taller = divmod(k, c)
-    band = torch.arange(c, device=seed.device)
+    band = torch.arange(c, device=key.device)
     height = width + (band < taller)
     first_row = band * width + band.clamp(max=taller)
 
@@ -44,8 +49,13 @@ def seeded_entries(seed: Tensor, k: int, c: int, offset: int) -> Entries:
     return entries
 
 
-def table_entries(indices: Tensor, signs: Tensor, offset: int) -> Entries:
-    return lambda columns: (indices[offset:][columns].long(), signs[offset:][columns])
+def table_entries(k: int, indices: Tensor, signs: Tensor, offset: int) -> Entries:
+    def entries(columns: Tensor) -> tuple[Tensor, Tensor]:
+        rows = indices[offset:][columns].long()
+        _checks.table_rows(rows, k)
+        return rows, signs[offset:][columns]
+
+    return entries
 
 
 def widest_dtype(tensor: Tensor) -> torch.dtype:
@@ -83,9 +93,10 @@ def transpose(y: Tensor, d: int, dim: int, c: int, entries: Entries, dtype: torc
     return x
 
 
-def tables(spec: Tensor, d: int, k: int, c: int) -> tuple[Tensor, Tensor]:
-    indices, signs = spec.new_empty((d, c)), spec.new_empty((d, c), dtype=torch.int8)
-    entries = seeded_entries(spec[-1], k, c, 0)
-    for piece, piece_rows, piece_signs in _pieces(entries, d, c, spec.device):
+def tables(seed_tensor: Tensor, d: int, k: int, c: int) -> tuple[Tensor, Tensor]:
+    indices = seed_tensor.new_empty((d, c))
+    signs = torch.empty_like(indices, dtype=torch.int8)
+    entries = seeded_entries(k, c, 0, seed_tensor, 0, seed_tensor.device)
+    for piece, piece_rows, piece_signs in _pieces(entries, d, c, seed_tensor.device):
         indices[piece], signs[piece] = piece_rows, piece_signs
     return indices, signs

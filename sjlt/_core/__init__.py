@@ -1,0 +1,1 @@
+"""The matrix and the masks, and the products that need nothing else."""

@@ -8,17 +8,19 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
-from sjlt._backend import plain as _plain
+from sjlt._backend import plain
 
 # Indices, flags, a size, or the default size.
 Mask = Tensor | Sequence[int] | SupportsIndex | None
 
 MAX_SIZE = 2**31 - 1
+# The streams of a seed that draw the mask of GraSS, and the two of FactGraSS.
+GRASS_STREAM, OUTPUT_STREAM, INPUT_STREAM = 2, 3, 4
 
 
 def derived_seed(signed_seed: int, stream: int) -> int:
     """Streams 0 and 1 of a seed make its matrix. Later ones seed what goes with the matrix."""
-    return int(_plain.stream(torch.tensor(signed_seed, device="cpu"), stream))
+    return int(plain.stream(torch.tensor(signed_seed, device="cpu"), stream))
 
 
 def side_of(size: int) -> int:
@@ -45,7 +47,7 @@ def make(name: str, mask: Any, default_size: int, features: int, key: int) -> Te
                 f"a boolean {name} must have shape {[features]}, but has {list(indices.shape)}"
             )
         indices = indices.nonzero()[:, 0]
-    check(name, indices, features)
+    check_mask(name, indices, features)
     if len(indices) == features > 2 and indices.long().max() <= 1:
         raise ValueError(
             f"{name} holds only 0 and 1, but integers are indices: pass it as booleans"
@@ -53,7 +55,7 @@ def make(name: str, mask: Any, default_size: int, features: int, key: int) -> Te
     return indices.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
 
 
-def check(name: str, indices: Tensor, features: int) -> None:
+def check_mask(name: str, indices: Tensor, features: int) -> None:
     if indices.dim() != 1 or not len(indices):
         raise ValueError(
             f"{name} must be a vector with at least one index, but has shape {list(indices.shape)}"
@@ -73,7 +75,7 @@ def seeded_subset(features: int, size: int, key: int) -> Tensor:
     count = 3 * size
     while True:
         numbers = torch.arange(count, device="cpu")
-        draws = _plain.stream(numbers.new_tensor(key), numbers) & low_bits
+        draws = plain.stream(numbers.new_tensor(key), numbers) & low_bits
         draws, order = draws[draws < features].sort(stable=True)
         is_new = draws.diff(prepend=draws.new_full((1,), -1)) != 0
         if is_new.sum() >= size:

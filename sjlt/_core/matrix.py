@@ -1,48 +1,92 @@
-"""Either form of S, as the paths for every kind of input take it."""
+"""The matrix S. Only this file chooses between its two forms, a seed and tables."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sjlt._backend import operators as _operators
-from sjlt._backend import plain as _plain
+from sjlt import _checks
+from sjlt._backend import operators, plain
 
 
 class Matrix(NamedTuple):
-    """S from column `offset` on. Tables define it if there are any, then a spec, then the seed."""
+    """S from column `offset` on, with k rows and c entries in each column.
+
+    `tables` define it if there are any, else the last number in `seed_tensor`, else `seed`. Inputs
+    move to the device of `seed_tensor`. Without one, they are projected where they are.
+    """
 
     k: int
     c: int
-    seed: int = 0
-    spec: Tensor | None = None
+    seed: int = 0  # as an int64
+    # A module's seed. Kernels read it on its device, so no copy can go stale or be compiled in.
+    seed_tensor: Tensor | None = None
     tables: tuple[Tensor, Tensor] | None = None
     offset: int = 0
 
     def shifted(self, columns: int) -> "Matrix":
-        return Matrix(self.k, self.c, self.seed, self.spec, self.tables, self.offset + columns)
+        k, c, seed, seed_tensor, tables, offset = self
+        return Matrix(k, c, seed, seed_tensor, tables, offset + columns)
+
+    @property
+    def device(self) -> torch.device | None:
+        return None if self.seed_tensor is None else self.seed_tensor.device
 
     def project(self, x: Tensor, dim: int, unrounded: bool) -> Tensor:
-        """With `unrounded`, the sums of 16-bit input stay in float32."""
-        if self.tables is not None:
-            return _operators.project_tables(x, self.k, dim, *self.tables, self.offset, unrounded)
-        return _operators.project(
-            x, self.k, dim, self.c, self.seed, self.spec, self.offset, unrounded
-        )
+        """S x. With `unrounded`, the sums of 16-bit input stay in float32."""
+        k, c, seed, seed_tensor, tables, offset = self
+        if seed_tensor is not None and x.device != seed_tensor.device:
+            x = x.to(seed_tensor.device)
+        if tables is None:
+            return operators.project(x, k, dim, c, seed, seed_tensor, offset, unrounded)
+        return operators.project_tables(x, k, dim, *tables, offset, unrounded)
+
+    def transpose(self, y: Tensor, d: int, dim: int) -> Tensor:
+        """Sᵀ y, for d columns."""
+        _, c, seed, seed_tensor, tables, offset = self
+        if seed_tensor is not None and y.device != seed_tensor.device:
+            y = y.to(seed_tensor.device)
+        if tables is None:
+            return operators.transpose(y, d, dim, c, seed, seed_tensor, offset, False)
+        return operators.transpose_tables(y, d, dim, *tables, offset, False)
 
     def project_pieces(self, pieces: list[Tensor], starts: list[int]) -> Tensor:
         """The unrounded sum over (batch, ...) tensors, each flattened and put at its start."""
-        if self.tables is not None:
+        k, c, seed, seed_tensor, tables, offset = self
+        if tables is not None:
             terms = (
                 self.shifted(start).project(piece[..., None].flatten(1), 1, True)
                 for piece, start in zip(pieces, starts, strict=True)
             )
             return sum(terms, next(terms))
-        offsets = [self.offset + start for start in starts]
-        return _operators.project_list(pieces, offsets, self.k, self.c, self.seed, self.spec)
+        if seed_tensor is not None:
+            device = seed_tensor.device
+            pieces = [piece if piece.device == device else piece.to(device) for piece in pieces]
+        offsets = [offset + start for start in starts]
+        return operators.project_list(pieces, offsets, k, c, seed, seed_tensor)
 
-    def entries(self, device: torch.device) -> _plain.Entries:
-        if self.tables is not None:
-            return _plain.table_entries(*self.tables, self.offset)
-        seed = torch.full((), self.seed, device=device) if self.spec is None else self.spec[-1]
-        return _plain.seeded_entries(seed, self.k, self.c, self.offset)
+    def entries(self, device: torch.device) -> plain.Entries:
+        """A function from columns to their rows and signs."""
+        k, c, seed, seed_tensor, tables, offset = self
+        if tables is None:
+            return plain.seeded_entries(k, c, seed, seed_tensor, offset, device)
+        return plain.table_entries(k, *tables, offset)
+
+    def as_tables(self, d: int) -> tuple[Tensor, Tensor]:
+        """The rows and signs, each (d, c), of a module's whole matrix."""
+        if self.tables is None:
+            return operators.tables(self.seed_tensor, d, self.k, self.c)
+        rows, signs = self.tables
+        _checks.table_rows(rows, self.k)
+        return rows.long(), signs
+
+    def save_for_backward(self, ctx: Any) -> None:
+        """Until the backward pass the tables must not change, but the seed tensor may."""
+        ctx.save_for_backward(*self.tables or ())
+        copy = None if self.seed_tensor is None else self.seed_tensor.clone()
+        ctx.matrix = self._replace(seed_tensor=copy, tables=None)
+
+    @staticmethod
+    def saved_in(ctx: Any) -> "Matrix":
+        matrix: Matrix = ctx.matrix._replace(tables=ctx.saved_tensors or None)
+        return matrix

@@ -13,7 +13,7 @@ from sjlt._core.matrix import Matrix
 from sjlt._inputs.lists import Pieces
 
 
-def project(pieces: Pieces, matrix: Matrix, device: torch.device | None) -> Tensor:
+def project(pieces: Pieces, matrix: Matrix) -> Tensor:
     """The unrounded sums, the same on every rank."""
     mesh = _common_mesh(pieces.tensors)
     placements = [_placements(tensor, mesh) for tensor in pieces.tensors]
@@ -22,7 +22,7 @@ def project(pieces: Pieces, matrix: Matrix, device: torch.device | None) -> Tens
         for axis in range(mesh.ndim)
         if any(not each[axis].is_replicate() for each in placements)
     ]
-    shards, starts = [], []
+    shards, starts, device = [], [], matrix.device
     for tensor, start, own in zip(pieces.tensors, pieces.starts, placements, strict=True):
         shard = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
         device = device or shard.device

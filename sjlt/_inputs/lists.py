@@ -32,10 +32,11 @@ class Pieces:
         dtypes = set()
         for key, tensor in x.items() if isinstance(x, Mapping) else enumerate(x):
             # A model has hundreds of tensors, so the usual kind skips the slower checks.
-            if not _checks.is_usual(tensor):
+            if not (_checks.is_plain_dense(tensor) and (shape := tensor.shape)):
                 _checks.dense_input(f"x[{key!r}]", tensor, 0)
                 self.is_distributed |= _checks.is_distributed(tensor)
-            batch, *rest = tensor.shape
+                shape = tensor.shape
+            batch = shape[0]
             if self.batch == -1:
                 self.batch = batch
             elif batch != self.batch:
@@ -45,7 +46,7 @@ class Pieces:
                     "For one gradient with no batch dimension, pass each tensor as g[None]."
                 )
             dtypes.add(tensor.dtype)
-            if width := math.prod(rest):
+            if width := tensor.numel() // batch if batch else math.prod(shape[1:]):
                 self.tensors.append(tensor)
                 self.starts.append(self.width)
                 self.width += width

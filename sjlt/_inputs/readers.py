@@ -8,9 +8,8 @@ from torch import Tensor
 
 from sjlt import _checks
 from sjlt._core.matrix import Matrix
-from sjlt._inputs import lists as _lists
-from sjlt._inputs.lists import Pieces
-from sjlt._sparse import projection as _sparse
+from sjlt._inputs.lists import Pieces, is_list
+from sjlt._sparse.projection import check_sparse_input, project_sparse
 
 
 class Input(NamedTuple):
@@ -22,47 +21,43 @@ class Input(NamedTuple):
     project: Callable[[Matrix, bool], Tensor]
 
 
-def read(
-    x: Any, dim: SupportsIndex, layout: torch.layout | None, device: torch.device | None = None
-) -> Input:
-    """If there is a `device`, the projection moves the input there."""
+def read(x: Any, dim: SupportsIndex, layout: torch.layout | None) -> Input:
     if layout not in (None, torch.strided, torch.sparse_csr):
         raise ValueError(f"layout must be torch.strided or torch.sparse_csr, but is {layout}")
     to_csr = layout == torch.sparse_csr
     if isinstance(x, Tensor) and x.layout != torch.strided and not x.is_nested:
-        axis = _sparse.check_input(x, dim, to_csr)
-        return Input(
-            x.shape[axis],
-            x.dtype,
-            lambda matrix, wide: _sparse.project(_on(x, device), matrix, axis, to_csr, wide),
-        )
+        return _read_sparse(x, check_sparse_input(x, dim, to_csr), to_csr)
     if to_csr:
         raise ValueError("layout=torch.sparse_csr needs a sparse input, but x is not one")
-    if _lists.is_list(x):
-        return _read_pieces(Pieces(x, dim), device)
+    if is_list(x):
+        return _read_pieces(Pieces(x, dim))
     axis = _checks.dense_input("x", x, dim)
     if _checks.is_distributed(x):
-        if x.dim() != 2 or axis not in (-1, 1):
-            raise ValueError(
-                f"a DTensor must be (batch, d), with dim=-1, but has shape {list(x.shape)} and dim "
-                f"is {axis}. Pass a gradient from FSDP2 as [g[None]]."
-            )
-        return _read_pieces(Pieces([x], axis), device)
+        return _read_dtensor(x, axis)
+    return Input(x.shape[axis], x.dtype, lambda matrix, wide: matrix.project(x, axis, wide))
+
+
+def _read_sparse(x: Tensor, axis: int, to_csr: bool) -> Input:
     return Input(
-        x.shape[axis], x.dtype, lambda matrix, wide: matrix.project(_on(x, device), axis, wide)
+        x.shape[axis], x.dtype, lambda matrix, wide: project_sparse(x, matrix, axis, to_csr, wide)
     )
 
 
-def _read_pieces(pieces: Pieces, device: torch.device | None) -> Input:
+def _read_dtensor(x: Tensor, axis: int) -> Input:
+    if x.dim() != 2 or axis not in (-1, 1):
+        raise ValueError(
+            f"a DTensor must be (batch, d), with dim=-1, but has shape {list(x.shape)} and dim "
+            f"is {axis}. Pass a gradient from FSDP2 as [g[None]]."
+        )
+    return _read_pieces(Pieces([x], axis))
+
+
+def _read_pieces(pieces: Pieces) -> Input:
     def project(matrix: Matrix, unrounded: bool) -> Tensor:
         if pieces.is_distributed:
-            from sjlt._inputs import distributed as _distributed  # importing DTensor takes a second
+            from sjlt._inputs import distributed  # importing DTensor takes a second
 
-            return _distributed.project(pieces, matrix, device)
-        return matrix.project_pieces([_on(each, device) for each in pieces.tensors], pieces.starts)
+            return distributed.project(pieces, matrix)
+        return matrix.project_pieces(pieces.tensors, pieces.starts)
 
     return Input(pieces.width, pieces.dtype, project)
-
-
-def _on(tensor: Tensor, device: torch.device | None) -> Tensor:
-    return tensor if device is None or tensor.device == device else tensor.to(device)

@@ -1,0 +1,1 @@
+"""The public modules, and the functions `project` and `transpose`."""

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
-from sjlt._backend import operators as _operators
 from sjlt._core.matrix import Matrix
-from sjlt._inputs import readers as _inputs
+from sjlt._inputs import readers
 from sjlt._inputs.lists import TensorList
 
 
@@ -42,7 +41,7 @@ def project(
     Returns:
         A tensor shaped like `x`, with `proj_dim` along `dim`.
     """
-    source = _inputs.read(x, dim, layout)
+    source = readers.read(x, dim, layout)
     d, k, c = _checks.matrix_sizes(source.width, proj_dim, c)
     matrix = Matrix(k, c, _checks.signed_seed(seed), offset=_checks.column_offset(offset, d))
     if out_dtype is not None:
@@ -71,9 +70,9 @@ def transpose(
     This is the adjoint of `project` with the same `c`, `seed` and `offset`, not its inverse.
     """
     dim = _checks.dense_input("y", y, dim)
-    d, _, c = _checks.matrix_sizes(original_dim, y.shape[dim], c)
-    offset = _checks.column_offset(offset, d)
-    return _operators.transpose(y, d, dim, c, _checks.signed_seed(seed), None, offset, False)
+    d, k, c = _checks.matrix_sizes(original_dim, y.shape[dim], c)
+    matrix = Matrix(k, c, _checks.signed_seed(seed), None, None, _checks.column_offset(offset, d))
+    return matrix.transpose(y, d, dim)
 
 
 def _check_out(out: Tensor, out_dtype: torch.dtype | None, layout: torch.layout | None) -> None:

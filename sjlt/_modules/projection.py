@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
-from sjlt._backend import operators as _operators
 from sjlt._core.matrix import Matrix
-from sjlt._inputs import readers as _inputs
+from sjlt._inputs import readers
 from sjlt._inputs.lists import TensorList
-from sjlt._modules import state as _state
-from sjlt._modules.state import SPEC, TABLES
+from sjlt._modules import state, torch_private
+from sjlt._modules.state import SEED_TENSOR, TABLES
 
 Device = torch.device | str | int
 
@@ -58,10 +57,11 @@ class SJLTProjection(torch.nn.Module):
         self.normalization_factor: float = self.c**-0.5
         if device is None:
             device = "cuda" if torch.cuda.is_available() else "cpu"
-        # Read only while the spec is a meta tensor, which holds no values.
+        # Read only while the seed tensor is a meta tensor, which holds no values.
         self._meta_seed = _checks.given_or_drawn_seed(seed)
         self.register_buffer(
-            SPEC, _state.make_spec(self._sizes(), self._meta_seed, torch.device(device))
+            SEED_TENSOR,
+            state.make_seed_tensor(self._sizes(), self._meta_seed, torch.device(device)),
         )
 
     @classmethod
@@ -78,8 +78,7 @@ class SJLTProjection(torch.nn.Module):
         d, c = rand_indices.shape
         module = cls(d, proj_dim, c, device=rand_indices.device, seed=0)
         tables = {"rand_indices": rand_indices, "rand_signs": rand_signs}
-        _state.check_saved(tables, module._sizes())
-        module._allocate_tables()
+        state.check_saved(tables, (d, module.proj_dim, c))
         for name, table in tables.items():
             getattr(module, name).copy_(table.detach())
         return module
@@ -91,21 +90,27 @@ class SJLTProjection(torch.nn.Module):
 
         It takes every kind of `x` and `layout` that `sjlt.project` takes.
         """
-        if layout is None and _checks.is_usual(x):  # a small call has no time to spare
-            return self._multiply(x, _checks.dimension("x", x, dim), transposed=False)
-        source = _inputs.read(x, dim, layout, self.device)
+        matrix = state.matrix_in(self._buffers, self.proj_dim, self.c)
+        if layout is None and _checks.is_plain_dense(x):  # a small call has no time to spare
+            dim = _checks.axis_of_width("x", x, dim, "original_dim", self.original_dim)
+            return matrix.project(x, dim, False)
+        source = readers.read(x, dim, layout)
         _checks.input_width(source.width, "original_dim", self.original_dim)
-        y = source.project(self._matrix(), False)
+        y = source.project(matrix, False)
         return y if y.dtype == source.dtype else y.to(source.dtype)
 
     def transpose(self, y: Tensor, dim: SupportsIndex = -1) -> Tensor:
         """Computes Sᵀ y along `dim`: by default (batch, ..., proj_dim) to (..., original_dim)."""
-        dim = _checks.dense_input("y", y, dim)
-        if y.dim() < 2:
-            raise ValueError(
-                f"y must have at least 2 dimensions, but has shape {list(y.shape)}: pass y[None]"
-            )
-        return self._multiply(y, dim, transposed=True)
+        if not (_checks.is_plain_dense(y) and y.dim() >= 2):
+            _checks.dense_input("y", y, dim)
+            if y.dim() < 2:
+                raise ValueError(
+                    f"y must have at least 2 dimensions, but has shape {list(y.shape)}: "
+                    "pass y[None]"
+                )
+        dim = _checks.axis_of_width("y", y, dim, "proj_dim", self.proj_dim)
+        matrix = state.matrix_in(self._buffers, self.proj_dim, self.c)
+        return matrix.transpose(y, self.original_dim, dim)
 
     def to_dense(self, dtype: torch.dtype | None = None) -> Tensor:
         """Returns S as a (proj_dim, original_dim) tensor, in the default dtype unless given one."""
@@ -149,28 +154,10 @@ class SJLTProjection(torch.nn.Module):
         form = "form=tables" if self._has_tables() else f"form=seeded, seed={self.seed}"
         return f"original_dim={self.original_dim}, proj_dim={self.proj_dim}, c={self.c}, {form}"
 
-    def _multiply(self, tensor: Tensor, dim: int, transposed: bool) -> Tensor:
-        d, k = self.original_dim, self.proj_dim
-        width, size = (k, d) if transposed else (d, k)
-        _checks.input_width(tensor.shape[dim], "proj_dim" if transposed else "original_dim", width)
-        # Reading the dictionary directly saves a small call about a tenth of its time.
-        buffers: dict[str, Any] = self._buffers
-        spec = buffers[SPEC]
-        if tensor.device != spec.device:
-            tensor = tensor.to(spec.device)
-        if "rand_indices" in buffers:
-            tables = _operators.transpose_tables if transposed else _operators.project_tables
-            return tables(
-                tensor, size, dim, buffers["rand_indices"], buffers["rand_signs"], 0, False
-            )
-        seeded = _operators.transpose if transposed else _operators.project
-        return seeded(tensor, size, dim, self.c, 0, spec, 0, False)
-
     def _matrix(self) -> Matrix:
-        tables = (self.rand_indices, self.rand_signs) if self._has_tables() else None
-        return Matrix(self.proj_dim, self.c, 0, self.sizes_and_seed, tables)
+        return state.matrix_in(self._buffers, self.proj_dim, self.c)
 
-    def _sizes(self) -> _state.Sizes:
+    def _sizes(self) -> state.Sizes:
         return self.original_dim, self.proj_dim, self.c
 
     def _signed_seed(self) -> int:
@@ -179,54 +166,53 @@ class SJLTProjection(torch.nn.Module):
     def _has_tables(self) -> bool:
         return "rand_indices" in self._buffers
 
-    def _seeded_tables(self) -> tuple[Tensor, Tensor]:
-        indices, signs = torch.ops.sjlt.tables(self.sizes_and_seed, *self._sizes())
-        return indices, signs
-
     def _entries(self, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
         dtype = torch.get_default_dtype() if dtype is None else dtype
         _checks.float_dtype("dtype", dtype)
-        if self._has_tables():
-            rows, signs = self.rand_indices.long(), self.rand_signs
-            _checks.table_rows(rows, self.proj_dim)
-        else:
-            rows, signs = self._seeded_tables()
+        rows, signs = self._matrix().as_tables(self.original_dim)
         return rows, signs.to(dtype) * self.normalization_factor
 
     def _allocate_tables(self) -> None:
-        """Switches to tables that hold the seeded matrix."""
+        """Switches to tables that hold the seeded matrix, unless there are tables already."""
+        if self._has_tables():
+            return
         if torch.compiler.is_compiling():
             raise RuntimeError("read rand_indices once before compiling code that uses the tables")
         # The tables outlive any inference mode or torch.func transform that first asks for them.
-        with torch.inference_mode(False), torch._C._DisableFuncTorch():
-            self._buffers.update(zip(TABLES, self._seeded_tables(), strict=True))
+        with torch.inference_mode(False), torch_private.outside_transforms():
+            self._buffers.update(
+                zip(TABLES, self._matrix().as_tables(self.original_dim), strict=True)
+            )
 
     def __getattr__(self, name: str) -> Any:
-        if name in TABLES and not self._has_tables():
+        if name in TABLES:
             self._allocate_tables()
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in TABLES:
-            value = _state.as_table(name, value, self._sizes())
-            if not self._has_tables():
-                self._allocate_tables()
+            value = state.as_table(name, value, self._sizes())
+            self._allocate_tables()
             value = value.to(self.device)
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SJLTProjection":
-        spec = self.sizes_and_seed
-        result = fn(spec)
-        if result is spec:  # a cast of floats, or share_memory()
+        seed_tensor = self.sizes_and_seed
+        result = fn(seed_tensor)
+        if result is seed_tensor:  # a cast of floats, or share_memory()
             super()._apply(fn, recurse)
             return self
         # Take only the device: type() would cast the integers, and to_empty() would lose them.
-        keeps_tables = self._has_tables() and not spec.is_meta
+        keeps_tables = self._has_tables() and not seed_tensor.is_meta
         moved = {name: getattr(self, name).to(result.device) for name in TABLES if keeps_tables}
         self._meta_seed = self._signed_seed()
-        self._buffers[SPEC] = _state.make_spec(self._sizes(), self._meta_seed, result.device)
+        self._buffers[SEED_TENSOR] = state.make_seed_tensor(
+            self._sizes(), self._meta_seed, result.device
+        )
         self._buffers.update(moved)
-        if self._has_tables() and not keeps_tables:
+        if self._has_tables() and not keeps_tables:  # meta tables hold no values
+            for name in TABLES:
+                del self._buffers[name]
             self._allocate_tables()
         return self
 
@@ -234,8 +220,8 @@ class SJLTProjection(torch.nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        # Among the buffers the spec comes first, since assigned tables follow it to its device.
-        destination[prefix + SPEC] = destination.pop(prefix + SPEC)
+        # As a buffer it comes first, since assigned tables follow it to its device.
+        destination[prefix + SEED_TENSOR] = destination.pop(prefix + SEED_TENSOR)
 
     def _load_from_state_dict(
         self,
@@ -247,19 +233,18 @@ class SJLTProjection(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        saved = _state.saved_in(state_dict, prefix)
+        saved = state.saved_in(state_dict, prefix)
         try:
-            _state.check_saved(saved, self._sizes())
+            state.check_saved(saved, self._sizes())
         except (TypeError, ValueError, IndexError) as error:
             error_msgs.append(f"{prefix.rstrip('.') or 'SJLTProjection'}: {error}")
             return
         if "rand_indices" in saved:
-            if not self._has_tables():
-                self._allocate_tables()
-            if SPEC not in saved:  # as 0.1 wrote it
+            self._allocate_tables()
+            if SEED_TENSOR not in saved:  # as 0.1 wrote it
                 device = saved["rand_indices"].device
-                state_dict[prefix + SPEC] = _state.make_spec(self._sizes(), 0, device)
-        elif SPEC in saved:
+                state_dict[prefix + SEED_TENSOR] = state.make_seed_tensor(self._sizes(), 0, device)
+        elif SEED_TENSOR in saved:
             for name in TABLES:
                 self._buffers.pop(name, None)
         super()._load_from_state_dict(

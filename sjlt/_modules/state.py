@@ -7,17 +7,24 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
+from sjlt._core.matrix import Matrix
 
 FORMAT = 1
-# In a state_dict, sorted or not, the spec follows the tables. torch.func.functional_call swaps in
-# that order, and a seeded module must write out its own tables before it is lent another seed.
-SPEC = "sizes_and_seed"
+# The seed tensor: (format, d, k, c, seed). In a state_dict, sorted or not, it follows the tables.
+# torch.func.functional_call swaps buffers in that order, so a seeded module writes out its own
+# tables before its seed is replaced.
+SEED_TENSOR = "sizes_and_seed"
 TABLES = {"rand_indices": torch.int64, "rand_signs": torch.int8}
 
 Sizes = tuple[int, int, int]  # d, k, c
 
 
-def make_spec(sizes: Sizes, signed_seed: int, device: torch.device) -> Tensor:
+def matrix_in(buffers: Mapping[str, Any], k: int, c: int) -> Matrix:
+    tables = (buffers["rand_indices"], buffers["rand_signs"]) if "rand_indices" in buffers else None
+    return Matrix(k, c, 0, buffers[SEED_TENSOR], tables)
+
+
+def make_seed_tensor(sizes: Sizes, signed_seed: int, device: torch.device) -> Tensor:
     # A tensor made in inference mode could never be loaded into.
     with torch.inference_mode(False):
         return torch.tensor([FORMAT, *sizes, signed_seed], dtype=torch.int64, device=device)
@@ -47,14 +54,14 @@ def as_table(name: str, table: Any, sizes: Sizes) -> Tensor:
 
 
 def saved_in(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    names = (SPEC, *TABLES)
+    names = (SEED_TENSOR, *TABLES)
     return {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
 
 
 def check_saved(saved: Mapping[str, Any], sizes: Sizes) -> None:
     """Raises unless a module of these sizes can take the saved tensors."""
-    if SPEC in saved:
-        _check_spec(saved[SPEC], sizes)
+    if SEED_TENSOR in saved:
+        _check_seed_tensor(saved[SEED_TENSOR], sizes)
     present = [name for name in TABLES if name in saved]
     if len(present) == 1:
         raise ValueError(f"rand_indices and rand_signs go together, but only {present[0]} is there")
@@ -63,17 +70,17 @@ def check_saved(saved: Mapping[str, Any], sizes: Sizes) -> None:
         _checks.table_rows(as_table("rand_indices", saved["rand_indices"], sizes), sizes[1])
 
 
-def _check_spec(spec: Any, sizes: Sizes) -> None:
+def _check_seed_tensor(seed_tensor: Any, sizes: Sizes) -> None:
     if (
-        not isinstance(spec, Tensor)
-        or spec.dtype != torch.int64
-        or spec.dim() != 1
-        or not len(spec)
+        not isinstance(seed_tensor, Tensor)
+        or seed_tensor.dtype != torch.int64
+        or seed_tensor.dim() != 1
+        or not len(seed_tensor)
     ):
-        raise TypeError(f"{SPEC} must be an int64 vector, but is {spec!r}")
-    if spec.is_meta:
+        raise TypeError(f"{SEED_TENSOR} must be an int64 vector, but is {seed_tensor!r}")
+    if seed_tensor.is_meta:
         return
-    version, *numbers = spec.tolist()
+    version, *numbers = seed_tensor.tolist()
     if version != FORMAT:
         advice = ": upgrade sjlt" if version > FORMAT else ""
         raise ValueError(f"the matrix has format {version}, but this sjlt reads {FORMAT}{advice}")

@@ -1,0 +1,1 @@
+"""Sparse tensors: their patterns, their projection, and the sampled product."""

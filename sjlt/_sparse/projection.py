@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
-from sjlt._backend import operators as _operators
-from sjlt._backend import plain as _plain
+from sjlt._backend import fallback, operators, plain
 from sjlt._backend.extension import native
 from sjlt._core.matrix import Matrix
-from sjlt._sparse import pattern as _pattern
-from sjlt._sparse.pattern import Pattern
+from sjlt._sparse.build import csr_tensor
+from sjlt._sparse.pattern import Pattern, check_pattern, unless_malformed
+from sjlt._sparse.torch_private import stored_values
 
 LAYOUTS = (torch.sparse_csr, torch.sparse_csc, torch.sparse_coo)
 
@@ -23,7 +23,7 @@ MAX_ROWS_FOR_CSR = 2**18
 MAX_SUMS_PER_TERM = 512
 
 
-def check_input(x: Tensor, dim: SupportsIndex, to_csr: bool) -> int:
+def check_sparse_input(x: Tensor, dim: SupportsIndex, to_csr: bool) -> int:
     """Returns `dim`, counted from 0."""
     _checks.float_dtype("x", x.dtype)
     if x.layout not in LAYOUTS:
@@ -36,15 +36,18 @@ def check_input(x: Tensor, dim: SupportsIndex, to_csr: bool) -> int:
     return _checks.dimension("x", x, dim) % x.dim()
 
 
-def project(x: Tensor, matrix: Matrix, dim: int, to_csr: bool, unrounded: bool) -> Tensor:
+def project_sparse(x: Tensor, matrix: Matrix, dim: int, to_csr: bool, unrounded: bool) -> Tensor:
+    """Projects a checked `x` along `dim`, which counts from 0."""
+    if matrix.device not in (None, x.device):
+        x = x.to(matrix.device)
     tracked = x.requires_grad and torch.is_grad_enabled()
     if tracked and x.layout == torch.sparse_coo and not x.is_coalesced():
-        _pattern.check(x)
+        check_pattern(x)
         x = x.coalesce()  # only then are its values differentiable
-    values = x._values() if x.layout == torch.sparse_coo and not tracked else x.values()
+    values = x.values() if tracked else stored_values(x)
     samples_first = dim == x.dim() - 1
     samples_are_lines = samples_first != (x.layout == torch.sparse_csc)
-    dtype = _operators.result_dtype(values, unrounded)
+    dtype = operators.result_dtype(values, unrounded)
     job = _Job(x, Pattern.of(x), matrix, samples_are_lines, samples_first, dtype)
     if to_csr:
         return job.to_csr(values, tracked)
@@ -68,25 +71,25 @@ class _Job(NamedTuple):
         return (samples, k) if self.samples_first else (k, samples)
 
     def terms(self) -> int:
-        return self.pattern.places.numel() * self.matrix.c
+        return self.pattern.minor.numel() * self.matrix.c
 
     def to_dense(self, values: Tensor) -> Tensor:
         k, scale = self.matrix.k, self.matrix.c**-0.5
         if not self._has_kernel(values):
-            _pattern.check(self.x)
-            sums = values.new_zeros(self.samples() * k, dtype=_plain.widest_dtype(values))
+            check_pattern(self.x)
+            sums = values.new_zeros(self.samples() * k, dtype=plain.widest_dtype(values))
             for piece, keys, signs in self.pieces():
                 sums.index_add_(0, keys.flatten(), (values[piece, None] * signs).flatten().to(sums))
             return sums.mul_(scale).to(self.dtype).view(self.shape())
         rehashed = self.terms() * (k // ROWS_PER_PASS - 3)
         if lines := self._own_lines(not values.is_cuda or rehashed <= self.samples() * k):
             y = native._project_lines(lines, values, self.matrix, self.dtype != values.dtype)
-            y = _pattern.unless_malformed(y, self.x)
+            y = unless_malformed(y, self.x)
             return y if self.samples_first else y.T.contiguous()
         scattered = native._scatter_entries(
             self.pattern, values, self.matrix, self.samples_are_lines, self.samples_first
         )
-        sums = _pattern.unless_malformed(scattered, self.x)
+        sums = unless_malformed(scattered, self.x)
         return torch.mul(sums, scale, out=torch.empty_like(sums, dtype=self.dtype))
 
     def to_csr(self, values: Tensor, tracked: bool) -> Tensor:
@@ -97,21 +100,19 @@ class _Job(NamedTuple):
             parts = native._project_lines_to_csr(
                 lines, values, self.matrix, self.dtype != values.dtype
             )
-            return _pattern.csr_tensor(*_pattern.unless_malformed(parts, self.x), self.shape())
+            return csr_tensor(*unless_malformed(parts, self.x), self.shape())
         return self._sort_terms(values)
 
     def pieces(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Some entries at a time: where their terms go in the flattened result, and their signs."""
-        lines, places = self.pattern.line_of_entries(), self.pattern.places
-        samples, columns = (lines, places) if self.samples_are_lines else (places, lines)
-        entries = self.matrix.entries(places.device)
-        step = max(1, _plain.TERMS_PER_PIECE // self.matrix.c)
+        lines, minor = self.pattern.line_of_entries(), self.pattern.minor
+        samples, columns = (lines, minor) if self.samples_are_lines else (minor, lines)
+        entries = self.matrix.entries(minor.device)
+        step = max(1, plain.TERMS_PER_PIECE // self.matrix.c)
         width = self.shape()[1]
-        for first in range(0, max(1, len(places)), step):
+        for first in range(0, max(1, len(minor)), step):
             piece = slice(first, first + step)
             rows, signs = entries(columns[piece].long())
-            if self.matrix.tables is not None:
-                _checks.table_rows(rows, self.matrix.k)
             sample = samples[piece, None].long()
             yield (
                 piece,
@@ -123,7 +124,7 @@ class _Job(NamedTuple):
         # On CUDA the kernels add in whatever order their threads arrive.
         if values.is_cuda and torch.are_deterministic_algorithms_enabled():
             return False
-        return values.numel() > 0 and self.samples() > 0 and _operators.is_native(values.device)
+        return values.numel() > 0 and self.samples() > 0 and fallback.is_native(values.device)
 
     def _own_lines(self, suits: bool) -> Pattern | None:
         """A compressed pattern whose lines are the samples, if one can be had without sorting."""
@@ -131,18 +132,18 @@ class _Job(NamedTuple):
         return pattern if pattern and pattern.compressed else None
 
     def _sort_terms(self, values: Tensor) -> Tensor:
-        _pattern.check(self.x)
+        check_pattern(self.x)
         height, width = self.shape()
         if height * width > _checks.MAX_INT64:
             raise ValueError(f"the result must have under 2**63 cells, but is {height} × {width}")
         _, keys, signs = zip(*self.pieces(), strict=True)
         distinct, slots = torch.cat(keys).flatten().unique(return_inverse=True)
-        terms = values.to(_plain.widest_dtype(values))[:, None] * torch.cat(signs)
+        terms = values.to(plain.widest_dtype(values))[:, None] * torch.cat(signs)
         sums = terms.new_zeros(len(distinct)).index_add(0, slots, terms.flatten())
         starts = torch.searchsorted(distinct, torch.arange(height + 1, device=slots.device) * width)
         narrow = max(len(distinct), width) < 2**31
-        index_dtype = self.pattern.places.dtype if narrow else torch.int64
-        return _pattern.csr_tensor(
+        index_dtype = self.pattern.minor.dtype if narrow else torch.int64
+        return csr_tensor(
             starts.to(index_dtype),
             (distinct % max(1, width)).to(index_dtype),
             (sums * self.matrix.c**-0.5).to(self.dtype),
@@ -155,18 +156,14 @@ class _Tracked(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, job: _Job) -> Tensor:
-        # The same care as the dense operators take: tables must not change, and a spec may.
-        ctx.save_for_backward(*job.matrix.tables or ())
-        spec = job.matrix.spec
-        ctx.job = job._replace(
-            matrix=job.matrix._replace(spec=spec if spec is None else spec.clone())
-        )
+        ctx.job = job
+        job.matrix.save_for_backward(ctx)
         return job.to_dense(values)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        job = ctx.job._replace(matrix=ctx.job.matrix._replace(tables=ctx.saved_tensors or None))
-        dtype = _operators.result_dtype(gradient, True)
+        job = ctx.job._replace(matrix=Matrix.saved_in(ctx))
+        dtype = operators.result_dtype(gradient, True)
         sums = [
             (gradient.take(keys) * signs).sum(1, dtype=dtype) for _, keys, signs in job.pieces()
         ]

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
-from sjlt._backend import operators as _operators
-from sjlt._backend import plain as _plain
+from sjlt._backend import fallback, operators, plain
 from sjlt._backend.extension import native
-from sjlt._sparse import pattern as _pattern
-from sjlt._sparse.pattern import Pattern
+from sjlt._sparse.build import coo_tensor, csr_tensor
+from sjlt._sparse.pattern import Pattern, check_pattern, unless_malformed
+from sjlt._sparse.torch_private import coo_indices
 
 
 def sampled_matmul(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -27,17 +27,17 @@ def sampled_matmul(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """
     batch = _check_operands(pattern, a, b)
     if pattern.layout == torch.sparse_coo:
-        _pattern.check(pattern)
+        check_pattern(pattern)
         pattern = _coalesced(pattern)
     where = Pattern.of(pattern)
     if where.compressed and not batch:  # the usual call, whose time is often the host's
         values = sample(where, a, b.mT, pattern)
-        return _pattern.csr_tensor(where.by_line, where.places, values, pattern.shape)
+        return csr_tensor(where.major, where.minor, values, pattern.shape)
     left, right = _as_groups(a, batch), _as_groups(b.mT, batch)
     if pattern.dim() > 2:
         # Patterns of their own make one block-diagonal pattern.
         shifts = where.line_of_entries() // max(1, a.shape[-2]) * where.length
-        where = where._replace(places=where.places + shifts, length=len(right) * where.length)
+        where = where._replace(minor=where.minor + shifts, length=len(right) * where.length)
         left, right = left.flatten(0, 1)[None], right.flatten(0, 1)[None]
     values = sample(where.compress(), left, right, pattern)
 
@@ -46,13 +46,13 @@ def sampled_matmul(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
         starts, columns = pattern.crow_indices(), pattern.col_indices()
         if len(shape) > pattern.dim():
             starts, columns = starts.repeat(*batch, 1), columns.repeat(*batch, 1)
-        return _pattern.csr_tensor(starts, columns, values.view(columns.shape), shape)
-    indices = pattern._indices()
+        return csr_tensor(starts, columns, values.view(columns.shape), shape)
+    indices = coo_indices(pattern)
     if len(shape) > pattern.dim():
         groups = torch.arange(len(left), device=a.device).repeat_interleave(indices.shape[1])
         leading = torch.unravel_index(groups, batch) if len(left) else [groups] * len(batch)
         indices = torch.cat([torch.stack(list(leading)), indices.repeat(1, len(left))])
-    return _pattern.coo_tensor(indices, values.flatten(), shape, True)
+    return coo_tensor(indices, values.flatten(), shape, True)
 
 
 def sample(where: Pattern, left: Tensor, right: Tensor, source: Tensor | None = None) -> Tensor:
@@ -64,17 +64,17 @@ def sample(where: Pattern, left: Tensor, right: Tensor, source: Tensor | None = 
         groups = (_as_groups(each, left.shape[:-2]) for each in (left, right))
         tracked: Tensor = _Sample.apply(where, *groups, source)
         return tracked if left.dim() == 3 else tracked[0]
-    entries = where.places.numel()
-    if entries and left.numel() and right.numel() and _operators.is_native(left.device):
+    entries = where.minor.numel()
+    if entries and left.numel() and right.numel() and fallback.is_native(left.device):
         values = native._sample_product(where, left, right, source is not None)
-        return _pattern.unless_malformed(values, left if source is None else source)
+        return unless_malformed(values, left if source is None else source)
     if source is not None:
-        _pattern.check(source)
-    dtype = _operators.result_dtype(left, True)
-    step = max(1, _plain.TERMS_PER_PIECE // max(1, left.shape[:-2].numel() * left.shape[-1]))
-    pieces = zip(where.line_of_entries().split(step), where.places.split(step), strict=True)
+        check_pattern(source)
+    dtype = operators.result_dtype(left, True)
+    step = max(1, plain.TERMS_PER_PIECE // max(1, left.shape[:-2].numel() * left.shape[-1]))
+    pieces = zip(where.line_of_entries().split(step), where.minor.split(step), strict=True)
     sums = [
-        (left[..., lines, :].to(dtype) * right[..., places, :]).sum(-1) for lines, places in pieces
+        (left[..., lines, :].to(dtype) * right[..., minor, :]).sum(-1) for lines, minor in pieces
     ]
     return torch.cat(sums, -1).to(left.dtype)
 
@@ -112,9 +112,9 @@ def _coalesced(pattern: Tensor) -> Tensor:
     """Goes by the indices, and not by a flag that may be wrong."""
     if (Pattern.of(pattern).keys().diff() > 0).all():
         return pattern
-    indices = pattern._indices()
+    indices = coo_indices(pattern)
     ones = torch.ones(indices.shape[1], device=indices.device)
-    return _pattern.coo_tensor(indices, ones, tuple(pattern.shape), False).coalesce()
+    return coo_tensor(indices, ones, tuple(pattern.shape), False).coalesce()
 
 
 def _as_groups(matrices: Tensor, batch: torch.Size) -> Tensor:
@@ -153,13 +153,13 @@ class _Spread(torch.autograd.Function):
     ) -> Tensor:
         ctx.where, ctx.transposed = where, transposed
         ctx.save_for_backward(values, dense)
-        axes = [(where.line_of_entries(), where.lines), (where.places, where.length)]
+        axes = [(where.line_of_entries(), where.lines), (where.minor, where.length)]
         (rows, height), (columns, width) = axes[::-1] if transposed else axes
         groups = torch.arange(len(dense), device=dense.device)[:, None]
         indices = torch.stack([groups * height + rows, groups * width + columns]).flatten(1)
-        dtype = _operators.result_dtype(dense, True)
+        dtype = operators.result_dtype(dense, True)
         shape = len(dense) * height, len(dense) * width
-        blocks = _pattern.coo_tensor(indices, values.flatten().detach().to(dtype), shape, False)
+        blocks = coo_tensor(indices, values.flatten().detach().to(dtype), shape, False)
         with torch.autocast(dense.device.type, enabled=False):
             product = blocks @ dense.flatten(0, 1).to(dtype)
         return product.view(len(dense), height, dense.shape[2]).to(dense.dtype)

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from sjlt._core.grass import factgrass
 from sjlt._core.matrix import Matrix
 from sjlt._modules.grass import FactGraSSProjection, GraSSProjection
 from sjlt.attribution._gradients import Gradient, Lookup, Outer, Selection
@@ -73,7 +74,7 @@ class Masked:
             return None
         pieces = [values.to(self._grass.mask.device) for values in kept.values()]
         starts = [self._starts[parameter] for parameter in kept]
-        return self._grass._scaled(self._grass.projection._matrix().project_pieces(pieces, starts))
+        return self._grass._scaled(self._grass._matrix().project_pieces(pieces, starts))
 
 
 class Factored(_Running):
@@ -91,9 +92,9 @@ class Factored(_Running):
             left, left_mask, right = one_hot.to(gradient.columns), self._all_kept, gradient.columns
         else:
             assert isinstance(gradient, Outer)
-            left, left_mask, right = gradient.rows, None, gradient.columns
+            left, left_mask, right = gradient.rows, self._factgrass.output_mask, gradient.columns
             if self._transposed:
                 left, right = right, left
-        self._sums = plus(
-            self._sums, self._factgrass._sketch(left, left_mask, right, appended, None)
-        )
+        module = self._factgrass
+        sums = factgrass(module._matrix(), left, left_mask, right, module.input_mask, appended)
+        self._sums = plus(self._sums, module._scaled(sums))

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from sjlt._backend import operators as _operators
 from sjlt._core.matrix import Matrix
-from sjlt._sparse import pattern as _pattern
 from sjlt._sparse import projection as _sparse
 from sjlt._sparse import sampled as _sampled
+from sjlt._sparse.build import csr_tensor
 from sjlt._sparse.pattern import Pattern
 
 # A gradient is formed about this many elements at a time.
@@ -101,8 +101,8 @@ class Lookup(NamedTuple):
         places = self.ids[..., None].long() * width + torch.arange(width, device=device)
         starts = torch.arange(batch + 1, device=device) * (tokens * width)
         shape = batch, self.height * width
-        gradient = _pattern.csr_tensor(starts, places.flatten(), self.columns.flatten(), shape)
-        return _sparse.project(gradient, matrix, 1, to_csr=False, unrounded=True)
+        gradient = csr_tensor(starts, places.flatten(), self.columns.flatten(), shape)
+        return _sparse.project_sparse(gradient, matrix, 1, to_csr=False, unrounded=True)
 
     def entries(self, selection: Selection) -> Tensor:
         step = max(1, MAX_FORMED // max(1, self.ids.numel()))

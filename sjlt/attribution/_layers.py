@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sjlt._backend import operators as _operators
-from sjlt._modules.grass import as_tokens
+from sjlt._core.grass import as_tokens
 from sjlt.attribution._gradients import Gradient, Lookup, Outer, Summed
 
 # Takes a layer, its input and the gradient of its output. Gives gradients by parameter name.

@@ -4,8 +4,7 @@ import pytest
 import torch
 from support import normal
 
-from sjlt import linalg
-from sjlt._modules import functional as _functional
+from sjlt import linalg, project
 from sjlt.linalg import lstsq
 
 
@@ -144,7 +143,7 @@ def test_failures_are_reported(device, monkeypatch):
         lstsq(A, b, max_iterations=2)
 
     def unlucky(x, *arguments, **options):
-        return _functional.project(x, *arguments, **options) * (torch.arange(x.shape[1]) != 4).to(x)
+        return project(x, *arguments, **options) * (torch.arange(x.shape[1]) != 4).to(x)
 
     monkeypatch.setattr(linalg, "project", unlucky)
     with pytest.raises(torch.linalg.LinAlgError, match="lower rank than A"):

@@ -7,7 +7,7 @@ from support import make, needs_cuda, normal
 
 import sjlt
 from sjlt import SJLTProjection
-from sjlt._backend import extension as _extension
+from sjlt._backend import extension
 
 
 def test_the_public_names():
@@ -165,7 +165,7 @@ def test_bad_arguments_to_project(arguments, error, message):
 def test_a_build_for_another_pytorch_gives_the_command_to_rebuild(tmp_path):
     record = tmp_path / "record.txt"
     with pytest.raises(ImportError, match=r"not built .* pip install --no-build-isolation -e \."):
-        _extension._check_build(record)
+        extension._check_build(record)
     record.write_text("1.13.0")
     with pytest.raises(ImportError, match=r"built for PyTorch 1\.13\.0, .* pip install"):
-        _extension._check_build(record)
+        extension._check_build(record)

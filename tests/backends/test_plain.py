@@ -8,20 +8,19 @@ from reference import Matrix
 from support import make, normal
 
 import sjlt
-from sjlt._backend import operators as _operators
-from sjlt._backend import plain as _plain
+from sjlt._backend import fallback, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:sjlt has no native kernel")
 
 
 @pytest.fixture(autouse=True)
 def _without_native_kernels(device, monkeypatch):
-    monkeypatch.setattr(_plain, "TERMS_PER_PIECE", 1000)
-    _operators._warn_of_plain_path.cache_clear()
+    monkeypatch.setattr(plain, "TERMS_PER_PIECE", 1000)
+    fallback.warn_once.cache_clear()
     with torch.library._scoped_library("sjlt", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of overriding a kernel
-            for name, kernel in _operators.PLAIN_KERNELS.items():
+            for name, kernel in fallback.KERNELS.items():
                 library.impl(name, kernel, device.type.upper())
         yield
 

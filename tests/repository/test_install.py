@@ -15,9 +15,7 @@ from torch.utils import cpp_extension
 
 import sjlt
 from sjlt import __main__ as self_check
-from sjlt._backend import extension as _extension
-from sjlt._backend import info as _info
-from sjlt._backend import operators as _operators
+from sjlt._backend import extension, fallback, info
 
 ROOT = Path(__file__).parents[2]
 # As CUDA's crt/host_config.h words it.
@@ -130,7 +128,7 @@ def test_a_cuda_build_records_its_architectures(machine, build, setting, archite
     machine(**setting)
     sources, record = build()
     assert "csrc/cuda/project.cu" in sources
-    assert set(_extension._check_build(record).split()) == architectures
+    assert set(extension._check_build(record).split()) == architectures
 
 
 @pytest.mark.parametrize(
@@ -145,11 +143,11 @@ def test_a_cpu_build_explains_itself_on_a_gpu(machine, build, monkeypatch, setti
     machine(**setting)
     sources, record = build()
     assert not any(source.endswith(".cu") for source in sources)
-    monkeypatch.setattr(_extension, "_cuda_note", _extension._check_build(record))
-    monkeypatch.setattr(_extension.native, "_with_cuda", False)
+    monkeypatch.setattr(extension, "_cuda_note", extension._check_build(record))
+    monkeypatch.setattr(extension.native, "_with_cuda", False)
     monkeypatch.setattr(torch.version, "cuda", "12.4")
     with pytest.warns(UserWarning, match=f"{reason}.*: pip install .*--no-deps"):
-        _operators._warn_of_plain_path.__wrapped__("cuda")
+        fallback.warn_once.__wrapped__("cuda")
 
 
 @pytest.mark.parametrize(
@@ -159,7 +157,7 @@ def test_a_cpu_only_pytorch_beside_a_gpu(tmp_path, monkeypatch, torch_cuda, has_
     monkeypatch.setattr(torch.version, "cuda", torch_cuda)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        _info._warn_of_unusable_gpu(tmp_path if has_driver else tmp_path / "absent")
+        info._warn_of_unusable_gpu(tmp_path if has_driver else tmp_path / "absent")
     assert ["not a CUDA build" in str(each.message) for each in caught] == [True] * count
 
 
@@ -168,7 +166,7 @@ def test_pytorch_changed_after_the_build(machine, build, monkeypatch):
     _, record = build()
     monkeypatch.setattr(torch, "__version__", "9.0.0")
     with pytest.raises(ImportError, match=r"but 9.0.0 is installed.* pip install .*--no-deps"):
-        _extension._check_build(record)
+        extension._check_build(record)
 
 
 def test_the_self_check_passes():

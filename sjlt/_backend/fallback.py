@@ -1,0 +1,67 @@
+"""Runs the operators in plain PyTorch on devices that have no native kernel, with a warning."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sjlt._backend import plain
+from sjlt._backend.extension import describe_cuda, native
+from sjlt._backend.operators import result_dtype
+
+
+@functools.cache
+def warn_once(device_type: str) -> None:
+    message = f"sjlt has no native kernel for {device_type}, and uses slower PyTorch operations."
+    if device_type == "cuda" and torch.version.cuda is not None:
+        message += f" {describe_cuda()}"
+    warnings.warn(message, stacklevel=2)
+
+
+def is_native(device: torch.device) -> bool:
+    """Whether the functions that are not operators have a kernel there. Warns once if not."""
+    if device.type == "cpu" or (device.type == "cuda" and native._with_cuda):
+        return True
+    warn_once(device.type)
+    return False
+
+
+def _seeded(transposed: bool, tensor: Tensor, size: int, dim: int, *matrix: Any) -> Tensor:
+    c, seed, seed_tensor, offset, unrounded = matrix
+    warn_once(tensor.device.type)
+    k, apply = (tensor.shape[dim], plain.transpose) if transposed else (size, plain.project)
+    entries = plain.seeded_entries(k, c, seed, seed_tensor, offset, tensor.device)
+    return apply(tensor, size, dim, c, entries, result_dtype(tensor, unrounded))
+
+
+def _tables(transposed: bool, tensor: Tensor, size: int, dim: int, *matrix: Any) -> Tensor:
+    indices, signs, offset, unrounded = matrix
+    warn_once(tensor.device.type)
+    k, apply = (tensor.shape[dim], plain.transpose) if transposed else (size, plain.project)
+    entries = plain.table_entries(k, indices, signs, offset)
+    return apply(tensor, size, dim, indices.shape[1], entries, result_dtype(tensor, unrounded))
+
+
+def _tables_in_order(x: Tensor, k: int, dim: int, *matrix: Any) -> Tensor:
+    indices, signs, offset, unrounded = matrix
+    entries = plain.table_entries(k, indices, signs, offset)
+    return plain.project(x, k, dim, indices.shape[1], entries, result_dtype(x, unrounded))
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "project": functools.partial(_seeded, False),
+    "transpose": functools.partial(_seeded, True),
+    "project_tables": functools.partial(_tables, False),
+    "transpose_tables": functools.partial(_tables, True),
+    "project_tables_in_order": _tables_in_order,
+    "tables": plain.tables,
+}
+
+
+def register() -> None:
+    for name, kernel in KERNELS.items():
+        # The default kernel serves every device that has none of its own.
+        torch.library.impl(f"sjlt::{name}", "default", kernel)

@@ -1,0 +1,89 @@
+"""What the GraSS and FactGraSS modules share: masks as saved state, around a projection."""
+
+import math
+from collections.abc import Callable
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from sjlt._core.masks import check_mask
+from sjlt._core.matrix import Matrix
+from sjlt._modules import state, torch_private
+from sjlt._modules.projection import Device, SJLTProjection
+
+SETTINGS = "settings"
+
+
+class MaskedProjection(torch.nn.Module):
+    """Holds masks, and the projection of the product of what they keep."""
+
+    def __init__(
+        self,
+        masks: dict[str, tuple[Tensor, int]],  # indices, and the features that they choose from
+        proj_dim: int,
+        c: SupportsIndex,
+        rescale: bool,
+        device: Device | None,
+        seed: int,
+        bias: bool = False,
+    ) -> None:
+        super().__init__()
+        self._features = {name: features for name, (_, features) in masks.items()}
+        kept = math.prod(len(indices) for indices, _ in masks.values())
+        self.projection = SJLTProjection(kept, proj_dim, c, device=device, seed=seed)
+        self._rescale, self._bias = bool(rescale), bias
+        self._scale = math.sqrt(math.prod(self._features.values()) / kept) if rescale else 1.0
+        numbers = [state.FORMAT, *self._features.values(), int(bias), int(self._rescale)]
+        self.register_buffer(SETTINGS, torch.tensor(numbers, device="cpu"))
+        for name, (indices, _) in masks.items():
+            self.register_buffer(name, indices)
+        self._follow_projection(copy=True)
+
+    def _follow_projection(self, copy: bool = False) -> None:
+        # Under a meta projection the masks wait on the CPU, since meta tensors hold no values.
+        device = "cpu" if self.projection.device.type == "meta" else self.projection.device
+        # A tensor made in inference mode could never be loaded into.
+        with torch.inference_mode(False):
+            for name in (SETTINGS, *self._features):
+                self._buffers[name] = getattr(self, name).to(device, copy=copy)
+
+    def _matrix(self) -> Matrix:
+        projection: Any = self._modules["projection"]  # quicker than the attribute
+        buffers = torch_private.buffers_of(projection)
+        return state.matrix_in(buffers, projection.proj_dim, projection.c)
+
+    def _scaled(self, sums: Tensor) -> Tensor:
+        return sums * self._scale if self._rescale else sums
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MaskedProjection":
+        # Follow the projection's device, but never cast or empty the integers.
+        torch_private.convert(self.projection, fn)
+        self._follow_projection()
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # Raising at once keeps the projection from loading when the masks do not.
+        try:
+            self._check_saved(state_dict, prefix)
+        except (TypeError, ValueError, IndexError) as error:
+            raise RuntimeError(f"{prefix.rstrip('.') or type(self).__name__}: {error}") from None
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _check_saved(self, state_dict: dict[str, Any], prefix: str) -> None:
+        own = {name: getattr(self, name) for name in (SETTINGS, *self._features)}
+        saved = {name: state_dict.get(prefix + name, tensor) for name, tensor in own.items()}
+        if saved[SETTINGS].tolist() != own[SETTINGS].tolist():
+            raise ValueError(
+                f"(format, features, bias, rescale) is {saved[SETTINGS].tolist()} in the "
+                f"state_dict, but {own[SETTINGS].tolist()} in the module"
+            )
+        for name, features in self._features.items():
+            check_mask(name, saved[name], features)
+            if len(saved[name]) != len(own[name]):
+                raise ValueError(
+                    f"{name} has size {len(saved[name])} in the state_dict, "
+                    f"but {len(own[name])} in the module"
+                )
+        sizes = self.projection.original_dim, self.projection.proj_dim, self.projection.c
+        state.check_saved(state.saved_in(state_dict, f"{prefix}projection."), sizes)

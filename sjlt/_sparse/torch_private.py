@@ -1,0 +1,24 @@
+"""The private names of PyTorch that this layer needs."""
+
+import torch
+from torch import Tensor
+
+
+def coo_indices(x: Tensor) -> Tensor:
+    """The public `indices()` refuses a tensor that is not coalesced."""
+    return x._indices()
+
+
+def stored_values(x: Tensor) -> Tensor:
+    """So does `values()`. For COO, the result has no gradient."""
+    return x._values() if x.layout == torch.sparse_coo else x.values()
+
+
+def unchecked_coo(
+    indices: Tensor, values: Tensor, size: tuple[int, ...], coalesced: bool
+) -> Tensor:
+    """The public constructor warns about invariant checks, even if told to leave them out."""
+    tensor: Tensor = torch.ops.aten._sparse_coo_tensor_unsafe.default(
+        indices, values, size, dtype=values.dtype, device=values.device, is_coalesced=coalesced
+    )
+    return tensor
