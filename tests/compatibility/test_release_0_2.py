@@ -1,0 +1,38 @@
+"""What release 0.2.0 stored still opens. Never write the files in release_0_2/ again."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+import sjlt
+
+FOLDER = Path(__file__).parents[1] / "release_0_2"
+FUNCTIONS = [
+    sjlt.get_cuda_info,
+    sjlt.proj_dim_for,
+    sjlt.project,
+    sjlt.sampled_matmul,
+    sjlt.transpose,
+]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="PyTorch 2.11 wrote the file")
+def test_an_exported_program():
+    """It calls both forms in both directions, a list, GraSS, FactGraSS and to_dense."""
+    program = torch.export.load(FOLDER / "program.pt2")
+    x, *results = torch.load(FOLDER / "results.pt")
+    torch.testing.assert_close(program.module()(x), results, rtol=0, atol=0)
+
+
+def test_the_operators_schemas():
+    """Exported programs name the arguments."""
+    for schema in (FOLDER / "schemas.txt").read_text().splitlines():
+        name = schema.removeprefix("sjlt::").partition("(")[0]
+        assert str(getattr(torch.ops.sjlt, name).default._schema) == schema
+
+
+def test_pickled_functions():
+    assert pickle.loads((FOLDER / "functions.pickle").read_bytes()) == FUNCTIONS
+    assert b"sjlt._" not in pickle.dumps(FUNCTIONS)
