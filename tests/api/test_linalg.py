@@ -1,5 +1,7 @@
 """Least squares against LAPACK on the CPU, in float64."""
 
+import itertools
+
 import pytest
 import torch
 from support import normal
@@ -105,17 +107,26 @@ def test_the_least_norm_among_large_columns(device):
     torch.testing.assert_close(halves.cpu(), torch.tensor([0.5, 0.5]), rtol=0, atol=0.02)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_at_the_edge_of_float32_it_raises_or_improves_on_the_sketch(device, seed):
-    years = 2000 + 20 * torch.rand(20_000, device=device)
-    A = torch.stack([years**0, years, years**2], 1)
-    b = ((years - 2010) / 10) ** 2 + 0.01 * normal(20_000, device=device)
-    try:
-        residual = lstsq(A, b, seed=seed).residual
-    except torch.linalg.LinAlgError as error:
-        assert "use float64" in str(error)
-    else:
-        assert residual <= 1.001 * lstsq(A, b, seed=seed, method="sketch").residual
+@pytest.mark.parametrize(
+    ("first_years", "least_solved"), [((2000, 1000), 2), ((200,), 6)], ids=["edge", "inside"]
+)
+def test_near_the_limit_of_float32_it_raises_or_improves_on_the_sketch(
+    device, first_years, least_solved
+):
+    """A parabola through 20 years, which is worse conditioned the later they are."""
+    solved = 0
+    for first, seed in itertools.product(first_years, range(6)):
+        years = first + 20 * torch.rand(20_000, device=device)
+        A = torch.stack([years**0, years, years**2], 1)
+        b = ((years - first - 10) / 10) ** 2 + 0.01 * normal(20_000, device=device)
+        try:
+            residual = lstsq(A, b, seed=seed).residual
+        except torch.linalg.LinAlgError as error:
+            assert "use float64" in str(error)
+        else:
+            assert residual <= 1.001 * lstsq(A, b, seed=seed, method="sketch").residual
+            solved += 1
+    assert solved >= least_solved
 
 
 def test_a_long_one_hot_design_in_float32(device):

@@ -1,5 +1,7 @@
 """The CPU back end gives the same bits with any instruction set and any number of threads."""
 
+import itertools
+
 import pytest
 import torch
 from support import LAYOUTS, guarded, make, normal
@@ -26,11 +28,11 @@ def test_same_bits_everywhere(dtype, form, shape, layout):
     back = proj.transpose(y)
     matrix.project(x).check(y)
     matrix.transpose(y).check(back)
-    for name, threads in zip(_C._instruction_sets(), (1, 7, 16), strict=False):
+    for name, threads in itertools.product(_C._instruction_sets(), (1, 7, 16)):
         _C._use_instruction_set(name)
         torch.set_num_threads(threads)
-        assert proj(x).equal(y), name
-        assert proj.transpose(y).equal(back), name
+        assert proj(x).equal(y), (name, threads)
+        assert proj.transpose(y).equal(back), (name, threads)
 
 
 def test_an_unknown_instruction_set_is_refused():

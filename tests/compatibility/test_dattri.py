@@ -3,13 +3,34 @@
 import pytest
 import torch
 from reference import Matrix
-from support import needs_cuda, normal
+from support import normal
 
 projection = pytest.importorskip("dattri.func.projection")
 
 
-@needs_cuda
-def test_its_projector_with_two_ensemble_ids():
+class CudaOnTheCpu(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def redirected(value):
+            return torch.device("cpu") if isinstance(value, torch.device) else value
+
+        kwargs = {name: redirected(value) for name, value in (kwargs or {}).items()}
+        return function(*map(redirected, args), **kwargs)
+
+
+@pytest.fixture
+def _named_cuda(device, monkeypatch):
+    """dattri refuses every device but CUDA, so in the CPU's run that name leads to the CPU."""
+    if device.type == "cuda":
+        yield
+        return
+    generator = torch.Generator
+    monkeypatch.setattr(torch, "Generator", lambda device: generator())
+    with CudaOnTheCpu():
+        yield
+
+
+@pytest.mark.usefixtures("_named_cuda")
+def test_its_projector_with_two_ensemble_ids(device):
     projector = projection.CudaProjector(
         feature_dim=50_000,
         proj_dim=512,
@@ -17,7 +38,7 @@ def test_its_projector_with_two_ensemble_ids():
         proj_type=projection.ProjectionType.sjlt,
         device=torch.device("cuda"),
     )
-    x = normal(16, 50_000, device="cuda")
+    x = normal(16, 50_000, device=device)
     results = []
     for ensemble_id in (0, 1, 0):
         results.append(projector.project(x, ensemble_id))
