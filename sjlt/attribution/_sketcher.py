@@ -1,38 +1,44 @@
-"""The gradient sketcher: hooks that turn an ordinary backward pass into per-sample sketches."""
+"""The gradient sketcher: a model, the settings of its sketches, and what has been proved of it."""
 
+import contextlib
 import functools
-from collections import defaultdict
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
 
 from sjlt import _checks
-from sjlt._core import masks as _masks
+from sjlt._core import masks
 from sjlt._core.matrix import Matrix
-from sjlt.attribution import _audit, _blocks, _plan, _tap
-from sjlt.attribution._gradients import Gradient
-from sjlt.attribution._plan import Layer
+from sjlt.attribution._batch import BatchSketcher, Verdict
+from sjlt.attribution._methods.plan import METHODS, Plan, Settings
+from sjlt.attribution._model import trainable
+from sjlt.attribution._passes import Passes
+from sjlt.attribution._proof.rule_check import RuleCheck
+from sjlt.attribution._riding import Rider
+from sjlt.attribution._torch_private import register_first_hook
 
 
 class GradientSketcher:
-    """Sketches each sample's gradient of a model's trainable parameters, during `backward()`.
+    """Sketches each sample's gradient of a model's trainable parameters.
 
-    The hooks are on from construction until `close()`, or the end of a `with` block. Batches come
-    first in every layer's input, and the loss should be a sum over samples.
+    Pass it to `sketch_dataset`, or call `collect()` after a backward pass of your own. For the
+    latter it hooks the model, from construction until `close()` or the end of a `with` block.
 
     Args:
-        model: made of linear, embedding, convolution and normalisation layers.
+        model: any module whose samples do not interact.
         proj_dim: k, the size of a sketch.
         c: entries per column of the projection.
         seed: with the model's shapes and the other arguments, it fixes the sketch for good.
-        method: "exact" projects the whole gradient. "grass" and "factgrass" keep only some entries.
+        method: "exact" projects the whole gradient. "twosided" first shrinks both sides of each
+            large matrix. "grass" and "factgrass" keep only some entries.
         per_layer: give a dict with one sketch for each layer, by name.
-        mask_size: the entries kept, 4k by default: in all for "grass" without `per_layer`, and
-            otherwise in each layer.
-        rescale: scale what is kept, so that inner products are unbiased.
+        mask_size: the entries that "grass" and "factgrass" keep, 4k by default: in all for "grass"
+            without `per_layer`, and otherwise in each layer.
+        rescale: scale what those two keep, so that inner products are unbiased.
     """
 
     def __init__(
@@ -49,73 +55,33 @@ class GradientSketcher:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, but is {type(model).__name__}")
-        if method not in _plan.METHODS:
-            raise ValueError(f"method must be one of {_plan.METHODS}, but is {method!r}")
+        if method not in METHODS:
+            raise ValueError(f"method must be one of {METHODS}, but is {method!r}")
         _, self.proj_dim, c = _checks.matrix_sizes(1, proj_dim, c)
         matrix = Matrix(self.proj_dim, c, _checks.signed_seed(seed))
-        mask_size = min(4 * self.proj_dim, _masks.MAX_SIZE) if mask_size is None else mask_size
-        mask_size = _checks.in_range("mask_size", mask_size, 1, _masks.MAX_SIZE)
-        self._model, self._per_layer = model, per_layer
-        self._names = _trainable(model)
-        if not self._names:
-            raise ValueError("the model must have a trainable parameter, but all are frozen")
-        users = _plan.find_layers(model, self._names)
-        settings = _plan.Settings(matrix, method, per_layer, mask_size, rescale)
-        self._parts = _plan.make_parts(users, settings)
-        self._blocks = {each: part.block for part in self._parts for each in part.parameters}
-        self._batch_norms = {
-            name: module
-            for name, module in model.named_modules()
-            if isinstance(module, nn.modules.batchnorm._BatchNorm)
-        }
-        self._audit = _audit.Audit(self._names)
-        self._reset()
-
-        self._hooks = [self._audit.watch_parameter(each) for each in self._blocks]
-        for layer in dict.fromkeys(layer for layers in users.values() for layer in layers):
-            hook = _Hook(functools.partial(self._after_layer, layer))
-            self._hooks.append(
-                layer.module.register_forward_hook(hook, prepend=True, with_kwargs=True)
-            )
-        self._hooks.append(
-            model.register_forward_pre_hook(_Hook(self._before_model), with_kwargs=True)
-        )
-        self._hooks.append(model.register_forward_hook(_Hook(self._after_model)))
+        mask_size = min(4 * self.proj_dim, masks.MAX_SIZE) if mask_size is None else mask_size
+        mask_size = _checks.in_range("mask_size", mask_size, 1, masks.MAX_SIZE)
+        self._state = State(model, Settings(matrix, method, per_layer, mask_size, rescale))
 
     def collect(self) -> Any:
         """Returns the sketches of all backward passes since the last call, added up.
 
         That is a (batch, proj_dim) tensor in at least float32, or with `per_layer` a dict of them.
         """
-        batch = self._sketched_batch
-        taken = [(part.layer, part.block.take()) for part in self._parts]
+        state = self._state
         try:
-            if batch is None:
-                raise RuntimeError("there is nothing to collect: run a forward and a backward pass")
-            self._audit.finish(batch)
+            state.check_parameters()
+            return state.plan.as_sketch(state.rider.ledger.take())
         finally:
-            self._reset()
-        now = _trainable(self._model)
-        if changed := [(now | self._names)[each] for each in now.keys() ^ self._names.keys()]:
-            raise RuntimeError(
-                f"{changed[0]} was replaced, frozen or unfrozen: make a new sketcher"
-            )
+            self.reset()
 
-        first = self._parts[0].parameters[0]
-        dtype = torch.promote_types(first.dtype, torch.float32)
-        zeros = functools.partial(first.new_zeros, (batch, self.proj_dim), dtype=dtype)
-        terms: dict[str, list[Tensor]] = defaultdict(list)
-        for name, sums in taken:
-            terms[name if self._per_layer else ""].append(
-                zeros() if sums is None else sums.to(first.device)
-            )
-        sketches = {name: torch.stack(own).sum(0) for name, own in terms.items()}
-        return sketches if self._per_layer else sketches[""]
+    def reset(self) -> None:
+        """Forgets what has not been collected, as after a backward pass that failed."""
+        self._state.rider.reset()
 
     def close(self) -> None:
         """Removes every hook. What has been sketched can still be collected."""
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._state.unhook()
 
     def __enter__(self) -> "GradientSketcher":
         return self
@@ -123,80 +89,94 @@ class GradientSketcher:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _reset(self) -> None:
-        self._input_shape: torch.Size | None = None
-        self._sketched_batch: int | None = None
-        self._audit.reset()
-        for part in self._parts:
-            part.block.take()
 
-    def _before_model(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        self._input_shape = next(
-            (each.shape for each in _tensors((args, kwargs)) if each.dim()), None
-        )
-        for name, norm in self._batch_norms.items():
-            if norm.training or norm.running_mean is None:
-                raise RuntimeError(
-                    f"{name} normalises over the batch, so samples have no gradients of their own: "
-                    "call model.eval(), with running statistics"
-                )
+def internals(sketcher: GradientSketcher) -> "State":
+    state: State = vars(sketcher)["_state"]
+    return state
 
-    def _after_model(self, model: nn.Module, args: Any, output: Any) -> None:
-        for tensor in _tensors(output):
-            self._audit.search(tensor)
 
-    def _after_layer(self, layer: Layer, module: Any, args: Any, kwargs: Any, output: Any) -> Any:
-        inputs = [*args, *kwargs.values()]
-        if len(inputs) != 1 or not isinstance(inputs[0], Tensor) or not isinstance(output, Tensor):
-            raise RuntimeError(
-                f"cannot sketch {layer.name}: it must take and return one tensor. {_plan.ADVICE}"
-            )
-        x = inputs[0]
-        if self._input_shape is None:  # the model was entered other than by calling it
-            self._input_shape = x.shape
-        self._audit.batch = self._input_shape[0]
-        self._audit.search(x)
-        report = functools.partial(self._report, layer, self._audit.watch_call(x, output))
-        return _tap.tapped(layer, x, output, self._input_shape, report)
+_hooked: "weakref.WeakSet[State]" = weakref.WeakSet()
 
-    def _report(self, layer: Layer, leaves: list[Any], x: Tensor, delta: Tensor) -> None:
-        if self._hooks and torch.is_grad_enabled():
-            raise RuntimeError("cannot sketch a backward pass with create_graph=True")
-        # A pass for the gradient of the model's input alone does not count.
-        if not self._hooks or not any(map(_audit.gets_gradient, leaves)):
-            return
-        if self._sketched_batch not in (None, len(x)):
-            raise RuntimeError(
-                f"a batch of {len(x)} followed one of {self._sketched_batch}: call collect() after "
-                "each batch"
-            )
-        self._sketched_batch = len(x)
-        by_block: dict[_blocks.Block, dict[Tensor, Gradient]] = defaultdict(dict)
-        with torch._C._DisableAutocast():  # far quicker than torch.autocast(enabled=False)
-            for name, gradient in layer.rule(layer.module, x, delta).items():
-                if (parameter := getattr(layer.module, name, None)) in self._blocks:
-                    by_block[self._blocks[parameter]][parameter] = gradient
-            for block, gradients in by_block.items():
-                block.add(gradients)
+
+class State:
+    def __init__(self, model: nn.Module, settings: Settings) -> None:
+        parameters = trainable(model)
+        if not parameters:
+            raise ValueError("the model must have a trainable parameter, but all are frozen")
+        for name, parameter in parameters.items():
+            if nn.parameter.is_lazy(parameter) or _checks.is_distributed(parameter):
+                raise TypeError(f"cannot sketch {name}, which is a {type(parameter).__name__}")
+            _checks.float_dtype(name, parameter.dtype)
+        self.model, self.plan = model, Plan(model, parameters, settings)
+        self._check = RuleCheck(self.plan)
+        self.rider = Rider(model, self.plan, self._check)
+        self._verdicts: dict[Hashable, Verdict] = {}
+        self._handles: list[RemovableHandle] = []
+        self.hook()
+
+    def hook(self) -> None:
+        _hooked.add(self)
+        self.rider.ledger.is_open = True
+        before, after = _Hook(self.rider.before, self), _Hook(self.rider.after, self)
+        for module in self.rider.modules():
+            self._handles += [
+                module.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
+                module.register_forward_hook(after, always_call=True),
+            ]
+        for index, parameter in enumerate(self.plan.parameters):
+            if parameter.requires_grad:
+                hook = functools.partial(self.rider.ledger.note_arrived, index)
+                self._handles.append(register_first_hook(parameter, hook))
+
+    def unhook(self) -> None:
+        _hooked.discard(self)
+        self.rider.stop()
+        self.rider.ledger.is_open = False
+        while self._handles:
+            self._handles.pop().remove()
+
+    def check_parameters(self) -> None:
+        before = dict(zip(self.plan.parameters, self.plan.names, strict=True))
+        now = {parameter: name for name, parameter in trainable(self.model).items()}
+        if changed := [(now | before)[each] for each in now.keys() ^ before.keys()]:
+            raise RuntimeError(f"{changed[0]} was replaced, frozen or unfrozen: make a new sketcher")
+
+    @contextlib.contextmanager
+    def sketching_batches(self, loss: Callable[[Any], Tensor]) -> Iterator[BatchSketcher]:
+        """Takes the model over. Its sketchers' hooks would see passes that are not the user's."""
+        self.check_parameters()
+        self.rider.reset()
+        own = set(self.model.modules())
+        paused = [state for state in _hooked if not own.isdisjoint(state.model.modules())]
+        for state in paused:
+            state.unhook()
+        try:
+            passes = Passes(self.model, self.plan, loss)
+            with passes.installed():
+                yield BatchSketcher(passes, self._verdicts, self._check, _identity(loss))
+        finally:
+            # Training may wake a site that was idle, and then it has not been proved.
+            kept = {key: each for key, each in self._verdicts.items() if not each.proof.has_idle_sites}
+            self._verdicts = kept
+            for state in paused:
+                state.hook()
+
+
+def _identity(loss: Any) -> Hashable:
+    """The same for each lambda that one line of code makes."""
+    inner = getattr(loss, "func", loss)  # of a functools.partial
+    return getattr(inner, "__code__", None) or type(inner)
 
 
 class _Hook:
-    """Runs only under ordinary autograd. In a copy or pickle of the model, it does nothing."""
+    """In a copy or pickle of the model, it does nothing. Pickles store this class's full name."""
 
-    def __init__(self, call: Callable[..., Any] | None = None) -> None:
+    def __init__(self, call: Callable[..., Any] | None = None, owner: object = None) -> None:
         self._call = call and torch.compiler.disable(call)
+        self._owner = owner  # a hooked model keeps its sketcher alive
 
     def __call__(self, *arguments: Any) -> Any:
-        is_recorded = torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
-        return self._call(*arguments) if self._call and is_recorded else None
+        return self._call(*arguments) if self._call else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ()
-
-
-def _trainable(model: nn.Module) -> dict[Tensor, str]:
-    return {each: name for name, each in model.named_parameters() if each.requires_grad}
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]

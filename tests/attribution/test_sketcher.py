@@ -14,7 +14,7 @@ from torch.func import functional_call, grad, vmap
 from torch.utils.checkpoint import checkpoint
 
 import sjlt
-from sjlt.attribution import GradientSketcher, _gradients
+from sjlt.attribution import GradientSketcher
 
 K, SEED, BATCH = 12, 3, 4
 METHODS = ["exact", "grass", "factgrass"]
@@ -147,7 +147,6 @@ def expected_layers(model, x, method):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("maker", [language, vision, gpt2])
 def test_each_method_follows_its_definition(device, maker, method, monkeypatch):
-    monkeypatch.setattr(_gradients, "MAX_FORMED", 200)
     model, x = build(maker, device)
     expected = expected_layers(model, x, method)
     per_layer = sketch(model, x, method=method, per_layer=True)

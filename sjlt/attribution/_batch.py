@@ -1,0 +1,221 @@
+"""Sketches one batch of a data set: on the fast path if that is proved, and else on a slow one."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sjlt.attribution._capture.sites import Site
+from sjlt.attribution._methods.plan import Sums
+from sjlt.attribution._model import preserved_gradients
+from sjlt.attribution._passes import NeedsPlainAutograd, Passes, add_whole
+from sjlt.attribution._proof.graph import Graph
+from sjlt.attribution._proof.probe import Proof, prove
+from sjlt.attribution._proof.rule_check import RuleCheck
+from sjlt.attribution._slow import Failure, Splitter, backward_for_each
+from sjlt.attribution._splitting import Split, shapes_in
+
+INTERACTION = (
+    "a sample by itself has another loss or gradient than in its batch, so samples have no gradients "
+    "of their own. They may interact in the model or the loss, or the loss may be a mean or hold a "
+    "term such as weight decay. Return each sample's own loss, as a vector"
+)
+
+
+@dataclass
+class Verdict:
+    """What the checks found for one kind of batch."""
+
+    reading: int  # which of the candidates is the number of samples
+    proof: Proof
+    strays: set[int]
+    split: Split | None = None
+
+    @property
+    def slow(self) -> set[int]:
+        """The parameters that the fast path cannot serve."""
+        return self.strays | {index for key in self.proof.refused for index in key[1]}
+
+
+class _Surprise(Exception):
+    """A trusted backward pass met something that the proof did not, inside a checkpoint."""
+
+
+class BatchSketcher:
+    def __init__(
+        self, passes: Passes, verdicts: dict[Hashable, Verdict], check: RuleCheck, loss: Hashable
+    ) -> None:
+        self._passes, self._verdicts, self._check, self._loss = passes, verdicts, check, loss
+        self._has_seen_vector = False
+        self.slow: set[int] = set()  # so far
+        self.has_seen_mean = False
+
+    def sketch(self, batch: Any) -> Tensor:
+        """(layers, samples, k)"""
+        for _ in range(2):
+            try:
+                return self._attempt(batch)
+            except _Surprise:
+                continue
+            except NeedsPlainAutograd:
+                break
+        self._passes.uses_taps = False
+        return self._attempt(batch)
+
+    def _attempt(self, batch: Any, compiled: Hashable = None) -> Tensor:
+        """`compiled` is the signature of the compiled graph that this eager run stands in for."""
+        run = _Run(self._passes, batch, self._has_seen_vector)
+        self._has_seen_vector |= run.is_vector and run.counts[0] > 1
+        self.has_seen_mean |= run.is_mean
+        if not run.counts[0]:
+            return Sums(self._passes.plan, 0).stacked()
+        signature = self._loss, run.signature()
+        verdict = self._verdicts.pop(signature, None)
+        if verdict and run.counts[verdict.reading] and verdict.proof.fits(run.capture, run.counts[verdict.reading]):
+            result = run.follow(verdict)
+        else:
+            result = None
+        if result is None:
+            first = run.examine(0, self._check)
+            if first.slow and not run.is_vector and run.graph.has("CompiledFunctionBackward"):
+                # Samples cannot be selected inside compiled code, which may hold the sum.
+                del run
+                with torch.compiler.set_stance("force_eager"):
+                    return self._attempt(batch, signature)
+            verdict, result = run.decide(first, self._check)
+        assert verdict
+        self.slow |= verdict.slow
+        if verdict.proof.is_reusable or (verdict.slow and verdict.proof.dim is not None):
+            self._verdicts[signature] = verdict
+            if compiled and not verdict.slow:
+                self._verdicts[compiled] = verdict
+        return result
+
+
+class _Run:
+    """One forward pass, and what can be done with its graph."""
+
+    def __init__(self, passes: Passes, batch: Any, expects_vector: bool) -> None:
+        self._passes, self._batch, self.capture = passes, batch, passes.capture
+        self._losses = passes.forward(batch)
+        self.graph = Graph([self._losses])
+        self._leaves = self.graph.leaves()
+        in_batch = [shape for shape in shapes_in(batch) if shape]
+        shapes = [*self.capture.input_shapes, *in_batch, (*self._losses.shape, 1)]
+        self.is_vector = self._has_one_loss_each(shapes, expects_vector)
+        # The candidates for the number of samples, with 0 for none.
+        self.counts = [len(self._losses)] if self.is_vector else self._counts_in_sum(shapes[0])
+        self.is_mean = not self.is_vector and self.counts[0] > 1 and self.graph.ends_in_mean()
+
+    def signature(self) -> Hashable:
+        """Batches that agree in this share a verdict. Their sizes and lengths may differ."""
+        sites = frozenset(key for key, _ in self.capture.seen)
+        reached = frozenset(id(leaf) for leaf in self._leaves if self.capture.source_of(leaf))
+        ones = tuple(count == 1 for count in self.counts)
+        return self.graph.kinds, sites, reached, self.is_vector, ones[:2]
+
+    def follow(self, verdict: Verdict) -> Tensor | None:
+        """None if the verdict does not hold for this batch."""
+        samples = self.counts[verdict.reading]
+        if samples == 1 or not verdict.slow:
+            return self._fast(verdict)
+        if self.is_mean:
+            return None
+        if verdict.split is not None:
+            result = self._splitter(samples).run(verdict.split)
+            return result if isinstance(result, Tensor) else None
+        if verdict.proof.dim is None:
+            return None
+        cut = self.graph.cut(samples, verdict.proof.dim)
+        with preserved_gradients(self._passes.others(self._leaves)):
+            return backward_for_each(self._passes, self._losses, cut, samples)
+
+    def examine(self, reading: int, check: RuleCheck) -> Verdict:
+        strays: set[int] = set()
+
+        def backward() -> None:
+            self._passes.backward(self._losses, None, lambda index, _: strays.add(index), True)
+
+        may_be_second = not self.is_vector and (reading > 0 or self.capture.has_moved_samples)
+        dims = (1,) if reading == 1 else (0, 1) if may_be_second else (0,)
+        with preserved_gradients(self._passes.others(self._leaves)):
+            proof = prove(self.capture, self.graph, self.counts[reading], dims, backward, check)
+        if check.failures():
+            raise NeedsPlainAutograd
+        return Verdict(reading, proof, strays)
+
+    def decide(self, first: Verdict, check: RuleCheck) -> tuple[Verdict, Tensor]:
+        """Takes the first reading that the fast path or a split bears out."""
+        undecided = []
+        for reading, samples in enumerate(self.counts):
+            if not samples or samples in self.counts[:reading]:
+                continue
+            verdict = self.examine(reading, check) if reading else first
+            if samples == 1 or not verdict.slow:
+                return verdict, self._fast(verdict)
+            if self.is_mean:
+                raise ValueError(
+                    "the loss is a mean, which the slow path cannot scale as the fast one does: "
+                    "return each sample's loss, or their sum"
+                )
+            found = self._splitter(samples).search()
+            if not isinstance(found, Failure):
+                verdict.split, result = found
+                return verdict, result
+            is_sure = found is Failure.OTHER_LOSSES and not self.graph.has_16_bits()
+            differs = found in (Failure.OTHER_LOSSES, Failure.OTHER_SKETCH)
+            if not (is_sure or (differs and verdict.proof.has_mixed_rows)):
+                undecided.append(verdict)
+            elif self.is_vector:
+                break
+            if found is Failure.RANDOM:
+                break
+        # Another reading is no excuse for samples that interact, unless its rows do not mix.
+        plausible = [each for each in undecided if each is first or each.proof.layouts or each.proof.refused]
+        for verdict in sorted(plausible, key=lambda each: each.proof.has_mixed_rows):
+            if verdict is not first and verdict.proof.has_mixed_rows:
+                continue
+            if (slow := self.follow(verdict)) is not None:
+                return verdict, slow
+        raise RuntimeError(INTERACTION)
+
+    def _fast(self, verdict: Verdict) -> Tensor:
+        plan, samples = self._passes.plan, self.counts[verdict.reading]
+        sums = Sums(plan, samples)
+
+        def add(site: Site, delta: Tensor, saved: list[Tensor]) -> None:
+            if arrange := verdict.proof.arrangement(site, samples):
+                site.add_to(sums, plan, arrange, delta, saved)
+            elif delta.numel():
+                raise _Surprise
+
+        def add_stray(index: int, gradient: Tensor) -> None:
+            if samples > 1:
+                raise _Surprise
+            add_whole(sums, index, gradient)
+
+        self._passes.backward(self._losses, add, add_stray, keep=False)
+        return sums.stacked()
+
+    def _splitter(self, samples: int) -> Splitter:
+        rough = self.graph.has_16_bits()
+        return Splitter(self._passes, self._batch, self._losses, samples, self.is_vector, rough)
+
+    def _has_one_loss_each(self, shapes: list[tuple[int, ...]], expects_vector: bool) -> bool:
+        """Not so for a sum, also one of shape (1,), or for a loss for each token."""
+        losses, first = self._losses, shapes[0]
+        if not losses.dim() or losses.shape[1:].numel() != 1:
+            return False
+        if len(losses) == 1 and first[0] > 1 and not expects_vector:
+            is_batched = any(shape[0] % first[0] == 0 for shape in self.graph.summands())
+            return not is_batched or (first[1:2] == (1,) and len(first) < 4)
+        return len(losses) <= first[0] or any(len(losses) in shape[:2] for shape in shapes[:-1])
+
+    def _counts_in_sum(self, first: tuple[int, ...]) -> list[int]:
+        """The input's first dimension, its second, and the first of what the loss adds up."""
+        summands = self.graph.summands()
+        # Without a sign of that layout, samples that interact would pass for tokens.
+        second = first[1] if len(first) > 1 and self._passes.has_tokens_first else 0
+        return [first[0], second, summands[0][0] if summands and summands[0][0] < first[0] else 0]

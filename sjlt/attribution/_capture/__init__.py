@@ -1,0 +1,1 @@
+"""From a model's operations to its parameters' per-sample gradients."""

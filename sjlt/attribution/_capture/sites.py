@@ -1,0 +1,93 @@
+"""A site is one use of a weight, a bias or both, by an operation that has a rule."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sjlt.attribution._capture.rules import RULES, Rule
+from sjlt.attribution._methods.gradients import Dense, Gradient
+from sjlt.attribution._methods.plan import Plan, Sums
+
+# Views or copies a (rows..., rest...) tensor, given its number of row dimensions, as
+# (samples, rows of each, rest...).
+Arrange = Callable[[Tensor, int], Tensor]
+
+
+class Computed(NamedTuple):
+    """A weight that is computed from parameters, as by weight normalisation."""
+
+    value: Tensor
+    inputs: dict[int, Tensor]  # by the index of the parameter that each stands for
+
+    def pull_back(self, gradient: Gradient) -> Iterator[tuple[int, Gradient]]:
+        values = gradient.dense().reshape(-1, *self.value.shape).to(self.value.dtype)
+        results = torch.autograd.grad(
+            self.value,
+            list(self.inputs.values()),
+            values,
+            retain_graph=True,
+            allow_unused=True,
+            is_grads_batched=True,
+        )
+        for index, result in zip(self.inputs, results, strict=True):
+            if result is not None:
+                yield index, Dense(result)
+
+
+Target = int | Computed | None
+# Names a site from one batch to the next: its rule, its parameters and its number of row dimensions.
+Key = tuple[str, tuple[int, ...], int]
+
+
+@functools.cache
+def make_rule(description: tuple[Any, ...]) -> Rule:
+    name, *arguments = description
+    return RULES[name](*arguments)
+
+
+class Site:
+    def __init__(self, rule: tuple[Any, ...], weight: Target, bias: Target, shape: Any) -> None:
+        """`shape` is that of the operation's output."""
+        self.description, self.rule = rule, make_rule(rule)
+        self.weight, self.bias = weight, bias
+        self.rows = tuple(shape[: len(shape) - self.rule.row_dims])
+        self.parameters = (*_indices(weight), *_indices(bias))
+        self.key: Key = rule[0], self.parameters, len(self.rows)
+
+    def weight_shape(self, plan: Plan) -> torch.Size:
+        assert self.weight is not None
+        is_index = isinstance(self.weight, int)
+        return plan.parameters[self.weight].shape if is_index else self.weight.value.shape
+
+    def add_to(
+        self, sums: Sums, plan: Plan, arrange: Arrange, delta: Tensor, saved: list[Tensor]
+    ) -> None:
+        """`saved` holds the operation's input and buffers, if there is a weight."""
+        if not delta.numel():
+            return
+        delta = arrange(delta, len(self.rows))
+        if _is_kept(self.weight, plan):
+            x, *buffers = saved
+            x = arrange(x.to(delta.dtype) if x.is_floating_point() else x, len(self.rows))
+            _add(sums, self.weight, self.rule.of_weight(x, delta, self.weight_shape(plan), *buffers))
+        if _is_kept(self.bias, plan):
+            _add(sums, self.bias, Dense(self.rule.of_bias(delta)))
+
+
+def _indices(target: Target) -> tuple[int, ...]:
+    return tuple(target.inputs) if isinstance(target, Computed) else () if target is None else (target,)
+
+
+def _is_kept(target: Target, plan: Plan) -> bool:
+    return any(plan.projectors[index] for index in _indices(target))
+
+
+def _add(sums: Sums, target: Target, gradient: Gradient) -> None:
+    if isinstance(target, Computed):
+        for index, own in target.pull_back(gradient):
+            sums.add(index, own)
+    elif target is not None:
+        sums.add(target, gradient)

@@ -1,0 +1,122 @@
+"""Where a tensor came from, if all samples may share it: a parameter, or a short recipe.
+
+A tensor that all samples share gets the sum of their gradients. Its recipe lets us compute it again
+for each sample, at the point where the model broadcasts it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sjlt.attribution._capture.calls import Call
+
+# Recipes keep their inputs alive, so they must not follow a model through all its layers.
+MAX_DEPTH = 16
+CASTS = ("to", "type_as", "float", "double", "half", "bfloat16", "contiguous")
+RANDOM = ("rand", "dropout", "bernoulli", "multinomial", "gumbel", "rrelu", "normal_")
+
+
+class Parameter:
+    def __init__(self, index: int, shrunk_shape: tuple[int, ...], key: Tensor | None) -> None:
+        self.index, self.shrunk_shape = index, shrunk_shape
+        # Compiled code passes this on. Reading `index` would compile each layer separately.
+        self.key = key
+
+
+class Recipe:
+    def __init__(
+        self,
+        func: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        inputs: list["Tracked"],
+        output: int | None = None,  # which one, if there are several
+        call: Call | None = None,  # if the operation has a rule, and so a tap
+    ) -> None:
+        self.func, self.args, self.kwargs = func, args, kwargs
+        self.inputs, self.output, self.call = inputs, output, call
+        self.earlier = [source for _, source in inputs if isinstance(source, Recipe)]
+        self.depth: int = 1 + max([0] + [each.depth for each in self.earlier])
+        self.has_tap: bool = call is not None or any([each.has_tap for each in self.earlier])
+        self.is_stale = False
+        self.attached: Tensor | None = None  # its value again, for the capture to keep
+
+    def run(self, *values: Tensor) -> Tensor:
+        """The operation, with these values in place of the tracked inputs."""
+        old = [tensor for tensor, _ in self.inputs]
+        result: Any = call_with(self.func, self.args, self.kwargs, old, list(values))
+        output: Tensor = result if self.output is None else result[self.output]
+        return output
+
+    def is_valid(self) -> bool:
+        return not self.is_stale and all([each.is_valid() for each in self.earlier])
+
+    def spoil(self) -> None:
+        """After a change in place, which also reaches whatever the tensor is a view of."""
+        self.is_stale = True
+        for each in self.earlier:
+            each.spoil()
+
+
+Source = Parameter | Recipe
+Tracked = tuple[Tensor, Source]
+
+
+def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    found = []
+    for arg in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(arg, Tensor):
+            found.append(arg)
+        elif type(arg) in (list, tuple):
+            found += [each for each in arg if isinstance(each, Tensor)]
+    return found
+
+
+def call_with(
+    func: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    old: list[Tensor],
+    new: list[Tensor],
+) -> Any:
+    """Calls `func` with the new tensors in place of the old ones."""
+
+    def replaced(arg: Any) -> Any:
+        if type(arg) in (list, tuple):
+            return type(arg)([replaced(each) for each in arg])
+        if isinstance(arg, Tensor):
+            for before, after in zip(old, new, strict=True):
+                if arg is before:
+                    return after
+        return arg
+
+    return func(*replaced(args), **{name: replaced(arg) for name, arg in kwargs.items()})
+
+
+def name_of(func: Any) -> str:
+    """That of a property, for its getter."""
+    name: str = getattr(func, "__name__", "")
+    return name_of(func.__self__) if name == "__get__" else name
+
+
+def as_parameter(tracked: Tracked) -> tuple[Tracked, bool] | None:
+    """The parameter, and whether it was transposed, if only that and casts were done to it."""
+    source = tracked[1]
+    if isinstance(source, Parameter):
+        return tracked, False
+    name = name_of(source.func)
+    is_matrix = source.inputs[0][0].dim() == 2
+    swaps = name in ("T", "mT", "t") or (name == "transpose" and source.args[1:] in ((0, 1), (1, 0)))
+    earlier = as_parameter(source.inputs[0]) if (swaps and is_matrix) or name in CASTS else None
+    is_about_it = len(source.inputs) == 1 and source.args[0] is source.inputs[0][0]
+    return (earlier[0], earlier[1] != swaps) if earlier and is_about_it else None
+
+
+def changes_in_place(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
+    """Whether the call changed its first argument, or the gradient that it will get."""
+    if name in ("__setitem__", "register_hook", "retain_grad") or kwargs.get("out") is not None:
+        return True
+    says_so = name.endswith("_") or kwargs.get("inplace") or any([arg is True for arg in args])
+    return bool(says_so) and isinstance(result, torch.Tensor) and result is args[0]

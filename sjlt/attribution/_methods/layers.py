@@ -1,0 +1,86 @@
+"""Groups parameters into layers, which name the parts of a sketch and the blocks of GraSS.
+
+This is part of a stored format: see docs/matrix-format.md. It has no say in how gradients are found.
+"""
+
+import enum
+from collections import defaultdict
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from sjlt.attribution._torch_private import Convolution
+
+
+class Kind(enum.Enum):
+    LINEAR = enum.auto()
+    TRANSPOSED_LINEAR = enum.auto()
+    EMBEDDING = enum.auto()
+    OTHER_STANDARD = enum.auto()
+    CUSTOM = enum.auto()
+
+
+FACTORED_KINDS = {Kind.LINEAR, Kind.TRANSPOSED_LINEAR, Kind.EMBEDDING}
+
+
+class Layer(NamedTuple):
+    name: str
+    parameters: list[Tensor]
+    factored: list[Tensor]  # those in its FactGraSS block: a weight, and perhaps a bias
+    transposed: bool  # the weight is stored as (inputs, outputs)
+
+
+class _Holder(NamedTuple):
+    name: str
+    module: nn.Module
+    kind: Kind
+
+
+def find_layers(model: nn.Module, parameters: list[Tensor]) -> list[Layer]:
+    """A shared parameter belongs to the first standard layer that holds it, if there is one."""
+    holders: dict[Tensor, list[_Holder]] = {each: [] for each in parameters if each.numel()}
+    for name, module in model.named_modules():
+        for parameter in module.parameters(recurse=False):
+            if parameter in holders:
+                holders[parameter].append(_Holder(name, module, _kind(module)))
+    owned: dict[_Holder, list[Tensor]] = defaultdict(list)
+    for parameter, own in holders.items():
+        own[:] = [holder for holder in own if holder.kind is not Kind.CUSTOM] or own
+        owned[own[0]].append(parameter)
+    return [
+        Layer(owner.name, own, _factored(owner, own, holders), owner.kind is Kind.TRANSPOSED_LINEAR)
+        for owner, own in owned.items()
+    ]
+
+
+def _kind(module: nn.Module) -> Kind:
+    cls = type(module)
+    names = {name for name, _ in module.named_parameters(recurse=False)}
+    if names - {"bias"} != {"weight"} or next(module.children(), None) is not None:
+        return Kind.CUSTOM
+    if cls.forward is nn.Linear.forward:
+        return Kind.LINEAR
+    if cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers."):
+        return Kind.TRANSPOSED_LINEAR
+    if isinstance(module, nn.Embedding) and module.scale_grad_by_freq:
+        return Kind.CUSTOM
+    if cls.forward is nn.Embedding.forward:
+        return Kind.EMBEDDING
+    is_norm = any("Norm" in base.__name__ for base in cls.__mro__)
+    if is_norm or isinstance(module, (Convolution, nn.Linear, nn.Embedding)):
+        return Kind.OTHER_STANDARD
+    return Kind.CUSTOM
+
+
+def _factored(
+    owner: _Holder, own: list[Tensor], holders: dict[Tensor, list[_Holder]]
+) -> list[Tensor]:
+    """The weight if every layer that holds it is factored, and then the bias if it is not shared."""
+    if owner.kind not in FACTORED_KINDS:
+        return []
+    weights = [each for each in own if each is owner.module.weight and each.dim() == 2]
+    kinds = {holder.kind for weight in weights for holder in holders[weight]}
+    is_mixed = owner.kind is Kind.TRANSPOSED_LINEAR and Kind.EMBEDDING in kinds
+    if not weights or is_mixed or not kinds <= FACTORED_KINDS:
+        return []
+    return weights + [each for each in own if each is not weights[0] and len(holders[each]) == 1]

@@ -1,0 +1,154 @@
+"""Gives each trainable parameter its projector, as docs/matrix-format.md defines the methods."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sjlt._core import masks
+from sjlt._core.matrix import Matrix
+from sjlt.attribution._methods.gradients import Gradient, Selection
+from sjlt.attribution._methods.layers import Layer, find_layers
+from sjlt.attribution._methods.projectors import (
+    FactoredBias,
+    FactoredWeight,
+    Masked,
+    Projector,
+    TwoSided,
+    Whole,
+)
+from sjlt.attribution._methods.sums import LayerSum
+
+METHODS = ("exact", "grass", "factgrass", "twosided")
+FIRST_STREAM = 5  # the earlier ones make the matrix and the modules' masks
+# The two-sided method shrinks a longer side by this factor, but not below this size.
+MIN_SIDE, SIDE_FACTOR = 512, 8
+# Gradients are formed in pieces of a quarter of the parameters' bytes, within these bounds.
+MIN_FORMED_BYTES, MAX_FORMED_BYTES = 2**25, 2**30
+
+Sketch = Tensor | dict[str, Tensor]
+Assigned = Iterator[tuple[Tensor, Projector]]
+
+
+class Settings(NamedTuple):
+    matrix: Matrix
+    method: str
+    per_layer: bool
+    mask_size: int
+    rescale: bool
+
+
+class Plan:
+    """Parameters are known by their index in `names`."""
+
+    def __init__(self, model: nn.Module, trainable: dict[str, Tensor], settings: Settings) -> None:
+        self.settings = settings
+        self.names, self.parameters = list(trainable), list(trainable.values())
+        layers = find_layers(model, self.parameters)
+        assigned = dict(_projectors(self.parameters, layers, settings))
+        # None for a parameter of which the method keeps nothing.
+        self.projectors = [assigned.get(parameter) for parameter in self.parameters]
+        owners = {each: layer.name for layer in layers for each in layer.parameters}
+        self.layer_names = [layer.name for layer in layers] if settings.per_layer else [""]
+        self.owners = [owners.get(each, "") if settings.per_layer else "" for each in self.parameters]
+        quarter = sum(each.nbytes for each in self.parameters) // 4
+        self.formed_bytes = min(max(quarter, MIN_FORMED_BYTES), MAX_FORMED_BYTES)
+
+    def as_sketch(self, stacked: Tensor) -> Sketch:
+        """From (layers, samples, k) to what the user asked for."""
+        if self.settings.per_layer:
+            return dict(zip(self.layer_names, stacked, strict=True))
+        return stacked[0]
+
+
+class Sums:
+    """Adds up the sketches of one batch."""
+
+    def __init__(self, plan: Plan, samples: int) -> None:
+        self.samples = samples
+        self._plan = plan
+        self._layers = {name: LayerSum(plan.formed_bytes) for name in plan.layer_names}
+
+    def add(self, index: int, gradient: Gradient) -> None:
+        if projector := self._plan.projectors[index]:
+            total = self._layers[self._plan.owners[index]]
+            projector.add(gradient, total)
+            if self._plan.settings.per_layer:  # or pieces would wait in every layer at once
+                total.project_pieces()
+
+    def stacked(self) -> Tensor:
+        """(layers, samples, k), in at least float32, on the device of the first parameter."""
+        first = self._plan.parameters[0]
+        dtype = torch.promote_types(first.dtype, torch.float32)
+        zeros = first.new_zeros((), dtype=dtype).expand(self.samples, self._plan.settings.matrix.k)
+        results = (layer.result() for layer in self._layers.values())
+        return torch.stack([zeros if each is None else each.to(first.device) for each in results])
+
+
+def _projectors(parameters: list[Tensor], layers: list[Layer], settings: Settings) -> Assigned:
+    matrix = settings.matrix
+    if settings.method in ("exact", "twosided"):
+        for index, start in enumerate(_first_columns(parameters)[:-1]):
+            parameter, own = parameters[index], matrix.shifted(start)
+            if parameter.numel() and settings.method == "twosided" and parameter.dim() == 2:
+                yield parameter, TwoSided(own, parameter, _sides(parameter, index, matrix.seed))
+            elif parameter.numel():
+                yield parameter, Whole(own)
+    elif settings.method == "grass" and not settings.per_layer:
+        yield from _grass(parameters, matrix, settings)
+    else:
+        seeds = (masks.derived_seed(matrix.seed, each) for each in itertools.count(FIRST_STREAM))
+        blocks = (Matrix(matrix.k, matrix.c, seed) for seed in seeds)
+        for layer in layers:
+            factored = layer.factored if settings.method == "factgrass" else []
+            if factored:
+                yield from _factgrass(layer, next(blocks), settings)
+            if rest := [each for each in layer.parameters if each not in set(factored)]:
+                yield from _grass(rest, next(blocks), settings)
+
+
+def _first_columns(parameters: list[Tensor]) -> list[int]:
+    """Where each starts in their concatenation, and where the last one ends."""
+    return [0, *itertools.accumulate(parameter.numel() for parameter in parameters)]
+
+
+def _sides(parameter: Tensor, index: int, seed: int) -> list[Matrix]:
+    sizes = (min(size, max(MIN_SIDE, size // SIDE_FACTOR)) for size in parameter.shape)
+    return [
+        Matrix(size, 1, masks.derived_seed(seed, FIRST_STREAM + 2 * index + dim))
+        for dim, size in enumerate(sizes)
+    ]
+
+
+def _mask(features: int, size: int, seed: int, stream: int) -> Tensor:
+    return masks.seeded_subset(features, min(features, size), masks.derived_seed(seed, stream))
+
+
+def _grass(parameters: list[Tensor], matrix: Matrix, settings: Settings) -> Assigned:
+    columns = _first_columns(parameters)
+    mask = _mask(columns[-1], settings.mask_size, matrix.seed, masks.GRASS_STREAM)
+    scale = math.sqrt(columns[-1] / len(mask)) if settings.rescale else 1.0
+    bounds = torch.searchsorted(mask, mask.new_tensor(columns)).tolist()
+    for parameter, first, low, high in zip(parameters, columns, bounds, bounds[1:], strict=False):
+        if low < high:
+            positions = (mask[low:high] - first).to(parameter.device)
+            selection = Selection(positions, parameter.shape[1:].numel())
+            yield parameter, Masked(matrix.shifted(low), selection, scale)
+
+
+def _factgrass(layer: Layer, matrix: Matrix, settings: Settings) -> Assigned:
+    weight, *bias = layer.factored
+    inputs, outputs = weight.shape if layer.transposed else weight.shape[::-1]
+    side = masks.side_of(settings.mask_size)
+    output_mask = _mask(outputs, side, matrix.seed, masks.OUTPUT_STREAM)
+    input_mask = _mask(inputs + len(bias), side, matrix.seed, masks.INPUT_STREAM)
+    ratio = outputs * (inputs + len(bias)) / (len(output_mask) * len(input_mask))
+    scale = math.sqrt(ratio) if settings.rescale else 1.0
+    if input_mask[0] < inputs:
+        both = output_mask, input_mask
+        yield weight, FactoredWeight(matrix, weight, both, layer.transposed, scale)
+    if input_mask[-1] == inputs:
+        yield bias[0], FactoredBias(matrix, output_mask.to(weight.device), len(input_mask), scale)

@@ -1,0 +1,144 @@
+"""Projectors: each adds one parameter's gradients to a sketch. See docs/matrix-format.md."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from sjlt._backend.operators import result_dtype
+from sjlt._core.grass import factgrass
+from sjlt._core.matrix import Matrix
+from sjlt.attribution._methods.gradients import (
+    Dense,
+    Gradient,
+    Lookup,
+    Outer,
+    Selection,
+    features,
+)
+from sjlt.attribution._methods.sums import LayerSum
+
+
+class Projector:
+    # The sizes that a matrix's two dimensions shrink to, for the methods that shrink them.
+    shrunk_shape: tuple[int, ...] = ()
+
+    def add(self, gradient: Gradient, total: LayerSum) -> None:
+        raise NotImplementedError
+
+    def shrink(self, factor: Tensor, dim: int) -> Tensor:
+        """Shrinks a factor of the parameter's dimension `dim`. `add` takes it either way."""
+        return factor
+
+
+class Whole(Projector):
+    def __init__(self, matrix: Matrix) -> None:
+        self._matrix = matrix
+
+    def add(self, gradient: Gradient, total: LayerSum) -> None:
+        gradient.project(self._matrix, total)
+
+
+class TwoSided(Projector):
+    def __init__(self, matrix: Matrix, parameter: Tensor, sides: list[Matrix]) -> None:
+        """`sides` project the two dimensions. One that keeps its size is left as it is."""
+        self._matrix, self._sides = matrix, sides
+        self._height, self._device = len(parameter), parameter.device
+        self.shrunk_shape = tuple(side.k for side in sides)
+
+    def add(self, gradient: Gradient, total: LayerSum) -> None:
+        if isinstance(gradient, Outer):
+            gradient = Outer(self.shrink(gradient.rows, 0), self.shrink(gradient.columns, 1))
+        elif isinstance(gradient, Lookup):
+            ids, columns = gradient.ids, self.shrink(gradient.columns, 1)
+            if gradient.height != self.shrunk_shape[0]:
+                rows, signs = (table.to(ids.device)[ids] for table in self._row_tables)
+                ids, columns = rows[..., 0], columns * signs
+            gradient = Lookup(ids, columns, self.shrunk_shape[0])
+        else:
+            values = gradient.values
+            for dim, side in enumerate(self._sides, 1):
+                values = values if values.shape[dim] == side.k else side.project(values, dim, True)
+            gradient = Dense(values)
+        gradient.project(self._matrix, total)
+
+    def shrink(self, factor: Tensor, dim: int) -> Tensor:
+        side = self._sides[dim]
+        return factor if factor.shape[-1] == side.k else side.project(factor, -1, False)
+
+    @functools.cached_property
+    def _row_tables(self) -> tuple[Tensor, Tensor]:
+        ids = torch.arange(self._height, device=self._device)
+        rows, signs = self._sides[0].entries(self._device)(ids)
+        return rows, signs.to(torch.int8)
+
+
+class Masked(Projector):
+    """GraSS. The matrix starts at the first of the mask's entries that lie in this parameter."""
+
+    def __init__(self, matrix: Matrix, selection: Selection, scale: float) -> None:
+        self._matrix, self._selection, self._scale = matrix, selection, scale
+
+    def add(self, gradient: Gradient, total: LayerSum) -> None:
+        total.add_projection(self._matrix, _scaled(gradient.entries(self._selection), self._scale))
+
+
+class FactoredWeight(Projector):
+    """FactGraSS. The input mask may end with one index past the inputs, which is the bias's."""
+
+    def __init__(
+        self,
+        matrix: Matrix,
+        weight: Tensor,
+        masks: tuple[Tensor, Tensor],  # of the outputs and the inputs
+        transposed: bool,  # the weight is stored as (inputs, outputs)
+        scale: float,
+    ) -> None:
+        self._matrix, self._transposed, self._scale = matrix, transposed, scale
+        self._shape = weight.shape
+        stored = masks[::-1] if transposed else masks
+        self._masks = [mask.to(weight.device) for mask in stored]
+        self._kept = [
+            mask[mask < size].to(weight.device)
+            for mask, size in zip(stored, weight.shape, strict=True)
+        ]
+        self._all = [torch.arange(len(mask), device=weight.device) for mask in stored]
+        self.shrunk_shape = tuple(map(len, self._kept))
+
+    def add(self, gradient: Gradient, total: LayerSum) -> None:
+        if isinstance(gradient, Dense):
+            kept = gradient.values[:, self._kept[0][:, None], self._kept[1]]
+            height, width = map(len, self._masks)
+            kept = pad(kept, (0, width - kept.shape[2], 0, height - kept.shape[1]))
+            kept = kept.mT if self._transposed else kept
+            total.add_projection(self._matrix, _scaled(kept, self._scale))
+            return
+        if isinstance(gradient, Lookup):
+            one_hot = gradient.ids[..., None] == self._kept[0]
+            gradient = Outer(one_hot.to(gradient.columns.dtype), gradient.columns)
+        sides = [
+            (factor, self._masks[dim] if factor.shape[2] == self._shape[dim] else self._all[dim])
+            for dim, factor in enumerate(gradient)
+        ]
+        outputs, inputs = sides[::-1] if self._transposed else sides
+        total.add(_scaled(factgrass(self._matrix, *outputs, *inputs), self._scale))
+
+    def shrink(self, factor: Tensor, dim: int) -> Tensor:
+        return features(factor, self._kept[dim])
+
+
+class FactoredBias(Projector):
+    """The last column of a FactGraSS block whose input mask keeps the bias."""
+
+    def __init__(self, matrix: Matrix, output_mask: Tensor, width: int, scale: float) -> None:
+        self._matrix, self._width, self._scale = matrix, width, scale
+        self._selection = Selection(output_mask, 1)
+
+    def add(self, gradient: Gradient, total: LayerSum) -> None:
+        column = _scaled(gradient.entries(self._selection), self._scale)
+        total.add_projection(self._matrix, pad(column[..., None], (self._width - 1, 0)))
+
+
+def _scaled(values: Tensor, scale: float) -> Tensor:
+    return values if scale == 1 else values.to(result_dtype(values, True)) * scale

@@ -1,0 +1,55 @@
+"""The running sum of one layer's sketch, or of the whole model's."""
+
+import torch
+from torch import Tensor
+
+from sjlt._core.matrix import Matrix
+
+# Small terms wait until they hold this much, so that one launch can handle many of them.
+MAX_WAITING_BYTES = 2**23
+
+
+class LayerSum:
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes  # of a gradient that is formed at once
+        self._terms: list[Tensor] = []
+        # The pieces that wait for their projection share a seed and a device.
+        self._matrix: Matrix | None = None
+        self._pieces: list[Tensor] = []
+        self._offsets: list[int] = []
+        self._piece_bytes = 0
+
+    def add(self, sketch: Tensor) -> None:
+        self._terms.append(sketch)
+        if len(self._terms) * sketch.nbytes > MAX_WAITING_BYTES:
+            self._add_terms()
+
+    def add_projection(self, matrix: Matrix, values: Tensor) -> None:
+        """Adds the projection of (samples, ...) values, flattened."""
+        if self._matrix and (
+            self._matrix.seed != matrix.seed or self._pieces[0].device != values.device
+        ):
+            self.project_pieces()
+        self._matrix = matrix
+        self._pieces.append(values)
+        self._offsets.append(matrix.offset)
+        self._piece_bytes += values.nbytes
+        if self._piece_bytes > MAX_WAITING_BYTES:
+            self.project_pieces()
+
+    def project_pieces(self) -> None:
+        if self._matrix:
+            k, c, seed, *_ = self._matrix
+            sketch = Matrix(k, c, seed).project_pieces(self._pieces, self._offsets)
+            self._matrix, self._pieces, self._offsets, self._piece_bytes = None, [], [], 0
+            self.add(sketch)
+
+    def result(self) -> Tensor | None:
+        self.project_pieces()
+        self._add_terms()
+        return self._terms[0] if self._terms else None
+
+    def _add_terms(self) -> None:
+        if len(self._terms) > 1:
+            device = self._terms[0].device
+            self._terms = [torch.stack([term.to(device) for term in self._terms]).sum(0)]

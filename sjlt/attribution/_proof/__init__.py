@@ -1,0 +1,1 @@
+"""The checks that a fast path must pass before it is trusted."""
