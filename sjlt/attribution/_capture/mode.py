@@ -54,13 +54,14 @@ class Capture(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        is_compiling = torch.compiler.is_compiling()
+        if is_compiling and sources.name_of(func) == "tag_activation_checkpoint":
+            return func(self._capturing(args[0]), *args[1:], **kwargs)
         tensors = sources.tensors_in(args, kwargs)
         for tensor in tensors:
             if self.may_have_source(tensor):
                 return self.handle(func, args, kwargs, tensors)
-        if torch.compiler.is_compiling():
-            if sources.name_of(func) == "tag_activation_checkpoint":
-                args = self._capturing(args[0]), *args[1:]
+        if is_compiling:
             return func(*args, **kwargs)
         if func is torch.autograd.backward:
             # A checkpoint runs the model again, and must find us as it did the first time. Given
