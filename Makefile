@@ -25,7 +25,7 @@ test: $(INSTALLED)
 	$(RUN) -m pip install torch
 	touch $@
 
-$(INSTALLED): $(ENVIRONMENT) setup.py pyproject.toml $(wildcard csrc/*/*)
+$(INSTALLED): $(ENVIRONMENT) setup.py pyproject.toml $(shell find csrc -type f)
 	$(RUN) -m pip install numpy "setuptools>=70.1" ninja
 	$(RUN) -m pip install --no-build-isolation --editable ".[test]"
 	mkdir -p build && rm -f build/installed-* && touch $@

@@ -101,13 +101,13 @@ def checked_architectures() -> str:
 
 
 def extension(with_cuda: bool) -> Extension:
-    sources = files("csrc/bindings/*.cpp", "csrc/cpu/*.cpp", "csrc/cuda/*.cpp")
+    sources = files("csrc/**/*.cpp")
     # Without OpenMP, at::parallel_for is silently serial. Vectors are never passed between
     # functions, so the warning about their ABI does not apply.
     flags = ["-O3", "-g0", "-fopenmp", "-fno-trapping-math", "-fvisibility=hidden", "-Wno-psabi"]
     options = {
         "include_dirs": [str(ROOT / "csrc")],
-        "depends": files("csrc/*/*.h", "csrc/*/*.cuh"),
+        "depends": files("csrc/**/*.h", "csrc/**/*.cuh"),
         "extra_compile_args": {"cxx": flags, "nvcc": ["-O3"]},
         "extra_link_args": ["-fopenmp"],
     }
@@ -116,7 +116,7 @@ def extension(with_cuda: bool) -> Extension:
         return cpp_extension.CppExtension("sjlt._C", sources, **options)
     return cpp_extension.CUDAExtension(
         "sjlt._C",
-        files("csrc/cuda/*.cu") + sources,
+        files("csrc/**/*.cu") + sources,
         define_macros=[("SJLT_WITH_CUDA", None)],
         **options,
     )

@@ -13,7 +13,7 @@
 
 #include "bindings/call.h"
 #include "cuda/kernels.h"
-#include "cuda/plan_factored.h"
+#include "cuda/plan/factored.h"
 
 namespace sjlt::bindings {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "core/factored.h"
 #include "core/sparse.h"
-#include "cuda/plan.h"
+#include "cuda/plan/plans.h"
 
 namespace sjlt::bindings {
 

@@ -4,8 +4,8 @@
 #include <cuda_runtime_api.h>
 
 #include "core/factored.h"
-#include "cuda/plan.h"
-#include "cuda/plan_sparse.h"
+#include "cuda/plan/plans.h"
+#include "cuda/plan/sparse.h"
 
 namespace sjlt::cuda {
 

@@ -127,7 +127,7 @@ def test_a_build_that_cannot_see_pytorch(build, monkeypatch):
 def test_a_cuda_build_records_its_architectures(machine, build, setting, architectures):
     machine(**setting)
     sources, record = build()
-    assert "csrc/cuda/project.cu" in sources
+    assert "csrc/cuda/project/tensor.cu" in sources
     assert set(extension._check_build(record).split()) == architectures
 
 

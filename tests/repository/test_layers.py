@@ -67,7 +67,7 @@ def test_private_members_stay_with_their_owner(path):
 def test_includes(folder):
     includes = {
         (path.name, bracket, name)
-        for path in (ROOT / "csrc" / folder).iterdir()
+        for path in (ROOT / "csrc" / folder).rglob("*.*")
         for bracket, name in re.findall(r'#\s*include\s*(["<])(.*)[">]', path.read_text())
     }
     assert includes

@@ -1,0 +1,100 @@
+// Pieces that several kernels and launchers share.
+#pragma once
+
+#include <utility>
+
+#include "cuda/common/intrinsics.cuh"
+#include "cuda/kernels.h"
+
+namespace sjlt::cuda {
+
+// Values that move with one instruction, or as few as their size allows.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
+  T values[kCount];
+
+  __device__ T& operator[](int i) { return values[i]; }
+  __device__ const T& operator[](int i) const { return values[i]; }
+
+  // The fma is explicit because the compiler would merge the additions of two branches, and spill
+  // all their products.
+  template <class Term>
+  __device__ void add(const Pack<Term, kCount>& terms, T factor) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = fma(factor, widen(terms[i]), values[i]);
+  }
+
+  // The same for terms in memory. Read as words, each bfloat16 widens in one instruction, not two.
+  template <class Term>
+  __device__ void add_from(const Pack<Term, kCount>* terms, T factor) {
+    if constexpr (std::is_same_v<Term, BFloat16> && kCount > 1) {
+      const auto pairs = *reinterpret_cast<const Pack<uint32_t, kCount / 2>*>(terms);
+      Pack widened;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        widened[i] = bit_cast<float>(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xffff0000);
+      }
+      add(widened, factor);
+    } else {
+      add(Pack<Term, kCount>{*terms}, factor);
+    }
+  }
+};
+
+__device__ __forceinline__ int64_t global_thread() {
+  return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+// Takes the fastest-moving coordinate off a flat index.
+template <class Index, class Size>
+__device__ __forceinline__ Size peel(Index& index, Size size) {
+  const Index rest = index / static_cast<Index>(size);
+  const auto coordinate = static_cast<Size>(index - rest * static_cast<Index>(size));
+  index = rest;
+  return coordinate;
+}
+
+// The samples and columns that a block, or a thread of a direct kernel, works on.
+struct Slice {
+  int64_t group;
+  int64_t sample;
+  int64_t split;
+
+  template <class Index>
+  __device__ Slice(Index index, const Job& job, const Plan& plan, int samples_per_block) {
+    sample = peel(index, plan.sample_blocks) * samples_per_block;
+    group = peel(index, job.groups);
+    split = index;
+  }
+};
+
+inline Tiling tiling_of(const Job& job, const Seed& seed) {
+  return {job.d, job.k, job.c, seed.offset};
+}
+
+// Launches a kernel in the shape that the plan gives. Its first parameters are the job and plan.
+template <class... Parameters, class... Arguments>
+cudaError_t run_plan(void (*kernel)(Parameters...), const Launch& launch,
+                     const Arguments&... arguments) {
+  const Plan& plan = launch.plan;
+  return enqueue(kernel, plan.blocks, plan.threads, plan.shared_bytes, launch.queue, launch.job,
+                 plan, arguments...);
+}
+
+// Calls `body` with an object whose type has the wanted variant as the constant `value`.
+template <const auto& kVariants, size_t kIndex>
+struct VariantConstant {
+  static constexpr Variant value = kVariants[kIndex];
+};
+
+template <const auto& kVariants, size_t kIndex = 0, class Body>
+cudaError_t with_variant(Variant wanted, Body&& body) {
+  if constexpr (kIndex == kVariants.size()) {
+    return cudaErrorInvalidConfiguration;
+  } else {
+    if (wanted == kVariants[kIndex]) return body(VariantConstant<kVariants, kIndex>{});
+    return with_variant<kVariants, kIndex + 1>(wanted, body);
+  }
+}
+
+}  // namespace sjlt::cuda

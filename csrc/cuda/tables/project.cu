@@ -1,0 +1,192 @@
+// The projection under tables: a scatter-add, into shared memory where the rows fit there.
+#include "cuda/common/columns.cuh"
+#include "cuda/common/sink.cuh"
+
+namespace sjlt::cuda {
+namespace {
+
+// Shared memory has no floating-point atomic, so any addition is a compare-and-swap loop. A wide
+// one serves several samples for the price of one.
+template <class S, int kCount>
+__device__ __forceinline__ void add_atomically(Pack<S, kCount>* target,
+                                               const Pack<S, kCount>& terms, S sign) {
+  if constexpr (kCount == 1) {
+    atomicAdd(target->values, terms[0] * sign);
+  } else {
+    static_assert(sizeof(terms) == sizeof(ulonglong2));
+    auto* cell = reinterpret_cast<std::conditional_t<kCount != 1, ulonglong2, void>*>(target);
+    auto seen = *cell;
+    while (true) {
+      auto sums = bit_cast<Pack<S, kCount>>(seen);
+      sums.add(terms, sign);
+      const auto found = atomicCAS(cell, seen, bit_cast<ulonglong2>(sums));
+      if (found.x == seen.x && found.y == seen.y) return;
+      seen = found;
+    }
+  }
+}
+
+// A block's sums, for its part of the rows of kSamples samples. They lie in shared memory as
+// [pack][row][replica].
+template <class T, int kSamples>
+class SharedSums {
+ public:
+  // A swap of two floats measures slower than two of the hardware's own additions.
+  static constexpr int kWidest = 16 / sizeof(Sum<T>);
+  static constexpr int kPack = kIsHopperOrLater && kSamples >= kWidest ? kWidest : 1;
+  static constexpr int kPacks = kSamples / kPack;
+  using Cell = Pack<Sum<T>, kPack>;
+
+  __device__ SharedSums(int rows, int replicas) : rows_(rows), replicas_(replicas) {}
+
+  __device__ void clear() const {
+    for (int i = threadIdx.x; i < kPacks * rows_ * replicas_; i += kWideThreads) cells()[i] = {};
+  }
+
+  // Rows of other parts are ignored.
+  __device__ void add(uint32_t row, const Cell (&values)[kPacks], int sign) const {
+    if (row >= static_cast<uint32_t>(rows_)) return;
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p)
+      add_atomically(cell(p, row, threadIdx.x), values[p], Sum<T>(sign));
+  }
+
+  __device__ Cell total(int pack, int row) const {
+    Cell sum = {};
+    // Starting at a different replica for each row avoids bank conflicts.
+    for (int i = 0; i < replicas_; ++i) sum.add(*cell(pack, row, row + i), 1);
+    return sum;
+  }
+
+ private:
+  __device__ static Cell* cells() { return reinterpret_cast<Cell*>(shared_memory()); }
+  __device__ Cell* cell(int pack, int row, int replica) const {
+    return cells() + (pack * rows_ + row) * replicas_ + (replica & (replicas_ - 1));
+  }
+
+  int rows_;
+  int replicas_;
+};
+
+template <class T, int kSamples, int kColumns>
+__global__ void __launch_bounds__(kWideThreads, 1)
+    scatter_staged_kernel(Job job, Plan plan, TableSource tables, Sink<T> sink) {
+  wait_for_earlier_kernels();
+  using Sums = SharedSums<T, kSamples>;
+  constexpr int kPack = Sums::kPack;
+  uint32_t block = blockIdx.x;
+  const int part_rows = ceil_div(job.k, plan.parts);
+  const int first_row = peel(block, plan.parts) * part_rows;
+  const Slice slice(block, job, plan, kSamples);
+  const int samples = min(job.samples - slice.sample, int64_t{kSamples});
+  const T* in = job.in.at<T>(slice.group, slice.sample);
+  const Sums sums(part_rows, plan.replicas);
+
+  const auto add_columns = [&](int64_t first, int64_t end) {
+    const auto column = [&](int i) { return min(first + i * kWideThreads, end - 1); };
+    typename Sums::Cell values[kColumns][Sums::kPacks];
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) {
+#pragma unroll
+      for (int s = 0; s < kSamples; ++s) {
+        values[i][s / kPack][s % kPack] =
+            widen(in[job.in.index(0, s < samples ? s : 0, column(i))]);
+      }
+    }
+#pragma unroll 1
+    for (int slot = 0; slot < job.c; ++slot) {
+      Entry entries[kColumns];
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) entries[i] = tables.entry(column(i), slot);
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) {
+        if (first + i * kWideThreads < end)
+          sums.add(entries[i].row - first_row, values[i], entries[i].sign);
+      }
+    }
+  };
+
+  const auto flush = [&](int row, bool first_time) {
+#pragma unroll
+    for (int p = 0; p < Sums::kPacks; ++p) {
+      const auto total = sums.total(p, row);
+#pragma unroll
+      for (int s = p * kPack; s < (p + 1) * kPack; ++s) {
+        if (s >= samples) break;
+        const int64_t index = job.out.index(slice.group, slice.sample + s, first_row + row);
+        sink.store(slice.split, index,
+                   total[s % kPack] + (first_time ? 0 : sink.partial(slice.split, index)));
+      }
+    }
+  };
+
+  const int64_t split_begin = slice.split * plan.split_size;
+  const int64_t split_end = min(split_begin + plan.split_size, job.d);
+  for (int64_t begin = split_begin; begin < split_end; begin += plan.flush_columns) {
+    const int64_t end = min(begin + plan.flush_columns, split_end);
+    sums.clear();
+    __syncthreads();
+    for (int64_t first = begin + threadIdx.x; first < end; first += kColumns * kWideThreads) {
+      add_columns(first, end);
+    }
+    __syncthreads();
+    for (int row = threadIdx.x; row < min(part_rows, job.k - first_row); row += kWideThreads) {
+      flush(row, begin == split_begin);
+    }
+    __syncthreads();
+  }
+  tables.report();
+}
+
+// A thread adds one element into global memory. The sums are doubles because global float atomics
+// flush subnormals to zero.
+template <class T>
+__global__ void __launch_bounds__(kDirectThreads)
+    scatter_direct_kernel(Job job, Plan plan, TableSource tables, double* sums) {
+  wait_for_earlier_kernels();
+  uint64_t index = global_thread();
+  const int lane = peel(index, plan.lanes);
+  const int64_t column = peel(index, job.d);
+  const Slice slice(index, job, plan, plan.lanes);
+  const int64_t sample = slice.sample + lane;
+  if (slice.split > 0 || sample >= job.samples) return;
+  const double value = widen(*job.in.at<T>(slice.group, sample, column));
+  for (int slot = 0; slot < job.c; ++slot) {
+    const Entry entry = tables.entry(column, slot);
+    atomicAdd(sums + job.out.index(slice.group, sample, entry.row), value * entry.sign);
+  }
+  tables.report();
+}
+
+template <class T>
+cudaError_t scatter_direct(const Launch& launch, const TableSource& tables) {
+  cudaError_t error =
+      cudaMemsetAsync(launch.scratch, 0, launch.plan.scratch_bytes, launch.queue.stream);
+  if (error != cudaSuccess) return error;
+  error = run_plan(scatter_direct_kernel<T>, launch, tables, static_cast<double*>(launch.scratch));
+  return error != cudaSuccess ? error : finish<T, double>(launch, 1);
+}
+
+template <class T>
+cudaError_t scatter_staged(const Launch& launch, const TableSource& tables) {
+  const Plan& plan = launch.plan;
+  const cudaError_t error = with_variant<kTablesStaged>(plan.variant, [&](auto constant) {
+    constexpr Variant v = decltype(constant)::value;
+    return run_plan(scatter_staged_kernel<T, v.samples, v.items>, launch, tables,
+                    Sink<T>::of(launch));
+  });
+  return error != cudaSuccess || plan.scratch_bytes == 0 ? error : finish<T>(launch, plan.splits);
+}
+
+}  // namespace
+
+cudaError_t project(const Launch& launch, const Tables& tables) {
+  const TableSource source{tables, launch.job.k};
+  return with_dtype(launch.job.dtype, [&](auto element) {
+    using T = decltype(element);
+    return launch.plan.kernel == Kernel::kDirect ? scatter_direct<T>(launch, source)
+                                                 : scatter_staged<T>(launch, source);
+  });
+}
+
+}  // namespace sjlt::cuda
