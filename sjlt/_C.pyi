@@ -2,6 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
+from sjlt._backend.operators import Operators
 from sjlt._core.matrix import Matrix
 from sjlt._sparse.pattern import Pattern
 
@@ -26,48 +27,41 @@ def sjlt_transpose_cuda(
 
 _with_cuda: bool
 
-def _project(
-    x: Tensor,
-    size: int,
-    dim: int,
-    c: int,
-    seed: int,
-    spec: Tensor | None,
-    offset: int,
-    unrounded: bool,
-    /,
-) -> Tensor: ...
+_operators: Operators
 
-_transpose = _project
-
-def _project_tables(
-    x: Tensor, size: int, dim: int, indices: Tensor, signs: Tensor, offset: int, unrounded: bool, /
-) -> Tensor: ...
-
-_transpose_tables = _project_tables
-
-def _gather_columns(inputs: list[Tensor], columns: Tensor, /) -> Tensor | None: ...
+def _can_gather_columns(inputs: list[Tensor], columns: Tensor, /) -> bool: ...
+def _gather_columns(inputs: list[Tensor], columns: Tensor, /) -> Tensor: ...
 def _csr_tensor(
     starts: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...], /
 ) -> Tensor: ...
+def _can_project_factored(
+    matrix: Matrix,
+    left: Tensor,
+    left_mask: Tensor,
+    right: Tensor,
+    right_mask: Tensor,
+    counted: Tensor | None,
+    /,
+) -> bool: ...
 def _project_factored(
+    matrix: Matrix,
     left: Tensor,
     left_mask: Tensor,
     right: Tensor,
     right_mask: Tensor,
     appended: float,
     counted: Tensor | None,
-    k: int,
-    c: int,
-    spec: Tensor,
     /,
-) -> Tensor | None: ...
+) -> Tensor: ...
+def _prefers_lines(
+    samples: int, entries: int, k: int, c: int, to_csr: bool, on_cuda: bool, /
+) -> bool: ...
 def _project_lines(
     pattern: Pattern, values: Tensor, matrix: Matrix, unrounded: bool, /
-) -> Tensor | None: ...
+) -> Tensor: ...
 def _project_lines_to_csr(
     pattern: Pattern, values: Tensor, matrix: Matrix, unrounded: bool, /
-) -> tuple[Tensor, Tensor, Tensor] | None: ...
+) -> tuple[Tensor, Tensor, Tensor]: ...
 def _scatter_entries(
     pattern: Pattern,
     values: Tensor,
@@ -75,8 +69,8 @@ def _scatter_entries(
     samples_are_lines: bool,
     samples_first: bool,
     /,
-) -> Tensor | None: ...
-def _sample_product(pattern: Pattern, a: Tensor, b: Tensor, check: bool, /) -> Tensor | None: ...
+) -> Tensor: ...
+def _sample_product(pattern: Pattern, a: Tensor, b: Tensor, check: bool, /) -> Tensor: ...
 def _plans(
     x: Tensor,
     size: int,

@@ -78,8 +78,8 @@ LAYOUTS = ["contiguous", "unaligned", "strided", "transposed", "transposed_unali
 
 
 def kind_of(plan):
-    counts = [plan[key] > 1 for key in ("splits", "windows", "teams", "replicas")]
-    return *(plan[key] for key in ("kernel", "samples", "items", "packed", "stages")), *counts
+    counts = [plan.get(key, 0) > 1 for key in ("splits", "windows", "teams", "replicas")]
+    return *(plan.get(key) for key in ("kernel", "samples", "items", "packed", "stages")), *counts
 
 
 def each_plan(call, seen, pieces=1):

@@ -34,15 +34,15 @@ struct Saved<const at::Tensor&> {
   at::Tensor get() const { return table.unpack(); }
 };
 
-// The spec is copied, since DistributedDataParallel rewrites buffers at every forward pass.
+// The seed tensor is copied, since DistributedDataParallel rewrites buffers at every forward pass.
 template <>
 struct Saved<const std::optional<at::Tensor>&> {
-  std::optional<at::Tensor> spec;
+  std::optional<at::Tensor> seed_tensor;
 
   explicit Saved(const std::optional<at::Tensor>& argument) {
-    if (argument) spec = argument->clone();
+    if (argument) seed_tensor = argument->clone();
   }
-  std::optional<at::Tensor> get() const { return spec; }
+  std::optional<at::Tensor> get() const { return seed_tensor; }
 };
 
 template <auto kAdjoint, class... Arguments>

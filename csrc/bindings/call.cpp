@@ -86,11 +86,10 @@ std::optional<View> view_as_rows(const at::Tensor& tensor) {
               columns.empty() ? 1 : columns[0].stride};
 }
 
-void check_matrix_sizes(int64_t d, int64_t k, int64_t c) {
-  TORCH_CHECK_VALUE(d >= 1, "original_dim must be at least 1, but is ", d);
-  TORCH_CHECK_VALUE(k >= 1 && k <= INT32_MAX, "proj_dim must be from 1 to ", INT32_MAX, ", but is ",
-                    k);
-  TORCH_CHECK_VALUE(c >= 1 && c <= k, "c must be from 1 to proj_dim (", k, "), but is ", c);
+void check_matrix_sizes(int64_t d, int64_t k, int64_t c, int64_t offset) {
+  TORCH_CHECK_VALUE(
+      1 <= c && c <= k && k <= INT32_MAX && d >= 1 && offset >= 0 && d - 1 <= INT64_MAX - offset,
+      "no matrix has original_dim=", d, ", proj_dim=", k, ", c=", c, " and offset=", offset);
 }
 
 void check_same_device(const char* name, const at::Tensor& tensor, const at::Tensor& input) {
@@ -98,20 +97,19 @@ void check_same_device(const char* name, const at::Tensor& tensor, const at::Ten
                     input.device(), ", but is on ", tensor.device());
 }
 
-// A module's seed is the last number of its spec, and is read where that tensor lives. So whatever
-// writes to the buffer changes the matrix, with no copy on the host to go stale.
-Seed checked_seed(const at::Tensor& input, int64_t seed, const std::optional<at::Tensor>& spec,
-                  int64_t offset, int64_t d) {
-  TORCH_CHECK_VALUE(offset >= 0, "offset must be at least 0, but is ", offset);
-  TORCH_CHECK_VALUE(d - 1 <= INT64_MAX - offset, "columns must stay below 2**63, but ", d,
-                    " start at offset ", offset);
+// The last number of a module's seed tensor is read where that tensor lives. So whatever writes to
+// the buffer changes the matrix, with no copy on the host to go stale.
+Seed checked_seed(const at::Tensor& input, int64_t seed,
+                  const std::optional<at::Tensor>& seed_tensor, int64_t offset) {
   Seed matrix{static_cast<uint64_t>(seed), nullptr, static_cast<uint64_t>(offset)};
-  if (spec) {
-    check_same_device("sizes_and_seed", *spec, input);
-    TORCH_CHECK_VALUE(spec->scalar_type() == at::kLong && spec->dim() == 1 && spec->numel() > 0,
-                      "sizes_and_seed must be an int64 vector, but is ", spec->scalar_type(),
-                      spec->sizes());
-    matrix.stored = spec->const_data_ptr<int64_t>() + (spec->size(0) - 1) * spec->stride(0);
+  if (seed_tensor) {
+    check_same_device("sizes_and_seed", *seed_tensor, input);
+    TORCH_CHECK_VALUE(seed_tensor->scalar_type() == at::kLong && seed_tensor->dim() == 1 &&
+                          seed_tensor->numel() > 0,
+                      "sizes_and_seed must be an int64 vector, but is ", seed_tensor->scalar_type(),
+                      seed_tensor->sizes());
+    matrix.stored = seed_tensor->const_data_ptr<int64_t>() +
+                    (seed_tensor->size(0) - 1) * seed_tensor->stride(0);
   }
   return matrix;
 }
@@ -124,11 +122,10 @@ TableTensors::TableTensors(const at::Tensor& input, const at::Tensor& indices,
     TORCH_CHECK_TYPE(at::isIntegralType(table->scalar_type(), /*includeBool=*/false), name,
                      " must hold integers, but is ", table->scalar_type());
   }
-  TORCH_CHECK_VALUE(offset >= 0, "offset must be at least 0, but is ", offset);
-  TORCH_CHECK_VALUE(
-      indices.dim() == 2 && indices.size(0) - offset >= d && signs.sizes() == indices.sizes(),
-      "rand_indices and rand_signs must both have shape [", d + offset, ", c], but have ",
-      indices.sizes(), " and ", signs.sizes());
+  TORCH_CHECK_VALUE(indices.dim() == 2 && offset >= 0 && indices.size(0) - offset >= d &&
+                        signs.sizes() == indices.sizes(),
+                    "rand_indices and rand_signs must both have shape [", d + offset,
+                    ", c], but have ", indices.sizes(), " and ", signs.sizes());
   indices_ = indices.to(at::kLong).contiguous();
   signs_ = signs.to(at::kChar).contiguous();
 }
@@ -139,12 +136,12 @@ Tables TableTensors::view() const {
           signs_.const_data_ptr<int8_t>() + offset_ * c, static_cast<int32_t>(c)};
 }
 
-Call prepare_call(const at::Tensor& input, int64_t size, int64_t dim, int64_t c, bool transposed,
-                  bool unrounded) {
+Call prepare_call(const at::Tensor& input, int64_t size, int64_t dim, int64_t c, int64_t offset,
+                  bool transposed, bool unrounded) {
   dim = c10::maybe_wrap_dim(dim, input.dim(), /*wrap_scalar=*/false);
   const int64_t d = transposed ? size : input.size(dim);
   const int64_t k = transposed ? input.size(dim) : size;
-  check_matrix_sizes(d, k, c);
+  check_matrix_sizes(d, k, c, offset);
   unrounded = unrounded && element_bytes(dtype_of(input)) == 2;
 
   Call call{unrounded && transposed ? input.to(at::kFloat) : input, {}, {}};
@@ -162,6 +159,11 @@ Call prepare_call(const at::Tensor& input, int64_t size, int64_t dim, int64_t c,
     describe(call, dim);
   }
   return call;
+}
+
+Job job_into(const at::Tensor& sums, int64_t d, int64_t c, DType dtype) {
+  const auto k = static_cast<int32_t>(sums.size(1));
+  return {{}, nullptr, view_of(sums), 1, sums.size(0), d, k, static_cast<int32_t>(c), dtype, true};
 }
 
 }  // namespace sjlt::bindings

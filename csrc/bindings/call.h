@@ -15,6 +15,16 @@ struct Call {
   Job job;
 };
 
+// Python's Matrix. Tables define it if there are any, else the seed tensor, else the seed.
+struct MatrixArguments {
+  int64_t k;
+  int64_t c;
+  int64_t seed;
+  std::optional<at::Tensor> seed_tensor;
+  std::optional<std::pair<at::Tensor, at::Tensor>> tables;
+  int64_t offset;
+};
+
 DType dtype_of(const at::Tensor& tensor);
 // The dtype that a tensor's sums are kept in.
 at::ScalarType sum_type(const at::Tensor& tensor);
@@ -23,12 +33,13 @@ View view_of(const at::Tensor& tensor);
 // Of a tensor flattened behind its first dimension, if that needs no copy.
 std::optional<View> view_as_rows(const at::Tensor& tensor);
 
-void check_matrix_sizes(int64_t d, int64_t k, int64_t c);
+// Keeps a direct call of an operator within its memory. sjlt/_checks.py words the errors for users.
+void check_matrix_sizes(int64_t d, int64_t k, int64_t c, int64_t offset);
 void check_same_device(const char* name, const at::Tensor& tensor, const at::Tensor& input);
 
-// The seeded matrix, for d columns from `offset` on.
-Seed checked_seed(const at::Tensor& input, int64_t seed, const std::optional<at::Tensor>& spec,
-                  int64_t offset, int64_t d);
+// The seeded matrix from column `offset` on.
+Seed checked_seed(const at::Tensor& input, int64_t seed,
+                  const std::optional<at::Tensor>& seed_tensor, int64_t offset);
 
 // Tables in the form that the kernels read, for d columns from `offset` on.
 class TableTensors {
@@ -45,7 +56,10 @@ class TableTensors {
 
 // Checks the input and allocates the output. It copies the input only if its other dimensions
 // cannot be described by two strides.
-Call prepare_call(const at::Tensor& input, int64_t size, int64_t dim, int64_t c, bool transposed,
-                  bool unrounded);
+Call prepare_call(const at::Tensor& input, int64_t size, int64_t dim, int64_t c, int64_t offset,
+                  bool transposed, bool unrounded);
+
+// A projection of d columns into unrounded (samples, k) sums. Its input is still to be filled in.
+Job job_into(const at::Tensor& sums, int64_t d, int64_t c, DType dtype);
 
 }  // namespace sjlt::bindings

@@ -13,14 +13,15 @@
 
 #include "bindings/call.h"
 #include "cuda/kernels.h"
-#include "cuda/plan/factored.h"
+#include "cuda/plan/planner.h"
 
 namespace sjlt::bindings {
 namespace {
 
-int device_attribute(cudaDeviceAttr attribute) {
+int device_attribute(cudaDeviceAttr attribute,
+                     c10::DeviceIndex index = c10::cuda::current_device()) {
   int value = 0;
-  C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, c10::cuda::current_device()));
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, index));
   return value;
 }
 
@@ -32,18 +33,20 @@ struct Gpu : cuda::Device {
   }
 };
 
-const Gpu& current_device() {
+const Gpu& gpu_at(c10::DeviceIndex index) {
   thread_local std::array<Gpu, C10_COMPILE_TIME_MAX_GPUS> devices{};
-  Gpu& device = devices.at(c10::cuda::current_device());
-  if (device.multiprocessors == 0) {
-    device = {{device_attribute(cudaDevAttrMultiProcessorCount),
-               device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
-               device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-               device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)},
-              device_attribute(cudaDevAttrComputeCapabilityMajor)};
+  Gpu& device = devices.at(index);
+  if (device.num_sms == 0) {
+    device = {{device_attribute(cudaDevAttrMultiProcessorCount, index),
+               device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor, index),
+               device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index),
+               device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)},
+              device_attribute(cudaDevAttrComputeCapabilityMajor, index)};
   }
   return device;
 }
+
+const Gpu& current_device() { return gpu_at(c10::cuda::current_device()); }
 
 void check_launch(cudaError_t error) {
   if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion) {
@@ -64,14 +67,16 @@ bool is_capturing() {
   return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
 }
 
-template <class Form>
-void launch(cuda::Operation operation, const Job& job, const Form& matrix, uint64_t offset,
-            bool transposed) {
+template <class Plan, class... Arguments>
+void launch(const Job& job, const Gpu& device, const Plan& plan, const Arguments&... arguments) {
+  const c10::DataPtr scratch = scratch_space(cuda::grid_of(plan).scratch_bytes);
+  check_launch(cuda::run({job, scratch.get(), device.queue()}, plan, arguments...));
+}
+
+template <class Plan, class Form>
+void plan_and_launch(const Job& job, const Form& matrix, uint64_t offset) {
   const Gpu& device = current_device();
-  const cuda::Plan plan = cuda::choose_plan(operation, job, offset, device);
-  const c10::DataPtr scratch = scratch_space(plan.scratch_bytes);
-  const cuda::Launch launch{job, plan, scratch.get(), device.queue()};
-  check_launch(transposed ? cuda::transpose(launch, matrix) : cuda::project(launch, matrix));
+  launch(job, device, cuda::choose_plan<Plan>({job, offset, device}), matrix);
 }
 
 // The tables that have passed the range check, and the state that they were in.
@@ -111,14 +116,16 @@ class CheckedTables {
 
 }  // namespace
 
+const cuda::Device& CudaBackend::limits_of(c10::DeviceIndex index) { return gpu_at(index); }
+
 void CudaBackend::run(const Job& job, const Seed& seed, bool transposed) {
-  launch(transposed ? cuda::Operation::kTranspose : cuda::Operation::kProject, job, seed,
-         seed.offset, transposed);
+  transposed ? plan_and_launch<cuda::TransposePlan>(job, seed, seed.offset)
+             : plan_and_launch<cuda::ProjectPlan>(job, seed, seed.offset);
 }
 
 void CudaBackend::run(const Job& job, const Tables& tables, bool transposed) {
-  launch(transposed ? cuda::Operation::kTransposeTables : cuda::Operation::kProjectTables, job,
-         tables, 0, transposed);
+  transposed ? plan_and_launch<cuda::TransposeTablesPlan>(job, tables, 0)
+             : plan_and_launch<cuda::ProjectTablesPlan>(job, tables, 0);
 }
 
 void CudaBackend::write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices,
@@ -145,10 +152,8 @@ void CudaBackend::check_rows(const at::Tensor& indices, int64_t k) {
 
 void CudaBackend::project_list(const Job& job, const std::vector<Piece>& pieces, const Seed& seed) {
   const Gpu& device = current_device();
-  const cuda::Plan plan =
-      cuda::choose_plan(cuda::Operation::kProject, job, 0, device, static_cast<int>(pieces.size()));
-  const c10::DataPtr scratch = scratch_space(plan.scratch_bytes);
-  check_launch(cuda::project({job, plan, scratch.get(), device.queue()}, pieces, seed));
+  const cuda::Planner planner(job, 0, device, static_cast<int>(pieces.size()));
+  launch(job, device, cuda::choose_plan<cuda::ProjectPlan>(planner), pieces, seed);
 }
 
 void CudaBackend::gather_columns(const std::vector<Piece>& pieces, const at::Tensor& columns,
@@ -158,13 +163,9 @@ void CudaBackend::gather_columns(const std::vector<Piece>& pieces, const at::Ten
                                     current_device().queue()));
 }
 
-bool CudaBackend::project_factored(const Job& job, const FactoredJob& factors, const Seed& seed) {
+void CudaBackend::project_factored(const Job& job, const FactoredJob& factors, const Seed& seed) {
   const Gpu& device = current_device();
-  const std::optional<cuda::Plan> plan = cuda::plan_factored(job, factors, device);
-  if (!plan) return false;
-  const c10::DataPtr scratch = scratch_space(plan->scratch_bytes);
-  check_launch(cuda::project({job, *plan, scratch.get(), device.queue()}, factors, seed));
-  return true;
+  launch(job, device, cuda::plan_factored(job, factors.tokens, device), factors, seed);
 }
 
 // The work is queued behind the check, and the host waits for the check alone. So the GPU stays

@@ -12,6 +12,8 @@
 namespace sjlt::bindings {
 
 struct CudaBackend {
+  static const cuda::Device& limits_of(c10::DeviceIndex index);
+
   static void run(const Job& job, const Seed& seed, bool transposed);
   static void run(const Job& job, const Tables& tables, bool transposed);
   static void write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs);
@@ -21,8 +23,7 @@ struct CudaBackend {
   static void project_list(const Job& job, const std::vector<Piece>& pieces, const Seed& seed);
   static void gather_columns(const std::vector<Piece>& pieces, const at::Tensor& columns,
                              int64_t width, const at::Tensor& out);
-  // Returns false, having done nothing, for sizes that the kernel does not serve.
-  static bool project_factored(const Job& job, const FactoredJob& factors, const Seed& seed);
+  static void project_factored(const Job& job, const FactoredJob& factors, const Seed& seed);
 
   // Whether the pattern is well formed. If it is not, `work` may or may not have run.
   static bool with_checked(const Pattern& pattern, const std::function<void()>& work);

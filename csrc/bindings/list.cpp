@@ -35,12 +35,12 @@ at::Tensor plus(const at::Tensor& total, const at::Tensor& term) {
 // One call for each tensor. This serves the CPU, and whatever differentiates or batches.
 // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes SymInt by value.
 at::Tensor project_each(at::TensorList inputs, c10::SymIntArrayRef offsets, c10::SymInt k,
-                        int64_t c, c10::SymInt seed, const std::optional<at::Tensor>& spec) {
+                        int64_t c, c10::SymInt seed, const std::optional<at::Tensor>& seed_tensor) {
   check_list(inputs, offsets.size());
   at::Tensor total;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    total = plus(total, seeded_operator<false>().call(flattened(inputs[i]), k, 1, c, seed, spec,
-                                                      offsets[i], true));
+    total = plus(total, seeded_operator<false>().call(flattened(inputs[i]), k, 1, c, seed,
+                                                      seed_tensor, offsets[i], true));
   }
   return total;
 }
@@ -48,16 +48,16 @@ at::Tensor project_each(at::TensorList inputs, c10::SymIntArrayRef offsets, c10:
 
 at::Tensor project_or_record(c10::DispatchKeySet keys, at::TensorList inputs,
                              c10::SymIntArrayRef offsets, c10::SymInt k, int64_t c,
-                             c10::SymInt seed, const std::optional<at::Tensor>& spec) {
+                             c10::SymInt seed, const std::optional<at::Tensor>& seed_tensor) {
   const auto has_tangent = [](const at::Tensor& input) { return input._fw_grad(0).defined(); };
   if (torch::autograd::compute_requires_grad(inputs) ||
       std::any_of(inputs.begin(), inputs.end(), has_tangent)) {
-    return project_each(inputs, offsets, std::move(k), c, std::move(seed), spec);
+    return project_each(inputs, offsets, std::move(k), c, std::move(seed), seed_tensor);
   }
   static const auto handle = find_operator<decltype(project_each)>("sjlt::project_list");
   const at::AutoDispatchBelowADInplaceOrView guard;
   return handle.redispatch(keys & c10::after_ADInplaceOrView_keyset, inputs, offsets, std::move(k),
-                           c, std::move(seed), spec);
+                           c, std::move(seed), seed_tensor);
 }
 
 #ifdef SJLT_WITH_CUDA
@@ -71,12 +71,10 @@ Kind kind_of(const Piece& piece, DType dtype) {
 
 at::Tensor project_pieces(const std::vector<Piece>& pieces, const at::Tensor& like, DType dtype,
                           int64_t k, int64_t c, const Seed& seed) {
-  const int64_t samples = like.size(0);
-  at::Tensor sums = at::empty(
-      {samples, k}, like.options().dtype(dtype == DType::kFloat64 ? at::kDouble : at::kFloat));
-  Job job{pieces[0].in, nullptr, view_of(sums),           1,
-          samples,      0,       static_cast<int32_t>(k), static_cast<int32_t>(c),
-          dtype,        true};
+  const at::ScalarType type = dtype == DType::kFloat64 ? at::kDouble : at::kFloat;
+  at::Tensor sums = at::empty({like.size(0), k}, like.options().dtype(type));
+  Job job = job_into(sums, 0, c, dtype);
+  job.in = pieces[0].in;
   for (const Piece& piece : pieces) job.d += piece.d;
   if (pieces.size() > 1) {
     CudaBackend::project_list(job, pieces, seed);
@@ -88,10 +86,10 @@ at::Tensor project_pieces(const std::vector<Piece>& pieces, const at::Tensor& li
 }
 
 at::Tensor project_together(at::TensorList inputs, at::IntArrayRef offsets, int64_t k, int64_t c,
-                            int64_t seed, const std::optional<at::Tensor>& spec) {
+                            int64_t seed, const std::optional<at::Tensor>& seed_tensor) {
   check_list(inputs, offsets.size());
   const c10::DeviceGuard guard(inputs[0].device());
-  const Seed matrix = checked_seed(inputs[0], seed, spec, 0, 1);
+  const Seed matrix = checked_seed(inputs[0], seed, seed_tensor, 0);
   const int64_t samples = inputs[0].size(0);
   at::Tensor total;
   std::map<Kind, std::vector<Piece>> waiting;
@@ -104,12 +102,12 @@ at::Tensor project_together(at::TensorList inputs, at::IntArrayRef offsets, int6
     const at::Tensor& input = inputs[i];
     const std::optional<View> view = view_as_rows(input);
     if (!view || samples == 0) {
-      total = plus(total, project_each(input, c10::SymInt(offsets[i]), k, c, seed, spec));
+      total = plus(total, project_each(input, c10::SymInt(offsets[i]), k, c, seed, seed_tensor));
       continue;
     }
     const int64_t d = input.numel() / samples;
-    check_matrix_sizes(d, k, c);
-    const Piece piece{*view, d, checked_seed(input, seed, {}, offsets[i], d).offset};
+    check_matrix_sizes(d, k, c, offsets[i]);
+    const Piece piece{*view, d, static_cast<uint64_t>(offsets[i])};
     auto& [kind, pieces] = *waiting.try_emplace(kind_of(piece, dtype_of(input))).first;
     pieces.push_back(piece);
     if (pieces.size() == cuda::kMaxPieces) launch(kind, pieces);

@@ -9,16 +9,18 @@
 #include "bindings/call.h"
 #include "bindings/cpu_backend.h"
 #include "bindings/cuda_backend.h"
+#include "bindings/in_order.h"
 
 namespace sjlt::bindings {
 namespace {
 
 template <class Backend, bool kTransposed>
 at::Tensor apply_seeded(const at::Tensor& input, int64_t size, int64_t dim, int64_t c, int64_t seed,
-                        const std::optional<at::Tensor>& spec, int64_t offset, bool unrounded) {
+                        const std::optional<at::Tensor>& seed_tensor, int64_t offset,
+                        bool unrounded) {
   const c10::DeviceGuard guard(input.device());
-  const Call call = prepare_call(input, size, dim, c, kTransposed, unrounded);
-  const Seed matrix = checked_seed(input, seed, spec, offset, call.job.d);
+  const Call call = prepare_call(input, size, dim, c, offset, kTransposed, unrounded);
+  const Seed matrix = checked_seed(input, seed, seed_tensor, offset);
   if (call.output.numel() > 0) Backend::run(call.job, matrix, kTransposed);
   return call.output;
 }
@@ -29,26 +31,25 @@ at::Tensor apply_tables(const at::Tensor& input, int64_t size, int64_t dim,
                         bool unrounded) {
   const c10::DeviceGuard guard(input.device());
   const TableTensors tables(input, indices, signs, offset, kTransposed ? size : input.size(dim));
-  const Call call = prepare_call(input, size, dim, indices.size(1), kTransposed, unrounded);
+  const Call call = prepare_call(input, size, dim, indices.size(1), offset, kTransposed, unrounded);
   if (call.output.numel() == 0) return call.output;
 
   Backend::check_rows(indices, call.job.k);
   if (input.is_cuda() && !kTransposed && at::globalContext().deterministicAlgorithms()) {
-    static const auto in_order = find_operator<TablesSignature>("sjlt::project_tables_in_order");
-    return in_order.call(input, size, dim, indices, signs, offset, unrounded);
+    return project_tables_in_order(input, size, dim, indices, signs, offset, unrounded);
   }
   Backend::run(call.job, tables.view(), kTransposed);
   return call.output;
 }
 
 template <class Backend>
-std::tuple<at::Tensor, at::Tensor> make_tables(const at::Tensor& spec, int64_t d, int64_t k,
+std::tuple<at::Tensor, at::Tensor> make_tables(const at::Tensor& seed_tensor, int64_t d, int64_t k,
                                                int64_t c) {
-  check_matrix_sizes(d, k, c);
-  const Seed seed = checked_seed(spec, 0, spec, 0, d);
-  const c10::DeviceGuard guard(spec.device());
-  const at::Tensor indices = at::empty({d, c}, spec.options());
-  const at::Tensor signs = at::empty({d, c}, spec.options().dtype(at::kChar));
+  check_matrix_sizes(d, k, c, 0);
+  const Seed seed = checked_seed(seed_tensor, 0, seed_tensor, 0);
+  const c10::DeviceGuard guard(seed_tensor.device());
+  const at::Tensor indices = at::empty({d, c}, seed_tensor.options());
+  const at::Tensor signs = at::empty({d, c}, seed_tensor.options().dtype(at::kChar));
   Backend::write_tables({d, static_cast<int32_t>(k), static_cast<int32_t>(c), 0}, seed,
                         indices.data_ptr<int64_t>(), signs.data_ptr<int8_t>());
   return {indices, signs};
@@ -66,6 +67,7 @@ void register_kernels(torch::Library& library) {
 }  // namespace
 
 // Exported programs store these schemas, so an argument may only ever be added, with a default.
+// In them, `spec` is the seed tensor.
 TORCH_LIBRARY(sjlt, library) {
   const std::string seeded =
       "(Tensor input, SymInt size, int dim, int c, SymInt seed, Tensor? spec, SymInt offset, "
@@ -83,6 +85,9 @@ TORCH_LIBRARY(sjlt, library) {
   }
 }
 
+TORCH_LIBRARY_IMPL(sjlt, CompositeExplicitAutograd, library) {
+  library.impl("project_tables_in_order", project_tables_in_order);
+}
 TORCH_LIBRARY_IMPL(sjlt, CPU, library) { register_kernels<CpuBackend>(library); }
 
 #ifdef SJLT_WITH_CUDA

@@ -8,7 +8,7 @@
 namespace sjlt::bindings {
 
 using SeededSignature = at::Tensor(const at::Tensor&, c10::SymInt size, int64_t dim, int64_t c,
-                                   c10::SymInt seed, const std::optional<at::Tensor>& spec,
+                                   c10::SymInt seed, const std::optional<at::Tensor>& seed_tensor,
                                    c10::SymInt offset, bool unrounded);
 using TablesSignature = at::Tensor(const at::Tensor&, c10::SymInt size, int64_t dim,
                                    const at::Tensor& indices, const at::Tensor& signs,

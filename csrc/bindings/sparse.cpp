@@ -7,9 +7,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "bindings/call.h"
 #include "bindings/cpu_backend.h"
 #include "bindings/cuda_backend.h"
+#include "cuda/plan/sparse.h"
 
 namespace sjlt::bindings {
 namespace {
@@ -45,20 +45,19 @@ Indices indices_of(const at::Tensor& tensor) {
 
 // A pattern, with the tensors that keep its memory alive. It has entries.
 struct HeldPattern : Pattern {
-  at::Tensor held_by_line;
-  at::Tensor held_places;
+  at::Tensor held_major;
+  at::Tensor held_minor;
 
-  HeldPattern(const PatternArguments& arguments, const at::Tensor& input) : Pattern{} {
-    std::tie(compressed, held_by_line, held_places, lines, length) = arguments;
-    for (at::Tensor* indices : {&held_by_line, &held_places}) {
-      check_same_device("the sparse indices", *indices, input);
-      *indices = indices->contiguous();
-    }
-    by_line = indices_of(held_by_line);
-    places = indices_of(held_places);
-    entries = held_places.numel();
+  HeldPattern(const PatternArguments& given, const at::Tensor& input)
+      : Pattern{given.compressed, {}, {}, given.lines, given.length, given.minor.numel()},
+        held_major(given.major.contiguous()),
+        held_minor(given.minor.contiguous()) {
+    check_same_device("the sparse indices", held_major, input);
+    check_same_device("the sparse indices", held_minor, input);
+    major = indices_of(held_major);
+    minor = indices_of(held_minor);
     TORCH_CHECK_VALUE(entries > 0 && lines > 0 && length > 0 &&
-                          held_by_line.numel() == (compressed ? lines + 1 : entries),
+                          held_major.numel() == (compressed ? lines + 1 : entries),
                       "the sparse tensor's indices do not fit its shape");
   }
 };
@@ -74,9 +73,9 @@ struct SparseCall {
   SparseCall(Backend /*backend*/, const PatternArguments& where, const at::Tensor& stored,
              const MatrixArguments& arguments, bool samples_are_lines)
       : pattern(where, stored), values(stored.resolve_neg().contiguous()) {
-    const auto& [k, c, seed, spec, table_pair, offset] = arguments;
+    const auto& [k, c, seed, seed_tensor, table_pair, offset] = arguments;
     const int64_t d = samples_are_lines ? pattern.length : pattern.lines;
-    check_matrix_sizes(d, k, c);
+    check_matrix_sizes(d, k, c, offset);
     TORCH_CHECK_VALUE(values.numel() == pattern.entries, "the sparse tensor has ", pattern.entries,
                       " indices, but ", values.numel(), " values");
     job = {pattern,
@@ -92,7 +91,7 @@ struct SparseCall {
       Backend::check_rows(table_pair->first, k);
       matrix = view;
     } else {
-      matrix = checked_seed(values, seed, spec, offset, d);
+      matrix = checked_seed(values, seed, seed_tensor, offset);
     }
   }
 
@@ -106,26 +105,38 @@ struct SparseCall {
   }
 };
 
+template <class Backend>
+void run_checked(Backend backend, const Pattern& pattern, const std::function<void()>& work) {
+  TORCH_CHECK_VALUE(backend.with_checked(pattern, work),
+                    "the sparse tensor's indices are malformed");
+}
+
 }  // namespace
 
-std::optional<at::Tensor> project_lines(const PatternArguments& pattern, const at::Tensor& values,
-                                        const MatrixArguments& matrix, bool unrounded) {
-  return with_backend(values, [&](auto backend) -> std::optional<at::Tensor> {
+bool prefers_lines(int64_t samples, int64_t entries, int64_t k, int64_t c, bool to_csr,
+                   bool on_cuda) {
+  const SparseSizes sizes{samples, entries, k, c};
+  return to_csr ? lines_beat_sorting(sizes) : !on_cuda || cuda::lines_beat_scatter(sizes);
+}
+
+at::Tensor project_lines(const PatternArguments& pattern, const at::Tensor& values,
+                         const MatrixArguments& matrix, bool unrounded) {
+  return with_backend(values, [&](auto backend) {
     const SparseCall call(backend, pattern, values, matrix, true);
     at::Tensor result = call.empty({call.pattern.lines, call.job.k}, unrounded);
     LineSink sink = call.sink(LineSink::Mode::kDense, unrounded);
     sink.values = result.data_ptr();
     const auto project = [&] { backend.project_lines(call.job, call.matrix, sink); };
-    if (!backend.with_checked(call.pattern, project)) return {};
+    run_checked(backend, call.pattern, project);
     return result;
   });
 }
 
-std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor>> project_lines_to_csr(
-    const PatternArguments& pattern, const at::Tensor& values, const MatrixArguments& matrix,
-    bool unrounded) {
-  using Csr = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
-  return with_backend(values, [&](auto backend) -> std::optional<Csr> {
+std::tuple<at::Tensor, at::Tensor, at::Tensor> project_lines_to_csr(const PatternArguments& pattern,
+                                                                    const at::Tensor& values,
+                                                                    const MatrixArguments& matrix,
+                                                                    bool unrounded) {
+  return with_backend(values, [&](auto backend) {
     const SparseCall call(backend, pattern, values, matrix, true);
     const int64_t segments = ceil_div(int64_t{call.job.k}, kSegmentRows);
     at::Tensor starts =
@@ -136,24 +147,25 @@ std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor>> project_lines_to_c
       backend.project_lines(call.job, call.matrix, sink);
       starts.cumsum_(0);
     };
-    if (!backend.with_checked(call.pattern, count)) return {};
+    run_checked(backend, call.pattern, count);
 
     const auto entries = starts[-1].item<int64_t>();
-    const bool wide = call.pattern.places.wide || entries > INT32_MAX;
+    const bool wide = call.pattern.minor.wide || entries > INT32_MAX;
     const at::Tensor rows =
         large_result({entries}, starts.options().dtype(wide ? at::kLong : at::kInt));
     const at::Tensor sums = call.empty({entries}, unrounded);
     backend.project_lines(call.job, call.matrix,
                           {LineSink::Mode::kFill, unrounded, sink.scale, sums.data_ptr(),
                            starts.data_ptr<int64_t>(), indices_of(rows)});
-    return Csr{starts.slice(0, 0, {}, segments).to(rows.scalar_type()).contiguous(), rows, sums};
+    return std::tuple{starts.slice(0, 0, {}, segments).to(rows.scalar_type()).contiguous(), rows,
+                      sums};
   });
 }
 
-std::optional<at::Tensor> scatter_entries(const PatternArguments& pattern, const at::Tensor& values,
-                                          const MatrixArguments& matrix, bool samples_are_lines,
-                                          bool samples_first) {
-  return with_backend(values, [&](auto backend) -> std::optional<at::Tensor> {
+at::Tensor scatter_entries(const PatternArguments& pattern, const at::Tensor& values,
+                           const MatrixArguments& matrix, bool samples_are_lines,
+                           bool samples_first) {
+  return with_backend(values, [&](auto backend) {
     const SparseCall call(backend, pattern, values, matrix, samples_are_lines);
     const int64_t samples = samples_are_lines ? call.pattern.lines : call.pattern.length;
     const int64_t k = call.job.k;
@@ -165,14 +177,14 @@ std::optional<at::Tensor> scatter_entries(const PatternArguments& pattern, const
       sums.zero_();
       backend.scatter_entries(call.job, call.matrix, sink);
     };
-    if (!backend.with_checked(call.pattern, scatter)) return {};
+    run_checked(backend, call.pattern, scatter);
     return sums;
   });
 }
 
-std::optional<at::Tensor> sample_product(const PatternArguments& pattern, const at::Tensor& a,
-                                         const at::Tensor& b, bool check) {
-  return with_backend(a, [&](auto backend) -> std::optional<at::Tensor> {
+at::Tensor sample_product(const PatternArguments& pattern, const at::Tensor& a, const at::Tensor& b,
+                          bool check) {
+  return with_backend(a, [&](auto backend) {
     const HeldPattern held(pattern, a);
     check_same_device("b", b, a);
     at::DimVector sizes(a.sizes());
@@ -191,11 +203,7 @@ std::optional<at::Tensor> sample_product(const PatternArguments& pattern, const 
       backend.sample_product({held, view_of(left), view_of(right), result.data_ptr(),
                               result.numel() / held.entries, a.size(-1), dtype_of(a)});
     };
-    if (!check) {
-      sample();
-    } else if (!backend.with_checked(held, sample)) {
-      return {};
-    }
+    check ? run_checked(backend, held, sample) : sample();
     return result;
   });
 }

@@ -38,12 +38,13 @@ struct Range {
   int64_t end;
 };
 
-// Where a sparse matrix has entries. A line is a row, or under CSC a column, and a place is a
-// position along it. Places may come in any order, and may repeat.
+// Where a sparse matrix has entries. A line is a row, or under CSC a column. An entry's major index
+// says which line it is in, and its minor index where it is along that line. Minor indices may come
+// in any order, and may repeat.
 struct Pattern {
   bool compressed;
-  Indices by_line;  // each line's first entry if compressed, and otherwise each entry's line
-  Indices places;
+  Indices major;  // each line's first entry if compressed, and otherwise each entry's line
+  Indices minor;
   int64_t lines;
   int64_t length;
   int64_t entries;
@@ -52,21 +53,19 @@ struct Pattern {
   SJLT_INLINE int64_t checks() const { return compressed && lines > entries ? lines : entries; }
   SJLT_INLINE bool is_sound(int64_t begin, int64_t end, int step) const {
     const int64_t last_entry = clamp(end, 0, entries);
-    bool sound = places.all_below(length, begin, last_entry, step);
-    if (!compressed) return by_line.all_below(lines, begin, last_entry, step) && sound;
-    if (begin == 0) sound &= by_line[0] == 0 && by_line[lines] == entries;
-    for (int64_t i = begin; i < clamp(end, 0, lines); i += step)
-      sound &= by_line[i] <= by_line[i + 1];
+    bool sound = minor.all_below(length, begin, last_entry, step);
+    if (!compressed) return major.all_below(lines, begin, last_entry, step) && sound;
+    if (begin == 0) sound &= major[0] == 0 && major[lines] == entries;
+    for (int64_t i = begin; i < clamp(end, 0, lines); i += step) sound &= major[i] <= major[i + 1];
     return sound;
   }
 
   // A valid entry number, or their count, even if the pattern is malformed.
-  SJLT_INLINE int64_t start(int64_t line) const { return clamp(by_line[line], 0, entries); }
+  SJLT_INLINE int64_t start(int64_t line) const { return clamp(major[line], 0, entries); }
   SJLT_INLINE Range entries_of(int64_t line) const { return {start(line), start(line + 1)}; }
   SJLT_INLINE int64_t line_of(int64_t entry) const {
-    if (!compressed) return by_line[entry];
-    return first_true(int64_t{0}, lines - 1,
-                      [&](int64_t line) { return by_line[line + 1] > entry; });
+    if (!compressed) return major[entry];
+    return first_true(int64_t{0}, lines - 1, [&](int64_t line) { return major[line + 1] > entry; });
   }
 };
 
@@ -87,6 +86,25 @@ struct SparseJob {
     return size < 4096 ? 4096 : size;
   }
 };
+
+// What the choice of a kernel for sparse input depends on.
+struct SparseSizes {
+  int64_t samples;
+  int64_t entries;
+  int64_t k;
+  int64_t c;
+
+  double terms() const { return static_cast<double>(entries) * static_cast<double>(c); }
+  double sums() const { return static_cast<double>(samples) * static_cast<double>(k); }
+};
+
+// For a sparse result, on either back end. The line kernels look at all k sums of each sample, so
+// where those far outnumber the terms, sorting the terms is quicker.
+inline bool lines_beat_sorting(const SparseSizes& sizes) {
+  constexpr int64_t kMaxRows = 1 << 18;
+  constexpr double kMaxSumsPerTerm = 512;
+  return sizes.k <= kMaxRows && sizes.sums() <= kMaxSumsPerTerm * sizes.terms();
+}
 
 // The chunks that lie within these entries.
 SJLT_INLINE Range whole_chunks(Range entries, int64_t chunk_size) {
@@ -118,7 +136,7 @@ struct ScatterSink {
   double* sums;
 };
 
-// out[group, entry] = a[group, line] · b[group, place], under a compressed pattern.
+// out[group, entry] = a[group, line] · b[group, minor], under a compressed pattern.
 struct SampledJob {
   Pattern pattern;
   View a;  // (groups, lines, inner)

@@ -42,7 +42,7 @@ void sample_entries(const SampledJob& job, int64_t group, int64_t entry, int64_t
   for (int64_t line = pattern.line_of(entry); entry < end; ++line) {
     for (const int64_t stop = std::min(end, pattern.start(line + 1)); entry < stop; ++entry) {
       out[entry] = narrow<T>(
-          dot<Isa>(job.a.at<T>(group, line), job.b.at<T>(group, pattern.places[entry]), job.inner));
+          dot<Isa>(job.a.at<T>(group, line), job.b.at<T>(group, pattern.minor[entry]), job.inner));
     }
   }
 }

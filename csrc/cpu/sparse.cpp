@@ -34,10 +34,10 @@ class LineSums {
   // The matrix is copied so that the compiler knows that no store changes it.
   template <bool kOnlyCounts, class Form>
   void add_entries(const SparseJob& job, const Form matrix, int64_t begin, int64_t end) {
-    const Indices places = job.pattern.places;
+    const Indices minor = job.pattern.minor;
     for (int64_t entry = begin; entry < end; ++entry) {
       const Sum<T> value = widen(static_cast<const T*>(job.values)[entry]);
-      matrix.for_each_entry(places[entry], [&](Entry term) {
+      matrix.for_each_entry(minor[entry], [&](Entry term) {
         reach(term.row);
         if constexpr (!kOnlyCounts) sums_[term.row] += value * static_cast<Sum<T>>(term.sign);
       });
@@ -141,16 +141,16 @@ void scatter_samples(const SparseJob& job, const Form matrix, const ScatterSink 
                      Range samples) {
   const Pattern pattern = job.pattern;
   const auto add = [&](int64_t line, int64_t entry) {
-    const int64_t place = pattern.places[entry];
-    const int64_t sample = sink.samples_are_lines ? line : place;
+    const int64_t minor = pattern.minor[entry];
+    const int64_t sample = sink.samples_are_lines ? line : minor;
     if (!is_below(sample - samples.begin, samples.end - samples.begin)) return;
     const double value = widen(static_cast<const T*>(job.values)[entry]);
-    matrix.for_each_entry(sink.samples_are_lines ? place : line, [&](Entry term) {
+    matrix.for_each_entry(sink.samples_are_lines ? minor : line, [&](Entry term) {
       sink.sums[sample * sink.sample_stride + term.row * sink.row_stride] += value * term.sign;
     });
   };
   if (!pattern.compressed) {
-    for (int64_t entry = 0; entry < pattern.entries; ++entry) add(pattern.by_line[entry], entry);
+    for (int64_t entry = 0; entry < pattern.entries; ++entry) add(pattern.major[entry], entry);
     return;
   }
   for (int64_t line = 0; line < pattern.lines; ++line) {

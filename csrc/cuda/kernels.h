@@ -3,7 +3,10 @@
 
 #include <cuda_runtime_api.h>
 
+#include <vector>
+
 #include "core/factored.h"
+#include "cuda/plan/factored.h"
 #include "cuda/plan/plans.h"
 #include "cuda/plan/sparse.h"
 
@@ -17,17 +20,19 @@ struct Queue {
 
 struct Launch {
   Job job;
-  Plan plan;
-  void* scratch;  // plan.scratch_bytes of device memory
+  void* scratch;  // the plan's scratch_bytes of device memory
   Queue queue;
 };
 
-cudaError_t project(const Launch& launch, const Seed& seed);
-cudaError_t project(const Launch& launch, const std::vector<Piece>& pieces, const Seed& seed);
-cudaError_t project(const Launch& launch, const FactoredJob& factors, const Seed& seed);
-cudaError_t project(const Launch& launch, const Tables& tables);
-cudaError_t transpose(const Launch& launch, const Seed& seed);
-cudaError_t transpose(const Launch& launch, const Tables& tables);
+// The type of the plan says which operation runs.
+cudaError_t run(const Launch& launch, const ProjectPlan& chosen, const Seed& seed);
+cudaError_t run(const Launch& launch, const ProjectPlan& chosen, const std::vector<Piece>& pieces,
+                const Seed& seed);
+cudaError_t run(const Launch& launch, const TransposePlan& chosen, const Seed& seed);
+cudaError_t run(const Launch& launch, const ProjectTablesPlan& chosen, const Tables& tables);
+cudaError_t run(const Launch& launch, const TransposeTablesPlan& chosen, const Tables& tables);
+cudaError_t run(const Launch& launch, const FactoredPlan& plan, const FactoredJob& factors,
+                const Seed& seed);
 
 // Copies these columns of the pieces into (samples, count), and leaves others of the `width` alone.
 cudaError_t gather_columns(const std::vector<Piece>& pieces, const int64_t* columns, int64_t count,

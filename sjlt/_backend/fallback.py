@@ -45,18 +45,11 @@ def _tables(transposed: bool, tensor: Tensor, size: int, dim: int, *matrix: Any)
     return apply(tensor, size, dim, indices.shape[1], entries, result_dtype(tensor, unrounded))
 
 
-def _tables_in_order(x: Tensor, k: int, dim: int, *matrix: Any) -> Tensor:
-    indices, signs, offset, unrounded = matrix
-    entries = plain.table_entries(k, indices, signs, offset)
-    return plain.project(x, k, dim, indices.shape[1], entries, result_dtype(x, unrounded))
-
-
 KERNELS: dict[str, Callable[..., Any]] = {
     "project": functools.partial(_seeded, False),
     "transpose": functools.partial(_seeded, True),
     "project_tables": functools.partial(_tables, False),
     "transpose_tables": functools.partial(_tables, True),
-    "project_tables_in_order": _tables_in_order,
     "tables": plain.tables,
 }
 

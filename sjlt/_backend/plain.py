@@ -1,6 +1,6 @@
 """The operators in plain PyTorch, a piece of the columns at a time so that memory stays bounded.
 
-They serve devices without a native kernel, and tables on CUDA in deterministic mode.
+They serve devices without a native kernel.
 """
 
 from collections.abc import Callable, Iterator

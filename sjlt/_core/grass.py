@@ -5,6 +5,7 @@ Masks are int64 vectors, on the device that computes.
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from sjlt._backend.extension import native
 from sjlt._backend.operators import result_dtype
@@ -33,12 +34,13 @@ def factgrass(
     the value `appended`: 1 stands for a bias. Tokens where the (batch, tokens) booleans `counted`
     are false are left out.
     """
-    if not torch.compiler.is_compiling() and matrix.tables is None and not matrix.offset:
-        factors = left, left_mask, right, right_mask, appended, counted
-        if matrix.seed_tensor is not None:
-            sums = native._project_factored(*factors, matrix.k, matrix.c, matrix.seed_tensor)
-            if sums is not None:
-                return sums
+    has_kernel = native._with_cuda and not is_compiling()
+    if has_kernel and native._can_project_factored(
+        matrix, left, left_mask, right, right_mask, counted
+    ):
+        return native._project_factored(
+            matrix, left, left_mask, right, right_mask, appended, counted
+        )
 
     dtype = torch.promote_types(result_dtype(left, True), right.dtype)
     device = right_mask.device

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
-from sjlt._backend import operators, plain
+from sjlt._backend import plain
+from sjlt._backend.operators import project_list, route, write_tables
 
 
 class Matrix(NamedTuple):
@@ -38,8 +39,8 @@ class Matrix(NamedTuple):
         if seed_tensor is not None and x.device != seed_tensor.device:
             x = x.to(seed_tensor.device)
         if tables is None:
-            return operators.project(x, k, dim, c, seed, seed_tensor, offset, unrounded)
-        return operators.project_tables(x, k, dim, *tables, offset, unrounded)
+            return route(x).project(x, k, dim, c, seed, seed_tensor, offset, unrounded)
+        return route(x).project_tables(x, k, dim, *tables, offset, unrounded)
 
     def transpose(self, y: Tensor, d: int, dim: int) -> Tensor:
         """Sᵀ y, for d columns."""
@@ -47,8 +48,8 @@ class Matrix(NamedTuple):
         if seed_tensor is not None and y.device != seed_tensor.device:
             y = y.to(seed_tensor.device)
         if tables is None:
-            return operators.transpose(y, d, dim, c, seed, seed_tensor, offset, False)
-        return operators.transpose_tables(y, d, dim, *tables, offset, False)
+            return route(y).transpose(y, d, dim, c, seed, seed_tensor, offset, False)
+        return route(y).transpose_tables(y, d, dim, *tables, offset, False)
 
     def project_pieces(self, pieces: list[Tensor], starts: list[int]) -> Tensor:
         """The unrounded sum over (batch, ...) tensors, each flattened and put at its start."""
@@ -63,7 +64,7 @@ class Matrix(NamedTuple):
             device = seed_tensor.device
             pieces = [piece if piece.device == device else piece.to(device) for piece in pieces]
         offsets = [offset + start for start in starts]
-        return operators.project_list(pieces, offsets, k, c, seed, seed_tensor)
+        return project_list(pieces, offsets, k, c, seed, seed_tensor)
 
     def entries(self, device: torch.device) -> plain.Entries:
         """A function from columns to their rows and signs."""
@@ -75,7 +76,7 @@ class Matrix(NamedTuple):
     def as_tables(self, d: int) -> tuple[Tensor, Tensor]:
         """The rows and signs, each (d, c), of a module's whole matrix."""
         if self.tables is None:
-            return operators.tables(self.seed_tensor, d, self.k, self.c)
+            return write_tables(self.seed_tensor, d, self.k, self.c)
         rows, signs = self.tables
         _checks.table_rows(rows, self.k)
         return rows.long(), signs

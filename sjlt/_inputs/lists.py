@@ -56,9 +56,9 @@ class Pieces:
 
     def gather(self, columns: Tensor) -> Tensor:
         """These columns of the concatenation, (batch, len(columns)), on their device."""
-        is_eager = not torch.compiler.is_compiling()
-        if is_eager and (kept := native._gather_columns(self.tensors, columns)) is not None:
-            return kept
+        has_kernel = native._with_cuda and not torch.compiler.is_compiling()
+        if has_kernel and native._can_gather_columns(self.tensors, columns):
+            return native._gather_columns(self.tensors, columns)
         ordered, order = columns.sort()
         bounds = torch.searchsorted(ordered, columns.new_tensor([*self.starts, self.width]))
         counts = bounds.diff()

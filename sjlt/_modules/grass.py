@@ -128,27 +128,36 @@ class FactGraSSProjection(MaskedProjection):
         if not (_checks.is_plain_dense(inputs) and _checks.is_plain_dense(output_grads)):
             _checks.dense_input("inputs", inputs, -1)
             _checks.dense_input("output_grads", output_grads, -1)
-        # Plain tuples are much quicker to slice than torch.Size.
-        right, left = tuple(inputs.shape), tuple(output_grads.shape)
-        tokens = right[:-1]
-        if not tokens or (right[-1], left) != (self.in_features, (*tokens, self.out_features)):
+        # The host's time is most of a call, so the usual shapes take the quickest test.
+        right, left = inputs.shape, output_grads.shape
+        if not (
+            len(left) == len(right) == 3
+            and left == (right[0], right[1], self.out_features)
+            and right[2] == self.in_features
+        ):
+            self._check_shapes(right, left)
+            inputs, output_grads = as_tokens(inputs), as_tokens(output_grads)
+        if token_mask is not None:
+            token_mask = torch.as_tensor(token_mask, device=inputs.device).bool()
+            if token_mask.shape != right[:-1]:
+                raise ValueError(
+                    f"token_mask must have shape {list(right[:-1])}, "
+                    f"but has {list(token_mask.shape)}"
+                )
+            token_mask = as_tokens(token_mask[..., None])[..., 0]
+        buffers: dict[str, Any] = self._buffers
+        rows, columns = buffers["output_mask"], buffers["input_mask"]
+        sums = factgrass(self._matrix(), output_grads, rows, inputs, columns, 1.0, token_mask)
+        return self._scaled(sums)
+
+    def _check_shapes(self, inputs: torch.Size, output_grads: torch.Size) -> None:
+        wanted = self.in_features, (*inputs[:-1], self.out_features)
+        if len(inputs) < 2 or (inputs[-1], output_grads) != wanted:
             raise ValueError(
                 f"inputs and output_grads must be (batch, ..., {self.in_features}) and "
                 f"(batch, ..., {self.out_features}), "
-                f"but are {list(inputs.shape)} and {list(output_grads.shape)}"
+                f"but are {list(inputs)} and {list(output_grads)}"
             )
-        if token_mask is not None:
-            token_mask = torch.as_tensor(token_mask, device=inputs.device).bool()
-            if token_mask.shape != tokens:
-                raise ValueError(
-                    f"token_mask must have shape {list(tokens)}, but has {list(token_mask.shape)}"
-                )
-            token_mask = as_tokens(token_mask[..., None])[..., 0]
-        if len(tokens) != 2:
-            inputs, output_grads = as_tokens(inputs), as_tokens(output_grads)
-        buffers: dict[str, Any] = self._buffers  # quicker than attributes
-        factors = output_grads, buffers["output_mask"], inputs, buffers["input_mask"]
-        return self._scaled(factgrass(self._matrix(), *factors, 1.0, token_mask))
 
     def extra_repr(self) -> str:
         return (

@@ -1,6 +1,7 @@
 """Where a sparse tensor has entries: reading that, and checking it."""
 
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -91,9 +92,11 @@ def check_pattern(x: Tensor) -> None:
     _checks.indices_below(f"the sparse tensor's {names[1]}", minor, length)
 
 
-def unless_malformed(result: Result | None, x: Tensor) -> Result:
-    """The native functions return None for a malformed tensor. This says what is wrong with it."""
-    if result is None:
-        check_pattern(x)
-        raise ValueError("the sparse tensor's indices changed while they were being read")
-    return result
+def call_kernel(x: Tensor | None, kernel: Callable[..., Result], *arguments: Any) -> Result:
+    """A kernel finds only that the indices of `x` are malformed. This says in what way."""
+    try:
+        return kernel(*arguments)
+    except ValueError:
+        if x is not None:
+            check_pattern(x)
+        raise

@@ -11,16 +11,10 @@ from sjlt._backend import fallback, operators, plain
 from sjlt._backend.extension import native
 from sjlt._core.matrix import Matrix
 from sjlt._sparse.build import csr_tensor
-from sjlt._sparse.pattern import Pattern, check_pattern, unless_malformed
+from sjlt._sparse.pattern import Pattern, call_kernel, check_pattern
 from sjlt._sparse.torch_private import stored_values
 
 LAYOUTS = (torch.sparse_csr, torch.sparse_csc, torch.sparse_coo)
-
-# The kernels that own whole lines hash a line again for each so many rows of S, and look at all k
-# sums. Where that would outweigh the terms, scattering or sorting them is quicker.
-ROWS_PER_PASS = 8192
-MAX_ROWS_FOR_CSR = 2**18
-MAX_SUMS_PER_TERM = 512
 
 
 def check_sparse_input(x: Tensor, dim: SupportsIndex, to_csr: bool) -> int:
@@ -70,37 +64,30 @@ class _Job(NamedTuple):
         samples, k = self.samples(), self.matrix.k
         return (samples, k) if self.samples_first else (k, samples)
 
-    def terms(self) -> int:
-        return self.pattern.minor.numel() * self.matrix.c
-
     def to_dense(self, values: Tensor) -> Tensor:
-        k, scale = self.matrix.k, self.matrix.c**-0.5
+        scale = self.matrix.c**-0.5
         if not self._has_kernel(values):
             check_pattern(self.x)
-            sums = values.new_zeros(self.samples() * k, dtype=plain.widest_dtype(values))
+            sums = values.new_zeros(
+                self.samples() * self.matrix.k, dtype=plain.widest_dtype(values)
+            )
             for piece, keys, signs in self.pieces():
                 sums.index_add_(0, keys.flatten(), (values[piece, None] * signs).flatten().to(sums))
             return sums.mul_(scale).to(self.dtype).view(self.shape())
-        rehashed = self.terms() * (k // ROWS_PER_PASS - 3)
-        if lines := self._own_lines(not values.is_cuda or rehashed <= self.samples() * k):
-            y = native._project_lines(lines, values, self.matrix, self.dtype != values.dtype)
-            y = unless_malformed(y, self.x)
+        if lines := self._own_lines(values, to_csr=False):
+            unrounded = self.dtype != values.dtype
+            y = call_kernel(self.x, native._project_lines, lines, values, self.matrix, unrounded)
             return y if self.samples_first else y.T.contiguous()
-        scattered = native._scatter_entries(
-            self.pattern, values, self.matrix, self.samples_are_lines, self.samples_first
-        )
-        sums = unless_malformed(scattered, self.x)
+        arguments = self.pattern, values, self.matrix, self.samples_are_lines, self.samples_first
+        sums = call_kernel(self.x, native._scatter_entries, *arguments)
         return torch.mul(sums, scale, out=torch.empty_like(sums, dtype=self.dtype))
 
     def to_csr(self, values: Tensor, tracked: bool) -> Tensor:
-        k = self.matrix.k
-        few_sums = k <= MAX_ROWS_FOR_CSR and self.samples() * k <= MAX_SUMS_PER_TERM * self.terms()
-        suits = few_sums and self.samples_first and not tracked and self._has_kernel(values)
-        if lines := self._own_lines(suits):
-            parts = native._project_lines_to_csr(
-                lines, values, self.matrix, self.dtype != values.dtype
-            )
-            return csr_tensor(*unless_malformed(parts, self.x), self.shape())
+        has_kernel = self.samples_first and not tracked and self._has_kernel(values)
+        if has_kernel and (lines := self._own_lines(values, to_csr=True)):
+            arguments = lines, values, self.matrix, self.dtype != values.dtype
+            parts = call_kernel(self.x, native._project_lines_to_csr, *arguments)
+            return csr_tensor(*parts, self.shape())
         return self._sort_terms(values)
 
     def pieces(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -126,10 +113,13 @@ class _Job(NamedTuple):
             return False
         return values.numel() > 0 and self.samples() > 0 and fallback.is_native(values.device)
 
-    def _own_lines(self, suits: bool) -> Pattern | None:
-        """A compressed pattern whose lines are the samples, if one can be had without sorting."""
-        pattern = self.pattern.compress() if suits and self.samples_are_lines else None
-        return pattern if pattern and pattern.compressed else None
+    def _own_lines(self, values: Tensor, to_csr: bool) -> Pattern | None:
+        """The samples as compressed lines, if the planner prefers that and it takes no sorting."""
+        sizes = self.pattern.lines, values.numel(), self.matrix.k, self.matrix.c
+        if not (self.samples_are_lines and native._prefers_lines(*sizes, to_csr, values.is_cuda)):
+            return None
+        pattern = self.pattern.compress()
+        return pattern if pattern.compressed else None
 
     def _sort_terms(self, values: Tensor) -> Tensor:
         check_pattern(self.x)

@@ -9,7 +9,7 @@ from sjlt import _checks
 from sjlt._backend import fallback, operators, plain
 from sjlt._backend.extension import native
 from sjlt._sparse.build import coo_tensor, csr_tensor
-from sjlt._sparse.pattern import Pattern, check_pattern, unless_malformed
+from sjlt._sparse.pattern import Pattern, call_kernel, check_pattern
 from sjlt._sparse.torch_private import coo_indices
 
 
@@ -66,8 +66,7 @@ def sample(where: Pattern, left: Tensor, right: Tensor, source: Tensor | None = 
         return tracked if left.dim() == 3 else tracked[0]
     entries = where.minor.numel()
     if entries and left.numel() and right.numel() and fallback.is_native(left.device):
-        values = native._sample_product(where, left, right, source is not None)
-        return unless_malformed(values, left if source is None else source)
+        return call_kernel(source, native._sample_product, where, left, right, source is not None)
     if source is not None:
         check_pattern(source)
     dtype = operators.result_dtype(left, True)

@@ -8,9 +8,10 @@ import pytest
 import scipy.stats
 import torch
 from reference import Matrix, seeded_subset, splitmix64
-from support import concatenated, integers, normal
+from support import concatenated, integers, needs_cuda, normal
 
 from sjlt import FactGraSSProjection, GraSSProjection
+from sjlt._core import grass, matrix
 
 
 def key(seed, stream):
@@ -149,6 +150,27 @@ def test_one_plan_of_each_kind_of_factgrass(device, dtype, tokens, k, c):
         expected_factgrass(proj, inputs, output_grads, 2).check(y)
 
 
+@pytest.mark.parametrize("offset", [0, 77])
+def test_factgrass_with_an_integer_seed(device, offset):
+    left, right = integers(3, 5, 9, device=device), integers(3, 5, 7, device=device)
+    rows, columns = (torch.tensor(each, device=device) for each in ([8, 0, 3], [6, 1]))
+    y = grass.factgrass(matrix.Matrix(4, 2, -5).shifted(offset), left, rows, right, columns)
+    kept = (left[..., rows].mT @ right[..., columns]).flatten(1)
+    Matrix.seeded(6, 4, 2, -5, offset).project(kept).check(y)
+
+
+@needs_cuda
+def test_the_usual_calls_reach_their_own_kernels():
+    x, mask = integers(2, 5, 9, device="cuda"), torch.arange(4, device="cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        FactGraSSProjection(9, 9, 4)(x, x)
+        grass.factgrass(matrix.Matrix(4, 1, 5), x, mask, x, mask)
+        GraSSProjection(90, 4)([x, x])
+        torch.cuda.synchronize()
+    names = " ".join(event.name for event in profile.events())
+    assert (names.count("project_factored_kernel"), names.count("gather_columns_kernel")) == (2, 1)
+
+
 def test_padding_is_ignored_whatever_it_holds(device, dtype):
     inputs, output_grads = (
         integers(3, 40, 9, device=device),
@@ -177,8 +199,8 @@ def test_transforms(device):
     assert torch.autograd.gradcheck(
         proj, (a.double(), delta.double().requires_grad_()), nondet_tol=1e-13
     )
-    grass = GraSSProjection(20, 2, device=device)
-    assert torch.autograd.gradcheck(lambda x: grass([x]), a.double(), nondet_tol=1e-13)
+    masked = GraSSProjection(20, 2, device=device)
+    assert torch.autograd.gradcheck(lambda x: masked([x]), a.double(), nondet_tol=1e-13)
 
 
 def test_bad_factors():

@@ -50,6 +50,17 @@ def test_opcheck(device, dim):
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.parametrize(
+    ("k", "c", "offset"),
+    [(0, 1, 0), (2**31, 1, 0), (8, 0, 0), (8, 9, 0), (8, 1, -1), (8, 1, 2**63 - 2)],
+)
+def test_an_operator_called_directly_refuses_impossible_sizes(device, k, c, offset):
+    x = normal(2, 3, device=device)
+    message = f"original_dim=3, proj_dim={k}, c={c} and offset={offset}"
+    with pytest.raises(ValueError, match=message):
+        torch.ops.sjlt.project(x, k, 1, c, 0, None, offset, False)
+
+
 def test_gradcheck(linear):
     call, _, x = linear
     x = x[:1].requires_grad_()

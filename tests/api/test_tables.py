@@ -97,6 +97,18 @@ def test_a_million_terms_sent_to_one_row_of_many(device, in_order):
     assert (y[:, 0].double() / (d * term.double()) - 1).abs().max() <= 2**-10
 
 
+@pytest.mark.parametrize("unrounded", [False, True])
+def test_the_kernel_for_deterministic_mode(device, dtype, unrounded):
+    """Its 5 million terms take two pieces."""
+    proj, _ = make("tables", 100_007, 50, 5, device)
+    tables = proj.rand_indices, proj.rand_signs
+    x = normal(2, 100_000, 5, dtype=dtype, device=device)
+    y = torch.ops.sjlt.project_tables_in_order(x, 50, -2, *tables, 7, unrounded)
+    assert y.is_contiguous()
+    assert y.dtype == (torch.promote_types(dtype, torch.float32) if unrounded else dtype)
+    Matrix(*(table[7:] for table in tables), 50).project(x, 1).check(y)
+
+
 def test_from_tables_copies(device):
     indices, signs = (table.to(device) for table in seeded_tables(50, 8, 2, 0))
     state = torch.get_rng_state()

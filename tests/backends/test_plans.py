@@ -69,6 +69,21 @@ def test_one_long_sample_fills_the_gpu():
     assert cheapest(1, 2**30, 4096, 1)["blocks"] >= 128
 
 
+@pytest.mark.parametrize(
+    ("entries", "k", "to_csr", "on_cuda", "expected"),
+    [
+        (10**7, 4096, False, True, True),
+        (10**7, 2**20, False, True, False),  # each line would be hashed 128 times
+        (10**7, 2**20, False, False, True),
+        (10**7, 4096, True, True, True),
+        (1000, 4096, True, False, False),  # 4096 sums for each term
+        (10**7, 2**20, True, False, False),
+    ],
+)
+def test_when_sparse_input_goes_line_by_line(entries, k, to_csr, on_cuda, expected):
+    assert _C._prefers_lines(1000, entries, k, 1, to_csr, on_cuda) == expected
+
+
 SHAPES = [  # batch, d, k, c, offset
     (9, 40_001, 256, 1, 0),
     (16, 30_000, 50, 3, 12_345),

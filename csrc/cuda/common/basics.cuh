@@ -61,7 +61,7 @@ struct Slice {
   int64_t split;
 
   template <class Index>
-  __device__ Slice(Index index, const Job& job, const Plan& plan, int samples_per_block) {
+  __device__ Slice(Index index, const Job& job, const Grid& plan, int samples_per_block) {
     sample = peel(index, plan.sample_blocks) * samples_per_block;
     group = peel(index, job.groups);
     split = index;
@@ -73,12 +73,21 @@ inline Tiling tiling_of(const Job& job, const Seed& seed) {
 }
 
 // Launches a kernel in the shape that the plan gives. Its first parameters are the job and plan.
-template <class... Parameters, class... Arguments>
-cudaError_t run_plan(void (*kernel)(Parameters...), const Launch& launch,
+// Kernels declare a small plan __grid_constant__. Otherwise the compiler loads all its fields at
+// the start, and registers spill.
+template <class... Parameters, class Plan, class... Arguments>
+cudaError_t run_plan(void (*kernel)(Parameters...), const Launch& launch, const Plan& plan,
                      const Arguments&... arguments) {
-  const Plan& plan = launch.plan;
   return enqueue(kernel, plan.blocks, plan.threads, plan.shared_bytes, launch.queue, launch.job,
                  plan, arguments...);
+}
+
+// Calls body(element, plan) with the job's element type, and the plan as its own type.
+template <class Chosen, class Body>
+cudaError_t with_plan(const Launch& launch, const Chosen& chosen, const Body& body) {
+  return with_dtype(launch.job.dtype, [&](auto element) {
+    return std::visit([&](const auto& plan) { return body(element, plan); }, chosen);
+  });
 }
 
 // Calls `body` with an object whose type has the wanted variant as the constant `value`.

@@ -18,8 +18,7 @@ struct Sink {
     return {job.out.data, 0, job.out.sample_stride, static_cast<Sum<T>>(job.scale()),
             job.unrounded};
   }
-  static Sink of(const Launch& launch) {
-    if (launch.plan.scratch_bytes == 0) return output(launch.job);
+  static Sink partial_sums(const Launch& launch) {
     return {launch.scratch, launch.job.projected_elements(), launch.job.out.sample_stride, 1, true};
   }
 
@@ -99,6 +98,16 @@ cudaError_t finish(const Launch& launch, int64_t splits) {
                  kFinishThreads, kFinishThreads * sizeof(Partial), launch.queue,
                  static_cast<const Partial*>(launch.scratch), outputs, static_cast<int>(splits),
                  lanes, Sink<T>::output(launch.job));
+}
+
+// Launches a projection whose last parameter is its sink, and then adds up any partial sums.
+template <class T, class Kernel, class Plan, class... Arguments>
+cudaError_t run_projection(Kernel kernel, const Launch& launch, const Plan& plan,
+                           const Arguments&... arguments) {
+  const bool partial = plan.scratch_bytes > 0;
+  const auto sink = partial ? Sink<T>::partial_sums(launch) : Sink<T>::output(launch.job);
+  const cudaError_t error = run_plan(kernel, launch, plan, arguments..., sink);
+  return error == cudaSuccess && partial ? finish<T>(launch, plan.splits) : error;
 }
 
 }  // namespace sjlt::cuda

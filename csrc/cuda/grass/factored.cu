@@ -6,7 +6,6 @@
 #include <cassert>
 
 #include "cuda/common/sink.cuh"
-#include "cuda/plan/factored.h"
 
 namespace sjlt::cuda {
 namespace {
@@ -147,12 +146,13 @@ __device__ __forceinline__ void project_shared(const float* x, const Hashes& has
 }
 
 __global__ void __launch_bounds__(kFactoredThreads)
-    project_factored_kernel(Job job, Plan plan, const __grid_constant__ FactoredJob factors,
-                            Tiling tiling, Seed seed, Sink<float> sink) {
+    project_factored_kernel(Job job, const __grid_constant__ FactoredPlan plan,
+                            const __grid_constant__ FactoredJob factors, Tiling tiling, Seed seed,
+                            Sink<float> sink) {
   wait_for_earlier_kernels();
   const Slice slice(blockIdx.x, job, plan, 1);
-  const int64_t begin = slice.split * plan.split_size;
-  const int64_t end = min(begin + plan.split_size, factors.tokens);
+  const int64_t begin = slice.split * plan.tokens_per_split;
+  const int64_t end = min(begin + plan.tokens_per_split, factors.tokens);
   Gatherer gatherer(factors, slice.sample);
 #pragma unroll
   for (int slot = 0; slot < kStepsInFlight; ++slot)
@@ -202,11 +202,10 @@ __global__ void __launch_bounds__(kFactoredThreads)
 
 }  // namespace
 
-cudaError_t project(const Launch& launch, const FactoredJob& factors, const Seed& seed) {
-  const cudaError_t error = run_plan(project_factored_kernel, launch, factors,
-                                     tiling_of(launch.job, seed), seed, Sink<float>::of(launch));
-  const int64_t splits = launch.plan.splits;
-  return error != cudaSuccess || splits == 1 ? error : finish<float>(launch, splits);
+cudaError_t run(const Launch& launch, const FactoredPlan& plan, const FactoredJob& factors,
+                const Seed& seed) {
+  return run_projection<float>(project_factored_kernel, launch, plan, factors,
+                               tiling_of(launch.job, seed), seed);
 }
 
 }  // namespace sjlt::cuda

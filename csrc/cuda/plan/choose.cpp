@@ -1,4 +1,4 @@
-#include <algorithm>
+// Picks the quickest candidate, and remembers it for that shape.
 #include <atomic>
 #include <map>
 #include <stdexcept>
@@ -13,12 +13,13 @@ std::atomic<int> forced_index{-1};
 // Searching takes longer than a small call does. A model has some hundreds of shapes at most.
 constexpr size_t kRememberedPlans = 2048;
 
-using PlanKey = std::array<int64_t, 17>;
+using PlanKey = std::array<int64_t, 16>;
 
 // A plan depends on the offset only through the input's tiles, counted from the start of their
 // first sign word. So the chunks of a long stream share a few plans.
-PlanKey key_of(Operation operation, const Job& job, const Tiling& tiling, const Device& device,
-               int pieces, int forced) {
+PlanKey key_of(const Planner& planner, int forced) {
+  const Job& job = planner.job;
+  const Tiling& tiling = planner.tiling;
   const TileRange tiles = tiling.cover(kTilesPerSignWord);
   return {job.d,
           job.samples,
@@ -27,71 +28,54 @@ PlanKey key_of(Operation operation, const Job& job, const Tiling& tiling, const 
           job.c,
           static_cast<int64_t>(tiling.tile_of(0) - tiles.first),
           tiles.count,
-          pieces,
-          static_cast<int64_t>(operation),
+          planner.pieces,
           static_cast<int64_t>(job.dtype),
           job.in.stride,
           job.in.sample_stride,
           job.in.group_stride,
           job.out.stride,
           static_cast<int64_t>(reinterpret_cast<uintptr_t>(job.in.data) % 16),
-          int64_t{device.multiprocessors} << 32 | device.shared_per_block,
+          int64_t{planner.device.num_sms} << 32 | planner.device.shared_per_block,
           forced};
 }
 
-Plan pick(const std::vector<Plan>& plans, int forced) {
-  if (forced >= 0) return plans[forced % plans.size()];
-  return *std::min_element(plans.begin(), plans.end(),
-                           [](const Plan& a, const Plan& b) { return a.cost < b.cost; });
+template <class Plan>
+Plan pick(const Planner& planner, int forced) {
+  Candidates<Plan> all;
+  add_candidates(planner, all);
+  if (all.empty()) throw std::length_error("sjlt: the tensor is too large for one launch");
+  if (forced >= 0) return all[forced % all.size()].plan;
+  const auto quicker = [](const auto& a, const auto& b) { return a.cycles < b.cycles; };
+  return std::min_element(all.begin(), all.end(), quicker)->plan;
 }
+
+void skip_tiles(TiledGrid& grid, uint64_t tiles) { grid.first_tile += tiles; }
+void skip_tiles(Grid& /*grid*/, uint64_t /*tiles*/) {}
 
 }  // namespace
 
-std::vector<Plan> candidate_plans(Operation operation, const Job& job, uint64_t offset,
-                                  const Device& device, int pieces) {
-  Planner planner{job, {job.d, job.k, job.c, offset}, device, pieces, {}};
-  switch (operation) {
-    case Operation::kProject:
-      plan_project_direct(planner);
-      plan_project_staged(planner);
-      break;
-    case Operation::kTranspose:
-      plan_transpose_direct(planner, false);
-      plan_transpose_staged(planner);
-      plan_transpose_spread(planner);
-      break;
-    case Operation::kProjectTables:
-      plan_scatter_direct(planner);
-      plan_tables_staged(planner, false);
-      break;
-    case Operation::kTransposeTables:
-      plan_transpose_direct(planner, true);
-      plan_tables_staged(planner, true);
-      break;
-  }
-  if (planner.plans.empty())
-    throw std::length_error("sjlt: the tensor is too large for one launch");
-  return std::move(planner.plans);
-}
-
-Plan choose_plan(Operation operation, const Job& job, uint64_t offset, const Device& device,
-                 int pieces) {
+template <class Plan>
+Plan choose_plan(const Planner& planner) {
   thread_local std::map<PlanKey, Plan> remembered;
   const int forced = forced_index;
-  const Tiling tiling(job.d, job.k, job.c, offset);
-  const uint64_t word_start = tiling.cover(kTilesPerSignWord).first;
-  const PlanKey key = key_of(operation, job, tiling, device, pieces, forced);
+  const uint64_t word_start = planner.tiling.cover(kTilesPerSignWord).first;
+  const PlanKey key = key_of(planner, forced);
   auto found = remembered.find(key);
   if (found == remembered.end()) {
     if (remembered.size() == kRememberedPlans) remembered.clear();
-    const uint64_t near_offset = offset - word_start * tiling.width;
-    const std::vector<Plan> plans = candidate_plans(operation, job, near_offset, device, pieces);
-    found = remembered.emplace(key, pick(plans, forced)).first;
+    Planner near = planner;
+    near.tiling.offset -= word_start * near.tiling.width;
+    found = remembered.emplace(key, pick<Plan>(near, forced)).first;
   }
   Plan plan = found->second;
-  plan.first_tile += word_start;
+  std::visit([&](auto& grid) { skip_tiles(grid, word_start); }, plan);
   return plan;
 }
+
+template ProjectPlan choose_plan(const Planner&);
+template TransposePlan choose_plan(const Planner&);
+template ProjectTablesPlan choose_plan(const Planner&);
+template TransposeTablesPlan choose_plan(const Planner&);
 
 void force_plan(int index) { forced_index = index; }
 

@@ -1,37 +1,45 @@
-// The launch plan of project_factored.cu.
+// The launch plan of grass/factored.cu.
 #pragma once
 
 #include <algorithm>
-#include <optional>
 
-#include "core/factored.h"
 #include "cuda/plan/plans.h"
 
 namespace sjlt::cuda {
 
 constexpr int kFactoredThreads = 512;
 constexpr int kMaxKeptFeatures = 128;
+constexpr int kMaxKeptCells = kMaxKeptFeatures * kMaxKeptFeatures;
 constexpr int kTokensPerStep = 4;
 
-// Returns nothing where separate products would serve better, or the kernel cannot.
-inline std::optional<Plan> plan_factored(const Job& job, const FactoredJob& factors,
-                                         const Device& device) {
-  constexpr int kMaxRows = kMaxKeptFeatures * kMaxKeptFeatures;
+struct FactoredPlan : Grid {
+  int64_t tiles = 0;
+  int64_t tokens_per_split = 0;
+};
+
+// For the sum of outer products, and the matrix's signs and shifts.
+inline int64_t factored_shared_bytes(int64_t d, int64_t k, int64_t c) {
+  const int64_t tiles = ceil_div(d, k / c);
+  return 4 * (kMaxKeptCells + ceil_div(tiles, kTilesPerSignWord) * k) + 2 * tiles * c;
+}
+
+// False where separate products would serve better, or the kernel cannot.
+inline bool suits_factored(int64_t left_kept, int64_t right_kept, int64_t k, int64_t c,
+                           const Device& device) {
   constexpr int kMaxBands = 16;  // a block takes them in turn
-  if (std::max(factors.left.kept, factors.right.kept) > kMaxKeptFeatures || job.k > kMaxRows ||
-      job.c > kMaxBands || job.samples > INT32_MAX) {
-    return std::nullopt;
-  }
-  Plan plan;
+  return std::max(left_kept, right_kept) <= kMaxKeptFeatures && k <= kMaxKeptCells &&
+         c <= kMaxBands &&
+         factored_shared_bytes(left_kept * right_kept, k, c) <= device.shared_per_block;
+}
+
+inline FactoredPlan plan_factored(const Job& job, int64_t tokens, const Device& device) {
+  FactoredPlan plan;
   plan.threads = kFactoredThreads;
   plan.tiles = ceil_div(job.d, job.k / job.c);
-  // The sum of outer products, and the matrix's signs and shifts.
-  plan.shared_bytes = static_cast<int>(
-      4 * (kMaxRows + ceil_div(plan.tiles, kTilesPerSignWord) * job.k) + 2 * plan.tiles * job.c);
-  if (plan.shared_bytes > device.shared_per_block) return std::nullopt;
-  const int64_t wanted = std::max<int64_t>(1, device.multiprocessors / job.samples);
-  plan.split_size = round_up(ceil_div(factors.tokens, wanted), kTokensPerStep);
-  plan.splits = ceil_div(factors.tokens, plan.split_size);
+  plan.shared_bytes = static_cast<int>(factored_shared_bytes(job.d, job.k, job.c));
+  const int64_t wanted = std::max<int64_t>(1, device.num_sms / job.samples);
+  plan.tokens_per_split = round_up(ceil_div(tokens, wanted), kTokensPerStep);
+  plan.splits = ceil_div(tokens, plan.tokens_per_split);
   plan.sample_blocks = job.samples;
   plan.blocks = job.samples * plan.splits;
   plan.scratch_bytes = plan.splits > 1 ? 4 * plan.blocks * job.k : 0;

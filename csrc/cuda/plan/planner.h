@@ -1,21 +1,21 @@
-// What the planners of the single kernels share: the problem, and a model of a launch's time.
-//
-// Each planner offers its candidates with an estimate of their work. The numbers in those estimates
-// are instruction counts and latencies, fitted to the times that benchmarks/tune.py measures on an
-// H100. They only rank plans: a wrong one costs time, never a wrong result.
+// Chooses a launch. Each kind of kernel offers candidates with an estimate of their work, a model
+// turns that into time, and the quickest wins.
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
+#include "cuda/plan/costs.h"
 #include "cuda/plan/plans.h"
 
 namespace sjlt::cuda {
 
+// costs.h explains the units.
 struct Work {
-  double instructions = 0;  // per thread
-  double load_cycles = 0;   // per block, that the load/store unit is busy
-  double wait_cycles = 0;   // per block, of latency that its own work does not hide
-  double memory_bytes = 0;  // per launch, with waste
+  double ops = 0;
+  double busy = 0;
+  double wait = 0;
+  double memory_bytes = 0;  // of the whole launch, with waste
 };
 
 // Real-valued helpers for the estimates.
@@ -23,57 +23,82 @@ inline double ratio(double numerator, double denominator) { return numerator / d
 inline double share(double part, double whole) { return std::min(1.0, part / whole); }
 inline double rounds(double items, double per_round) { return std::ceil(items / per_round); }
 
+template <class Plan>
+struct Candidate {
+  Plan plan;
+  double cycles;
+};
+template <class Plan>
+using Candidates = std::vector<Candidate<Plan>>;
+
 struct Planner {
-  Job job;
+  const Job& job;  // for a list, it has the strides of the first piece and the columns of all
   Tiling tiling;
   Device device;
   int pieces;
-  std::vector<Plan> plans;
+
+  Planner(const Job& job, uint64_t offset, const Device& device, int pieces = 1)
+      : job(job), tiling(job.d, job.k, job.c, offset), device(device), pieces(pieces) {}
 
   int bytes() const { return element_bytes(job.dtype); }
   double long_bytes() const {
     return static_cast<double>(job.groups * job.samples * job.d) * bytes();
   }
   double short_bytes() const { return static_cast<double>(job.projected_elements()) * bytes(); }
-  // Instructions to add one element: 16-bit types widen first, and doubles issue at half rate.
-  int add_cost() const { return job.dtype == DType::kFloat32 ? 1 : 2; }
+  double table_bytes() const {
+    return static_cast<double>(job.d) * job.c * (sizeof(int64_t) + sizeof(int8_t));
+  }
+  // To add one element: 16-bit types widen first, and doubles issue at half rate.
+  int add_ops() const { return job.dtype == DType::kFloat32 ? 1 : 2; }
 
   // Whether so many samples per thread would mostly be padding.
   bool too_many(int samples) const { return samples >= 2 * job.samples; }
-  int resident_blocks(const Plan& plan, int registers) const;
+  // The blocks that fit on one SM, with so many registers for each thread.
+  int resident_blocks(const Grid& grid, int registers) const;
+  // Covers the input with tiles, from a multiple of `alignment` on, in steps of `step`.
+  void cover_tiles(TiledGrid& grid, int alignment, int step = 1) const;
 
-  // Covers the input with tiles, starting at a multiple of `alignment`.
-  void cover_tiles(Plan& plan, int alignment) const;
-
-  // Calls visit(plan) for each worthwhile way to cut `size` tiles or columns into multiples of
-  // `grain`: not at all, or so that `units` per split fill a GPU that holds `resident` on each
-  // multiprocessor a whole number of times. It sets the plan's splits and scratch space.
-  template <class Visit>
+  // Calls visit(plan, split_size) for each worthwhile way to cut `size` tiles or columns into
+  // multiples of `grain`: not at all, or so that `units` per split fill a GPU that holds `resident`
+  // on each SM a whole number of times. It sets the splits, the scratch space, and a block for each
+  // unit.
+  template <class Plan, class Visit>
   void for_each_split(Plan plan, int64_t size, int64_t grain, int64_t units, int resident,
                       bool partial_sums, const Visit& visit) const {
+    if (resident == 0) return;
     const int64_t split_bytes = partial_sums ? job.projected_elements() * sum_bytes(job.dtype) : 0;
     const int64_t most = std::max<int64_t>(1, partial_sums ? kMaxPartialBytes / split_bytes : size);
     int64_t previous = 0;
     for (const int64_t waves : {0, 1, 2, 4, 8}) {
-      const int64_t wanted = clamp(waves * resident * device.multiprocessors / units, 1, most);
-      plan.split_size = round_up(ceil_div(size, wanted), grain);
-      plan.splits = ceil_div(size, plan.split_size);
+      const int64_t wanted = clamp(waves * resident * device.num_sms / units, 1, most);
+      const int64_t split_size = round_up(ceil_div(size, wanted), grain);
+      plan.splits = ceil_div(size, split_size);
+      plan.blocks = units * plan.splits;
       plan.scratch_bytes = plan.splits > 1 ? plan.splits * split_bytes : 0;
-      if (plan.splits != previous) visit(plan);
+      if (plan.splits != previous) visit(plan, split_size);
       previous = plan.splits;
     }
   }
 
-  // Adds a plan to the candidates, with its estimated cost.
-  void offer(Plan plan, int resident, const Work& work);
+  double cycles(const Grid& grid, int resident, const Work& work) const;
+
+  template <class Plan, class Kind>
+  void offer(Candidates<Plan>& all, const Kind& plan, int resident, const Work& work) const {
+    if (plan.blocks <= INT32_MAX) all.push_back({plan, cycles(plan, resident, work)});
+  }
 };
 
-void plan_project_direct(Planner& planner);
-void plan_project_staged(Planner& planner);
-void plan_transpose_direct(Planner& planner, bool tables);
-void plan_transpose_staged(Planner& planner);
-void plan_transpose_spread(Planner& planner);
-void plan_scatter_direct(Planner& planner);
-void plan_tables_staged(Planner& planner, bool transposed);
+// Each adds every plan of one operation that is worth considering. All give the right result.
+void add_candidates(const Planner& planner, Candidates<ProjectPlan>& all);
+void add_candidates(const Planner& planner, Candidates<TransposePlan>& all);
+void add_candidates(const Planner& planner, Candidates<ProjectTablesPlan>& all);
+void add_candidates(const Planner& planner, Candidates<TransposeTablesPlan>& all);
+
+// The quickest candidate. It depends only on the job's sizes, strides and alignment.
+template <class Plan>
+Plan choose_plan(const Planner& planner);
+
+// For tests and tuning: take this candidate, modulo their number, or the quickest if negative.
+void force_plan(int index);
 
 }  // namespace sjlt::cuda

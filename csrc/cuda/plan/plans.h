@@ -1,8 +1,8 @@
-// Launch plans: which kernel runs a job, and in what shape. This is host code with no CUDA in it,
-// so it is built and tested everywhere.
+// Launch plans: one type for each kind of kernel, which says in what shape it runs. This folder is
+// host code with no CUDA in it, so it is built and tested everywhere.
 #pragma once
 
-#include <vector>
+#include <variant>
 
 #include "core/job.h"
 #include "core/matrix.h"
@@ -11,25 +11,49 @@
 namespace sjlt::cuda {
 
 struct Device {
-  int multiprocessors;
-  int threads_per_multiprocessor;
-  int shared_per_multiprocessor;
+  int num_sms;
+  int threads_per_sm;
+  int shared_per_sm;  // bytes
   int shared_per_block;
 };
 
-enum class Operation : uint8_t { kProject, kTranspose, kProjectTables, kTransposeTables };
+// What every plan has. Plans are kernel parameters, and the compiler loads neighbouring ints in
+// pairs. So even the order of the fields can change a kernel's registers: `cuobjdump -res-usage`.
+struct Grid {
+  Variant variant{};
+  int threads = 0;
+  int shared_bytes = 0;
+  int64_t blocks = 0;
+  int64_t sample_blocks = 1;  // per group
+  int64_t splits = 1;         // blocks that share the d columns of a sample
+  int64_t scratch_bytes = 0;  // for partial sums, which a second kernel adds
+};
 
-// A direct kernel works straight on global memory, and takes any job. A staged kernel keeps the
-// side that it reuses in shared memory. The spread kernel is a transpose for c = 1.
-enum class Kernel : uint8_t { kDirect, kStaged, kSpread };
+// A grid over the tiles of the seeded matrix.
+struct TiledGrid : Grid {
+  uint64_t first_tile = 0;  // of the first split
+  int64_t tiles = 0;        // from first_tile to the end of the input
+  int64_t tiles_per_split = 0;
+};
+
+// A direct kernel works straight on global memory, and takes any job.
+struct ProjectDirectPlan : TiledGrid {
+  int lanes = 1;  // threads side by side on the samples
+
+  // It starts at a multiple of the first, and takes the second number of tiles at each step.
+  static int tile_alignment() { return kDirectTilesInFlight; }
+  static int tiles_per_step() { return kDirectTilesInFlight; }
+};
 
 // The bytes of a window's tile pitch that lie beyond its wrap, so that the aligned copies of
 // neighbouring windows never overlap.
 constexpr int kWindowSlack = 64;
 // Each sample's part of a buffer starts with this many bytes that no copy touches.
 constexpr int kZeroBytes = 32;
+constexpr int kRingEntryBytes = 16;  // a route or a span
+constexpr int kBarrierBytes = 8;
 
-// How the staged projection lays a job over a block. See project_staged.cuh.
+// How the staged projection lays a job over a block. project/stage_ring.cuh has a diagram.
 struct Staging {
   int bands;         // per block
   int windows;       // per band; above 1, a block owns only some rows of one band
@@ -49,59 +73,65 @@ struct Staging {
   SJLT_INLINE int tiles() const { return teams * run; }
   SJLT_INLINE int routes() const { return tiles() * bands; }
   SJLT_INLINE int spans() const { return windows > 1 ? 2 * tiles() : 1; }
-  // Routes and spans take 16 bytes each, and are written a round ahead of the buffers.
+  // Routes and spans are written a round ahead of the buffers.
   SJLT_INLINE int tables() const { return stages + round; }
-  SJLT_INLINE int table_bytes() const { return 16 * (routes() + spans()); }
+  SJLT_INLINE int table_bytes() const { return kRingEntryBytes * (routes() + spans()); }
   // Shared memory starts with the buffers and the tables, and ends with the copy barriers.
   SJLT_INLINE int tables_offset() const { return buffers * buffer_bytes; }
   SJLT_INLINE int ring_bytes() const { return tables_offset() + tables() * table_bytes(); }
-  SJLT_INLINE int barrier_bytes() const { return 8 * stages; }
+  SJLT_INLINE int barrier_bytes() const { return kBarrierBytes * stages; }
 };
 
-struct Plan {
-  Kernel kernel = Kernel::kDirect;
-  Variant variant{};
-  int threads = 0;
-  int shared_bytes = 0;
-  int64_t blocks = 0;
-  int lanes = 1;              // threads side by side: on samples if direct, else on rows or columns
-  int parts = 1;              // blocks that share the k rows of a sample
-  int64_t sample_blocks = 1;  // per group
-  int64_t splits = 1;         // blocks that share the d columns of a sample
-  int64_t split_size = 0;     // in tiles for the seeded matrix, in columns for tables
-  uint64_t first_tile = 0;    // of the first split
-  int64_t tiles = 0;          // from first_tile to the end of the input
-  int chunk_words = 0;        // staged transpose: sign words per row that are held at a time
-  int band_pitch = 0;   // staged transpose: rows held per band, if its first ones are repeated
-  int staged_rows = 0;  // staged transpose: rows held in all
-  int replicas = 1;     // staged scatter: copies of the sums, to spread contention
-  int64_t flush_columns = 0;  // staged scatter: columns after which the sums start again from zero
+// A staged kernel keeps the side that it reuses in shared memory.
+struct ProjectStagedPlan : TiledGrid {
+  int lanes = 1;  // threads side by side on the rows of a band
+  int parts = 1;  // blocks that share the k rows of a sample
   Staging staging{};
-  int64_t scratch_bytes = 0;
-  double cost = 0;  // estimated time in multiprocessor cycles
 
-  // A seeded projection starts at a multiple of one, and takes the other's tiles at each step.
-  int tile_alignment() const {
-    return kernel == Kernel::kDirect ? kDirectTilesInFlight : staging.run;
-  }
-  int tiles_per_step() const {
-    return kernel == Kernel::kDirect ? kDirectTilesInFlight : staging.tiles();
-  }
+  int tile_alignment() const { return staging.run; }
+  int tiles_per_step() const { return staging.tiles(); }
 };
 
-// Pieces travel among the kernel's parameters, which have room for 32 KB.
+// The direct transpose and the direct scatter, in which a thread owns one column.
+struct ColumnPlan : Grid {
+  int lanes = 1;  // threads side by side on the samples
+};
+
+struct TransposeStagedPlan : TiledGrid {
+  int chunk_words = 0;       // sign words per row that are held at a time
+  int band_pitch = 0;        // rows held per band, if its first ones are repeated
+  int staged_rows = 0;       // rows held in all
+  alignas(8) int lanes = 1;  // threads side by side on the columns of a tile
+};
+
+struct TransposeSpreadPlan : TiledGrid {
+  int parts = 1;  // warps that share the k rows of a sample
+};
+
+struct ScatterStagedPlan : Grid {
+  int parts = 1;  // blocks that share the k rows of a sample
+  int64_t columns_per_split = 0;
+  int replicas = 1;           // copies of the sums, to spread contention
+  int64_t flush_columns = 0;  // after so many, the sums start again from zero
+};
+
+struct GatherStagedPlan : Grid {
+  int64_t columns_per_split = 0;
+};
+
+// The kernels that can run each operation.
+using ProjectPlan = std::variant<ProjectDirectPlan, ProjectStagedPlan>;
+using TransposePlan = std::variant<ColumnPlan, TransposeStagedPlan, TransposeSpreadPlan>;
+using ProjectTablesPlan = std::variant<ColumnPlan, ScatterStagedPlan>;
+using TransposeTablesPlan = std::variant<ColumnPlan, GatherStagedPlan>;
+
+inline const Grid& grid_of(const Grid& plan) { return plan; }
+template <class... Kinds>
+const Grid& grid_of(const std::variant<Kinds...>& plan) {
+  return std::visit([](const Grid& grid) -> const Grid& { return grid; }, plan);
+}
+
+// A list's pieces travel among the kernel's parameters, which have room for 32 KB.
 constexpr int kMaxPieces = 256;
-
-// Every plan worth considering. Each gives the right result. For a list, the job has the strides of
-// the first piece and the columns of all.
-std::vector<Plan> candidate_plans(Operation operation, const Job& job, uint64_t offset,
-                                  const Device& device, int pieces = 1);
-
-// The cheapest candidate. It depends only on the arguments' sizes, strides and alignment.
-Plan choose_plan(Operation operation, const Job& job, uint64_t offset, const Device& device,
-                 int pieces = 1);
-
-// For tests and tuning: take this candidate, modulo their number, or the cheapest if negative.
-void force_plan(int index);
 
 }  // namespace sjlt::cuda

@@ -6,9 +6,16 @@ namespace {
 
 // Keeps sums of band numbers well inside 32 bits.
 constexpr int kMaxStagedBands = 1 << 24;
+// A buffer's data starts up to 30 bytes in, and a copy writes up to 15 bytes past its end.
+constexpr int kLeadBytes = 32;
+constexpr int kOverrunBytes = 16;
+constexpr int kBankBytes = 128;  // of all the banks of shared memory, and also of a cache line
+// The stages worth offering have so many bytes for each thread, or are as large as they can get.
+constexpr int kMinStageBytes = 48;
+constexpr int kMaxStageBytes = 320;
 
 // Gives each thread its rows. Returns false if the variant cannot serve this k and c.
-bool lay_out_rows(const Planner& planner, int max_threads, Plan& plan) {
+bool lay_out_rows(const Planner& planner, int max_threads, ProjectStagedPlan& plan) {
   const int c = planner.job.c;
   const int band_lanes =
       static_cast<int>(ceil_div(int64_t{planner.tiling.height(0)}, plan.variant.items));
@@ -32,27 +39,27 @@ bool lay_out_rows(const Planner& planner, int max_threads, Plan& plan) {
   return planner.tiling.height(0) >= plan.variant.items || plan.variant.items <= 4;
 }
 
-void lay_out_buffer(const Planner& planner, Plan& plan) {
+void lay_out_buffer(const Planner& planner, ProjectStagedPlan& plan) {
   Staging& layout = plan.staging;
   const int element = planner.bytes() * plan.variant.pack(planner.bytes());
   layout.tile_pitch = layout.windows > 1
-                          ? plan.lanes * plan.variant.items * element + 32 + kWindowSlack
+                          ? plan.lanes * plan.variant.items * element + kLeadBytes + kWindowSlack
                           : planner.tiling.width * element;
-  // The data starts up to 30 bytes in, and a copy writes up to 15 bytes past its end.
-  const int bytes = kZeroBytes + layout.tiles() * layout.tile_pitch + 48;
+  const int bytes = kZeroBytes + layout.tiles() * layout.tile_pitch + kLeadBytes + kOverrunBytes;
   // Packs of neighbouring samples go to different banks. Otherwise the pitch keeps each sample's
   // address modulo 16.
   layout.sample_pitch =
       plan.variant.packed
-          ? round_up(bytes, 128) + std::max(16, 128 / plan.variant.samples)
+          ? round_up(bytes, kBankBytes) + std::max(16, kBankBytes / plan.variant.samples)
           : round_up(bytes, 16) + static_cast<int>(planner.job.in.sample_stride * element % 16);
   for (int s = 0; s < plan.variant.samples; ++s) layout.sample_offsets[s] = s * layout.sample_pitch;
   layout.round = 1;
   while (2 * layout.round * layout.run <= std::min(plan.lanes, kWarp)) layout.round *= 2;
-  layout.buffer_bytes = round_up(plan.variant.samples * layout.sample_pitch + 16, 128);
+  layout.buffer_bytes = round_up(plan.variant.samples * layout.sample_pitch + 16, kBankBytes);
 }
 
-Work staged_work(const Planner& planner, const Plan& plan, int resident) {
+Work work_of(const Planner& planner, const ProjectStagedPlan& plan, int resident) {
+  using namespace cost::project_staged;
   const Staging& layout = plan.staging;
   const Variant variant = plan.variant;
   const int pack = variant.pack(planner.bytes());
@@ -60,7 +67,7 @@ Work staged_work(const Planner& planner, const Plan& plan, int resident) {
   const double width = planner.tiling.width;
   const auto blocks = static_cast<double>(plan.blocks);
   const double steps =
-      rounds(static_cast<double>(std::min(plan.split_size, plan.tiles)), layout.tiles());
+      rounds(static_cast<double>(std::min(plan.tiles_per_split, plan.tiles)), layout.tiles());
   const double tiles = steps * layout.run;
   const double reads = ratio(plan.parts, layout.windows);
   const double bytes = planner.long_bytes() * reads / blocks;
@@ -68,101 +75,103 @@ Work staged_work(const Planner& planner, const Plan& plan, int resident) {
   const bool whole_warps = layout.row_step == kWarp;
 
   const double wrapping = whole_warps ? share(kWarp * variant.items, width) : 1;
-  const double per_row = 1.4 + 6.2 * wrapping + variant.samples * (1 + pack * planner.add_cost());
+  const double row_ops =
+      kRowOps + kWrappedRowOps * wrapping + variant.samples * (1 + pack * planner.add_ops());
   const double hashes = 1 + steps * share(layout.tiles(), sign_bits(variant.items));
-  const double conflicts = whole_warps ? 0
-                                       : 1.3 * std::min(element, 4.0) * share(24, plan.lanes) *
-                                             share(width * element, 128);
+  const double conflicts = kConflictsPerByte * std::min(element, 4.0) *
+                           share(kConflictLanes, plan.lanes) * share(width * element, kBankBytes);
   const double loads = variant.items * variant.samples * std::max(1.0, element / 4);
-  const double copying = variant.packed ? bytes / 9.4 : bytes / 32 + 14 * copies;
-  // Memory serves many requests at once less well, and blocks that read the same data drift apart.
-  const double in_flight =
-      std::min<double>(resident, rounds(blocks, planner.device.multiprocessors)) * bytes / steps *
-      layout.buffers / (128 << 10);
-  const double drift = (layout.stages - 2) * 0.4 * share(planner.long_bytes(), 4e9);
-  const double packed_waste = (layout.teams > 1 ? 0.3 : 0.28) + drift;
-  const double waste = variant.packed ? packed_waste : 0.076 * in_flight + 24 * copies / bytes;
+  const double tile_busy =
+      kLoadBusy * loads * (whole_warps ? 1 : 1 + conflicts) + kRouteBusy / std::min(plan.lanes, 8);
+  const double copying = variant.packed ? bytes / kPackedBytesPerCycle
+                                        : bytes / kCopiedBytesPerCycle + kCopyBusy * copies;
+  const double flight = std::min<double>(resident, rounds(blocks, planner.device.num_sms)) * bytes /
+                        steps * layout.buffers / kFlightBytes;
+  const double drift = (layout.stages - 2) * kDriftWaste * share(planner.long_bytes(), kDriftBytes);
+  const double waste = variant.packed
+                           ? (layout.teams > 1 ? kPackedTeamsWaste : kPackedWaste) + drift
+                           : kFlightWaste * flight + kLostBytesPerCopy * copies / bytes;
+  const double rereads = (reads - 1) * (kRereadWaste + kFlightRereadWaste * flight);
 
   Work work;
-  work.instructions = 450 + 145 * steps +
-                      tiles * (19 + ratio(128, plan.lanes) + variant.items * per_row) +
-                      variant.items * (30 * hashes + 19 * variant.samples * pack);
-  work.load_cycles =
-      copying + tiles * ratio(plan.threads, kWarp) *
-                    (0.24 * loads * (1 + conflicts) + ratio(4, std::min(plan.lanes, 8)));
-  work.wait_cycles = 1400 + steps * (430 + ratio(275, layout.stages - 1)) + bytes / steps / 18 +
-                     (variant.packed && layout.stages == 2 ? 0.45 * copying : 0);
-  work.memory_bytes = planner.short_bytes() + planner.long_bytes() *
-                                                  (1 + (reads - 1) * (0.18 + 0.045 * in_flight)) *
-                                                  (1 + waste);
+  work.ops = kSetupOps + kStepOps * steps +
+             tiles * (kTileOps + kRouteOps / plan.lanes + variant.items * row_ops) +
+             variant.items * (kHashOps * hashes + kStoreOps * variant.samples * pack);
+  work.busy = copying + tiles * ratio(plan.threads, kWarp) * tile_busy;
+  work.wait = kSetupWait + steps * (kStepWait + kBufferWait / (layout.stages - 1)) +
+              bytes / steps / kFirstStepBytesPerCycle +
+              (variant.packed && layout.stages == 2 ? kPackedWaitPerBusy * copying : 0);
+  work.memory_bytes = planner.short_bytes() + planner.long_bytes() * (1 + rereads) * (1 + waste);
   return work;
 }
 
-void offer_staged(Planner& planner, Plan plan) {
+void offer_splits(const Planner& planner, ProjectStagedPlan plan, Candidates<ProjectPlan>& all) {
   const int bytes = planner.bytes();
   const int tiles = plan.staging.tiles();
   const int merge_bytes = plan.staging.teams / 2 * plan.staging.bands * plan.lanes *
                           sum_registers(plan.variant, bytes) * 4;
   // Sizes the shared memory for blocks of so many tiles, and returns how many fit side by side.
-  const auto fit = [&](Plan& sized, int64_t block_tiles) {
+  const auto fit = [&](ProjectStagedPlan& sized, int64_t block_tiles) {
     Staging& layout = sized.staging;
     layout.buffers =
         static_cast<int>(std::min<int64_t>(layout.stages, ceil_div(block_tiles, tiles)));
     sized.shared_bytes = std::max(layout.ring_bytes(), merge_bytes) + layout.barrier_bytes();
     if (sized.variant.packed) {
-      // Blocks share the input's cache lines, so they must keep pace. Two on a multiprocessor do
-      // not.
-      sized.shared_bytes =
-          std::max(sized.shared_bytes, planner.device.shared_per_multiprocessor / 2 + 16);
+      // Blocks share the input's cache lines, so they must keep pace. Two on one SM do not.
+      sized.shared_bytes = std::max(sized.shared_bytes, planner.device.shared_per_sm / 2 + 16);
     }
-    return planner.resident_blocks(sized, 128 / staged_occupancy(sized.variant, bytes));
+    const int threads = kStagedThreads * staged_occupancy(sized.variant, bytes);
+    return planner.resident_blocks(sized, kRegistersPerSm / threads);
   };
-  planner.cover_tiles(plan, plan.tile_alignment());
+  planner.cover_tiles(plan, plan.tile_alignment(), plan.tiles_per_step());
   const int resident = fit(plan, plan.tiles);
-  if (resident == 0) return;
   const int64_t blocks = plan.parts * plan.sample_blocks * planner.job.groups;
-  planner.for_each_split(plan, plan.tiles, tiles, blocks, resident, true, [&](Plan split) {
-    split.blocks = blocks * split.splits;
-    const int together = fit(split, split.split_size);
-    planner.offer(split, together, staged_work(planner, split, together));
-  });
+  const auto offer = [&](ProjectStagedPlan split, int64_t size) {
+    split.tiles_per_split = size;
+    const int together = fit(split, size);
+    planner.offer(all, split, together, work_of(planner, split, together));
+  };
+  planner.for_each_split(plan, plan.tiles, tiles, blocks, resident, true, offer);
 }
 
-// Offers stages of 48 to 320 bytes per thread, or as large as they can get.
-void offer_stage_sizes(Planner& planner, Plan plan) {
+void offer_stage_sizes(const Planner& planner, ProjectStagedPlan plan,
+                       Candidates<ProjectPlan>& all) {
   Staging& layout = plan.staging;
   for (layout.run = 1;; layout.run *= 2) {
     lay_out_buffer(planner, plan);
     const bool last = layout.run == sign_bits(plan.variant.items) ||
                       int64_t{layout.tiles()} * planner.tiling.width >= planner.job.d;
-    if (layout.buffer_bytes >= 48 * plan.threads || last) {
-      for (layout.stages = 2; layout.stages <= 3; ++layout.stages) offer_staged(planner, plan);
+    if (layout.buffer_bytes >= kMinStageBytes * plan.threads || last) {
+      for (layout.stages = 2; layout.stages <= 3; ++layout.stages) offer_splits(planner, plan, all);
     }
-    if (last || layout.buffer_bytes > 160 * plan.threads) return;
+    if (last || layout.buffer_bytes > kMaxStageBytes / 2 * plan.threads) return;
   }
 }
 
-Work direct_work(const Planner& planner, const Plan& plan, int resident, bool across_samples) {
+Work work_of(const Planner& planner, const ProjectDirectPlan& plan, int resident, bool across) {
+  using namespace cost::project_direct;
   const Job& job = planner.job;
   const int samples = plan.variant.samples;
   const int pack = plan.variant.pack(planner.bytes());
-  const auto tiles = static_cast<double>(plan.split_size);
+  const auto tiles = static_cast<double>(plan.tiles_per_split);
   const double element = pack * planner.bytes();
-  const double stretch = element * (across_samples ? plan.lanes : kWarp);
-  // Bands find each other's data in the cache only if they run together, and keep in step.
-  const double running = 1.0 * resident * planner.device.multiprocessors * kDirectThreads;
-  const double passes = std::clamp<double>(1.85 * job.k * plan.lanes / running, 1, job.c);
-  const double reads = passes + (job.c - passes) * (0.1 + 0.15 * tiles / (tiles + 256));
-  const bool scattered = across_samples && job.out.stride == 1;
-  const double waste =
-      across_samples ? 0.02 + 6.5 / (stretch * samples) + (scattered ? 0.0005 * plan.lanes : 0)
-                     : 0.1 + 6.5 / stretch;
+  const double stretch = element * (across ? plan.lanes : kWarp);
+  const double running = 1.0 * resident * planner.device.num_sms * kDirectThreads;
+  const double passes = std::clamp<double>(kPassesPerWave * job.k * plan.lanes / running, 1, job.c);
+  const double reads =
+      passes + (job.c - passes) * (kRereadWaste + kDriftWaste * tiles / (tiles + kDriftTiles));
+  const bool scattered = across && job.out.stride == 1;
+  const double waste = across ? kAcrossSamplesWaste + kLostBytesPerRead / (stretch * samples) +
+                                    (scattered ? kScatteredLaneWaste * plan.lanes : 0)
+                              : kAlongRowsWaste + kLostBytesPerRead / stretch;
+  const double lines = std::max(1.0, kWarp * element / std::min<double>(stretch, kBankBytes));
   Work work;
-  work.instructions = 240 + tiles * (69 + samples * (8 + pack * planner.add_cost()));
-  work.load_cycles =
-      2.4 * tiles * samples * std::max(1.0, kWarp * element / std::min(stretch, 128.0)) +
-      (scattered ? 5.5 * kDirectThreads * samples * pack * share(plan.lanes, kWarp) : 0);
-  work.wait_cycles = 900 + 850 * tiles / kDirectTilesInFlight;
+  work.ops = kSetupOps + tiles * (kTileOps + samples * (kLoadOps + pack * planner.add_ops()));
+  work.busy = kLoadBusy * tiles * samples * lines;
+  if (scattered) {
+    work.busy += kScatteredStoreBusy * kDirectThreads * samples * pack * share(plan.lanes, kWarp);
+  }
+  work.wait = kSetupWait + kStepWait * tiles / kDirectTilesInFlight;
   work.memory_bytes = planner.short_bytes() + planner.long_bytes() * reads * (1 + waste);
   return work;
 }
@@ -177,51 +186,57 @@ bool serves(const Planner& planner, Variant variant) {
           reinterpret_cast<uintptr_t>(job.in.data) % 16 == 0);
 }
 
-}  // namespace
-
-void plan_project_staged(Planner& planner) {
+void add_staged(const Planner& planner, Candidates<ProjectPlan>& all) {
   const Job& job = planner.job;
   if (job.c > kMaxStagedBands) return;
   for (const Variant variant : kProjectStaged) {
     if (!serves(planner, variant) || !fits_registers(variant, planner.bytes())) continue;
     if (!variant.packed && job.in.stride != 1) continue;
     for (const int max_threads : {kStagedThreads / 4, kStagedThreads / 2, kStagedThreads}) {
-      Plan plan{Kernel::kStaged, variant};
+      ProjectStagedPlan plan{variant};
       if (!lay_out_rows(planner, max_threads, plan)) continue;
       plan.sample_blocks = ceil_div(job.samples, variant.samples * variant.pack(planner.bytes()));
       // Small blocks would only add to the re-reading that windows cause where c > 1.
       if (job.c == 1 || plan.staging.windows == 1 || max_threads == kStagedThreads) {
-        offer_stage_sizes(planner, plan);
+        offer_stage_sizes(planner, plan, all);
       }
     }
   }
 }
 
-void plan_project_direct(Planner& planner) {
+void add_direct(const Planner& planner, Candidates<ProjectPlan>& all) {
   const Job& job = planner.job;
-  const bool across_samples = job.in.sample_stride < job.in.stride && job.samples > 1;
+  // Neighbouring threads take neighbouring samples if those are closer in memory than columns.
+  const bool across = job.in.sample_stride < job.in.stride && job.samples > 1;
   for (const Variant variant : kProjectDirect) {
     if (!serves(planner, variant)) continue;
     const int64_t sample_threads =
         ceil_div(job.samples, variant.samples * variant.pack(planner.bytes()));
     for (const int max_lanes : {4, 8, 32}) {
-      Plan plan{Kernel::kDirect, variant, kDirectThreads};
-      if (across_samples)
-        plan.lanes = static_cast<int>(std::min<int64_t>(sample_threads, max_lanes));
+      ProjectDirectPlan plan{variant, kDirectThreads};
+      if (across) plan.lanes = static_cast<int>(std::min<int64_t>(sample_threads, max_lanes));
       plan.sample_blocks = ceil_div(sample_threads, plan.lanes);
-      planner.cover_tiles(plan, plan.tile_alignment());
+      planner.cover_tiles(plan, plan.tile_alignment(), plan.tiles_per_step());
       const int64_t threads = job.groups * plan.sample_blocks * plan.lanes * job.k;
       const int resident =
           planner.resident_blocks(plan, direct_registers(variant, planner.bytes()));
+      const auto offer = [&](ProjectDirectPlan split, int64_t size) {
+        split.tiles_per_split = size;
+        split.blocks = ceil_div(threads * split.splits, kDirectThreads);
+        planner.offer(all, split, resident, work_of(planner, split, resident, across));
+      };
       planner.for_each_split(plan, plan.tiles, kDirectTilesInFlight, threads,
-                             resident * kDirectThreads, true, [&](Plan split) {
-                               split.blocks = ceil_div(threads * split.splits, kDirectThreads);
-                               planner.offer(split, resident,
-                                             direct_work(planner, split, resident, across_samples));
-                             });
-      if (!across_samples || sample_threads <= max_lanes) break;
+                             resident * kDirectThreads, true, offer);
+      if (!across || sample_threads <= max_lanes) break;
     }
   }
+}
+
+}  // namespace
+
+void add_candidates(const Planner& planner, Candidates<ProjectPlan>& all) {
+  add_direct(planner, all);
+  add_staged(planner, all);
 }
 
 }  // namespace sjlt::cuda

@@ -19,6 +19,8 @@ struct Variant {
 };
 
 constexpr int kWarp = 32;
+constexpr int kSchedulersPerSm = 4;
+constexpr int kRegistersPerSm = 65536;
 constexpr int kDirectThreads = 128;
 constexpr int kStagedThreads = 512;
 constexpr int kWideThreads = 1024;  // staged transposes and scatters
@@ -50,10 +52,14 @@ constexpr bool fits_registers(Variant variant, int element_bytes) {
 }
 // The tiles that a thread holds signs for. Two rows share a register where there are many.
 constexpr int sign_bits(int rows) { return rows > 16 ? 16 : 32; }
-// Blocks of kStagedThreads that the compiler must leave room for on one multiprocessor.
+// Blocks of kStagedThreads that the compiler must leave room for on one SM.
 constexpr int staged_occupancy(Variant variant, int element_bytes) {
   return sum_registers(variant, element_bytes) + variant.items <= 24 ? 2 : 1;
 }
+
+// The registers per thread that the planner expects of these kernels.
+constexpr int kColumnRegisters = 40;
+constexpr int kSpreadRegisters = 80;
 
 inline constexpr std::array kTransposeDirect{Variant{1}, Variant{8}};
 

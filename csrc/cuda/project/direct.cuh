@@ -7,9 +7,9 @@
 namespace sjlt::cuda {
 
 template <class T, int kPack, int kSamples, int kRegisters, class Input>
-__global__ void __launch_bounds__(kDirectThreads, 65536 / (kRegisters * kDirectThreads))
-    project_direct_kernel(Job job, Plan plan, const __grid_constant__ Input input, Seed seed,
-                          Sink<T> sink) {
+__global__ void __launch_bounds__(kDirectThreads, kRegistersPerSm / (kRegisters * kDirectThreads))
+    project_direct_kernel(Job job, const __grid_constant__ ProjectDirectPlan plan,
+                          const __grid_constant__ Input input, Seed seed, Sink<T> sink) {
   wait_for_earlier_kernels();
   using Element = Pack<T, kPack>;
   uint64_t index = global_thread();
@@ -63,6 +63,21 @@ __global__ void __launch_bounds__(kDirectThreads, 65536 / (kRegisters * kDirectT
       sink.store(slice.split, job.out.index(slice.group, sample(s), row), sums[s]);
     }
   }
+}
+
+template <class T, class Input>
+cudaError_t project(const Launch& launch, const ProjectDirectPlan& plan, const Input& input,
+                    const Seed& seed) {
+  return with_variant<kProjectDirect>(plan.variant, [&](auto constant) {
+    constexpr Variant v = decltype(constant)::value;
+    if constexpr (!(v.packed && Input::kIsList)) {
+      constexpr int kRegisters = direct_registers(v, sizeof(T));
+      return run_projection<T>(
+          project_direct_kernel<T, v.pack(sizeof(T)), v.samples, kRegisters, Input>, launch, plan,
+          input, seed);
+    }
+    return cudaErrorInvalidConfiguration;
+  });
 }
 
 }  // namespace sjlt::cuda

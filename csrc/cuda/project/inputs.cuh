@@ -14,10 +14,11 @@ struct WholeInput {
   Tiling tiling;
 
   template <class Body>
-  __device__ __forceinline__ void read(const Job& job, const Plan& plan, int64_t split,
+  __device__ __forceinline__ void read(const Job& job, const TiledGrid& plan, int64_t split,
                                        Body&& body) const {
-    const int64_t done = split * plan.split_size;
-    body(job, tiling, TileRange{plan.first_tile + done, min(plan.split_size, plan.tiles - done)});
+    const int64_t done = split * plan.tiles_per_split;
+    body(job, tiling,
+         TileRange{plan.first_tile + done, min(plan.tiles_per_split, plan.tiles - done)});
   }
 };
 
@@ -29,9 +30,9 @@ class ListInput {
 
   Tiling tiling;
 
-  ListInput(const Launch& launch, const std::vector<Piece>& pieces)
-      : tiling(launch.job.d, launch.job.k, launch.job.c, 0), count_(pieces.size()) {
-    const Plan& plan = launch.plan;
+  template <class Plan>
+  ListInput(const Job& job, const Plan& plan, const std::vector<Piece>& pieces)
+      : tiling(job.d, job.k, job.c, 0), count_(pieces.size()) {
     starts_[0] = 0;
     for (int i = 0; i < count_; ++i) {
       const Piece& piece = pieces[i];
@@ -45,7 +46,7 @@ class ListInput {
   }
 
   template <class Body>
-  __device__ __forceinline__ void read(const Job& job, const Plan&, int64_t split,
+  __device__ __forceinline__ void read(const Job& job, const TiledGrid&, int64_t split,
                                        Body&& body) const {
     const int64_t begin = split * split_size_;
     const int64_t end = begin + split_size_;

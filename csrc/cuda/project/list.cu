@@ -1,10 +1,15 @@
-// The seeded projection of a list of tensors.
-#include "cuda/project/launch.cuh"
+// The seeded projection of a list of tensors. It has a file of its own, to compile in parallel.
+#include "cuda/project/direct.cuh"
+#include "cuda/project/inputs.cuh"
+#include "cuda/project/staged.cuh"
 
 namespace sjlt::cuda {
 
-cudaError_t project(const Launch& launch, const std::vector<Piece>& pieces, const Seed& seed) {
-  return project_input(launch, ListInput(launch, pieces), seed);
+cudaError_t run(const Launch& launch, const ProjectPlan& chosen, const std::vector<Piece>& pieces,
+                const Seed& seed) {
+  return with_plan(launch, chosen, [&](auto element, const auto& plan) {
+    return project<decltype(element)>(launch, plan, ListInput(launch.job, plan, pieces), seed);
+  });
 }
 
 }  // namespace sjlt::cuda

@@ -1,6 +1,24 @@
 // Feeds the staged projection: a ring of shared-memory buffers that asynchronous copies fill, and
 // for each buffer the tables that say what to copy and where each row finds its element.
 //
+// A step is one buffer's worth of tiles. With three stages, a block's steps overlap like this:
+//
+//               step 0       step 1       step 2       step 3
+//   buffer 0    sum 0        copy 3  - - - - - - ->    sum 3
+//   buffer 1    copy 1 ->    sum 1        copy 4  - - - - - - ->
+//   buffer 2    copy 2  - - - - - - ->    sum 2        copy 5  - ->
+//
+// enter(n) waits until all threads have left step n - 1, starts a copy into the buffer that this
+// frees, and then waits for the data of step n. Shared memory has this layout, with sizes from the
+// plan's Staging:
+//
+//   | buffer 0 | buffer 1 | buffer 2 | table 0 | table 1 | ... | a barrier for each buffer |
+//   0                                tables_offset()                            shared_bytes
+//
+//   a buffer:   | sample 0 | sample 1 | ...                        sample_pitch apart
+//   a sample:   | kZeroBytes | tile 0 | tile 1 | ...               tile_pitch apart
+//   a table:    | a Route for each tile and band | the Spans to copy |
+//
 // Every element sits at its global address modulo 16, so any view moves in aligned 16-byte copies.
 #pragma once
 
@@ -23,6 +41,8 @@ struct alignas(16) Span {
   int count;
 };
 
+static_assert(sizeof(Route) == kRingEntryBytes && sizeof(Span) == kRingEntryBytes);
+
 // The rows that a thread owns: `row`, `row + row_step` and so on, counted from `first`.
 struct Owner {
   int team;
@@ -33,7 +53,7 @@ struct Owner {
   int row;
   bool active;
 
-  __device__ Owner(const Job& job, const Plan& plan, int part, int rows_per_thread) {
+  __device__ Owner(const Job& job, const ProjectStagedPlan& plan, int part, int rows_per_thread) {
     team = threadIdx.x;
     lane = peel(team, plan.lanes);
     slot = peel(team, plan.staging.bands);
@@ -59,7 +79,7 @@ class StageRing {
   static constexpr int kBytes = sizeof(T) * kPack;
 
   // Starts the first copies.
-  __device__ StageRing(const Job& job, const Plan& plan, const SeededMatrix& matrix,
+  __device__ StageRing(const Job& job, const ProjectStagedPlan& plan, const SeededMatrix& matrix,
                        const Slice& slice, const Owner& owner, const TileRange& tiles,
                        RingPosition position)
       : job_(job),
@@ -145,12 +165,12 @@ class StageRing {
   }
   __device__ static int copiers() { return blockDim.x / kSamples; }
   __device__ uint32_t barrier(int buffer) const {
-    return shared_address() + plan_.shared_bytes - 8 * (buffer + 1);
+    return shared_address() + plan_.shared_bytes - kBarrierBytes * (buffer + 1);
   }
 
   // Issuing small copies stalls a warp, so half of the warps sum while the others issue.
   __device__ bool copies_late() const {
-    return !kBulk && layout_.stages > 2 && threadIdx.x / 128 % 2 == 1;
+    return !kBulk && layout_.stages > 2 && threadIdx.x / (kWarp * kSchedulersPerSm) % 2 == 1;
   }
 
   __device__ void refill(int step) const {
@@ -270,7 +290,7 @@ class StageRing {
   }
 
   const Job& job_;
-  const Plan& plan_;
+  const ProjectStagedPlan& plan_;
   const Staging& layout_;
   const SeededMatrix& matrix_;
   const Owner& owner_;

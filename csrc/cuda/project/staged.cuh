@@ -35,7 +35,8 @@ class RowSigns {
 
 // Leaves the sums of all teams with team 0, added pairwise in a fixed order.
 template <class Sums, int kRows, int kSamples>
-__device__ void merge_teams(Sums (&sums)[kRows][kSamples], const Plan& plan, int team) {
+__device__ void merge_teams(Sums (&sums)[kRows][kSamples], const ProjectStagedPlan& plan,
+                            int team) {
   const int team_threads = plan.lanes * plan.staging.bands;
   for (int teams = plan.staging.teams; teams > 1; teams -= teams / 2) {
     const int movers = teams / 2;
@@ -67,8 +68,8 @@ __device__ void merge_teams(Sums (&sums)[kRows][kSamples], const Plan& plan, int
 
 template <class T, int kPack, int kSamples, int kRows, int kOccupancy, class Input>
 __global__ void __launch_bounds__(kStagedThreads, kOccupancy)
-    project_staged_kernel(const Job job, const Plan plan, const __grid_constant__ Input input,
-                          Seed seed, Sink<T> sink) {
+    project_staged_kernel(const Job job, const ProjectStagedPlan plan,
+                          const __grid_constant__ Input input, Seed seed, Sink<T> sink) {
   wait_for_earlier_kernels();
   using Element = Pack<T, kPack>;
   constexpr int kBytes = sizeof(Element);
@@ -137,6 +138,21 @@ __global__ void __launch_bounds__(kStagedThreads, kOccupancy)
         store(r * layout.row_step < rows_left, target, sums[r][s]);
       }
     }
+  });
+}
+
+template <class T, class Input>
+cudaError_t project(const Launch& launch, const ProjectStagedPlan& plan, const Input& input,
+                    const Seed& seed) {
+  return with_variant<kProjectStaged>(plan.variant, [&](auto constant) {
+    constexpr Variant v = decltype(constant)::value;
+    if constexpr (fits_registers(v, sizeof(T)) && !(v.packed && Input::kIsList)) {
+      constexpr int kOccupancy = staged_occupancy(v, sizeof(T));
+      return run_projection<T>(
+          project_staged_kernel<T, v.pack(sizeof(T)), v.samples, v.items, kOccupancy, Input>,
+          launch, plan, input, seed);
+    }
+    return cudaErrorInvalidConfiguration;
   });
 }
 

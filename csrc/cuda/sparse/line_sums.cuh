@@ -38,7 +38,7 @@ class LineSums {
   template <class Form>
   __device__ void add_entry(const SparseJob& job, const Form& matrix, int line, int64_t entry,
                             bool only_marks) const {
-    const int64_t column = job.pattern.places[entry];
+    const int64_t column = job.pattern.minor[entry];
     const S value = widen(static_cast<const T*>(job.values)[entry]);
     if (!is_below(column, job.d)) return;
     S* own = cells() + line * pitch_;

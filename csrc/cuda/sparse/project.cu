@@ -21,7 +21,7 @@ __device__ int64_t find_line(const Pattern& pattern, int64_t entry) {
   for (int64_t count = pattern.lines; count > 1;) {
     count = ceil_div(count, kLineThreads);
     const int64_t line = first + threadIdx.x * count;
-    const bool reached = threadIdx.x > 0 && line < pattern.lines && pattern.by_line[line] <= entry;
+    const bool reached = threadIdx.x > 0 && line < pattern.lines && pattern.major[line] <= entry;
     first += __syncthreads_count(reached) * count;
   }
   return first;
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kLineThreads)
   const int64_t begin = chunk * plan.chunk_size;
   const int64_t end = begin + plan.chunk_size;
   const int64_t line = find_line(job.pattern, begin);
-  const bool is_whole = job.pattern.by_line[line + 1] >= end;
+  const bool is_whole = job.pattern.major[line + 1] >= end;
   if (part == 0 && threadIdx.x == 0) partials.lines[chunk] = is_whole ? line : -1;
   if (!is_whole) return;
   const LineSums<T> sums(plan, part, 1);
@@ -140,13 +140,13 @@ __global__ void scatter_entries_kernel(SparseJob job, Source source, ScatterSink
   const Pattern& pattern = job.pattern;
   const int64_t entry = global_thread();
   if (entry >= pattern.entries) return;
-  const int64_t place = pattern.places[entry];
+  const int64_t minor = pattern.minor[entry];
   const double value = widen(static_cast<const T*>(job.values)[entry]);
   const int64_t line = pattern.line_of(entry);
-  if (!is_below(line, pattern.lines) || !is_below(place, pattern.length)) return;
+  if (!is_below(line, pattern.lines) || !is_below(minor, pattern.length)) return;
   const auto& matrix = source.open();
-  double* sums = sink.sums + (sink.samples_are_lines ? line : place) * sink.sample_stride;
-  matrix.for_each_entry(sink.samples_are_lines ? place : line, [&](Entry term) {
+  double* sums = sink.sums + (sink.samples_are_lines ? line : minor) * sink.sample_stride;
+  matrix.for_each_entry(sink.samples_are_lines ? minor : line, [&](Entry term) {
     atomicAdd(sums + term.row * sink.row_stride, value * term.sign);
   });
   source.report();

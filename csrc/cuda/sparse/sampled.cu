@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kDirectThreads, 4)
   uint32_t group = blockIdx.x;
   const int64_t own = peel(group, blocks_per_group) * kDirectThreads + threadIdx.x;
   const int64_t entry = min(own, pattern.entries - 1);
-  const int64_t place = clamp(pattern.places[entry], 0, pattern.length - 1);
+  const int64_t minor = clamp(pattern.minor[entry], 0, pattern.length - 1);
   const int64_t line = pattern.line_of(entry);
 
   const Word<T>* a[kOctet];
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kDirectThreads, 4)
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) {
     a[i] = row_of<T>(job.a, group, from_lane(line, i));
-    b[i] = row_of<T>(job.b, group, from_lane(place, i));
+    b[i] = row_of<T>(job.b, group, from_lane(minor, i));
   }
   Sum<T> sums[kOctet] = {};
 #pragma unroll 1
@@ -83,7 +83,7 @@ struct Turn {
   int owner;  // the lane whose line it is
   int count;
   int64_t entry;
-  int64_t place;
+  int64_t minor;
 };
 
 // The next entries of the first of the team's lines that has any left.
@@ -96,35 +96,35 @@ __device__ __forceinline__ Turn take_turn(const Pattern& pattern, Range& own) {
   turn.count =
       from_lane<kLanes>(static_cast<int>(clamp(own.end - own.begin, 0, kOctet)), turn.owner);
   turn.entry = from_lane<kLanes>(own.begin, turn.owner) + lane;
-  turn.place = lane < turn.count ? pattern.places[turn.entry] : 0;
+  turn.minor = lane < turn.count ? pattern.minor[turn.entry] : 0;
   if (lane == turn.owner) own.begin += turn.count;
   return turn;
 }
 
 // A block keeps a panel of b's rows in shared memory, and each thread finds one line's entries in
-// it. Bisection cuts any line into disjoint stretches, so unsorted places only cost time. Teams are
-// octets, or for long rows whole warps, which can skip the entries that a turn lacks.
+// it. Bisection cuts any line into disjoint stretches, so unsorted indices only cost time. Teams
+// are octets, or for long rows whole warps, which can skip the entries that a turn lacks.
 template <class T, int kLanes>
 __global__ void __launch_bounds__(kPanelThreads, 1)
     sample_panel_kernel(SampledJob job, PanelPlan plan, int words) {
   wait_for_earlier_kernels();
   const Pattern& pattern = job.pattern;
   uint32_t group = blockIdx.x;
-  const int64_t first_place = peel(group, ceil_div(pattern.length, plan.width)) * plan.width;
+  const int64_t first_minor = peel(group, ceil_div(pattern.length, plan.width)) * plan.width;
   const int64_t line = peel(group, ceil_div(pattern.lines, plan.lines)) * plan.lines + threadIdx.x;
-  const int rows = min(int64_t{plan.width}, pattern.length - first_place);
+  const int rows = min(int64_t{plan.width}, pattern.length - first_minor);
   auto* panel = reinterpret_cast<Word<T>*>(shared_memory());
   for (int i = threadIdx.x; i < rows * words; i += kPanelThreads) {
-    const Word<T>* source = row_of<T>(job.b, group, first_place + i / words) + i % words;
+    const Word<T>* source = row_of<T>(job.b, group, first_minor + i / words) + i % words;
     start_copy(shared_address() + 16 * i, reinterpret_cast<const char*>(source));
   }
   end_copy_batch();
   const bool has_line = threadIdx.x < plan.lines && line < pattern.lines;
   const Range all = has_line ? pattern.entries_of(line) : Range{0, 0};
-  const auto first_at = [&](int64_t place) {
-    return first_true(all.begin, all.end, [&](int64_t i) { return pattern.places[i] >= place; });
+  const auto first_at = [&](int64_t minor) {
+    return first_true(all.begin, all.end, [&](int64_t i) { return pattern.minor[i] >= minor; });
   };
-  Range own{first_at(first_place), first_at(first_place + rows)};
+  Range own{first_at(first_minor), first_at(first_minor + rows)};
   Turn ahead = take_turn<kLanes>(pattern, own);
   wait_for_copies(0);
   // Malformed lines could overlap, and each take as long as the whole pattern.
@@ -136,8 +136,8 @@ __global__ void __launch_bounds__(kPanelThreads, 1)
     const Turn turn = ahead;
     const Word<T>* a = row_of<T>(job.a, group, line - lane + turn.owner);
     Word<T> next = turn.count > 0 && lane < words ? load<T>(a + lane) : Word<T>{};
-    const bool in_panel = is_below(turn.place - first_place, rows);
-    const int first_word = in_panel ? static_cast<int>(turn.place - first_place) * words : 0;
+    const bool in_panel = is_below(turn.minor - first_minor, rows);
+    const int first_word = in_panel ? static_cast<int>(turn.minor - first_minor) * words : 0;
     ahead = take_turn<kLanes>(pattern, own);
 
     int b[kOctet];
@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(kPanelThreads, 1)
       total += __shfl_xor_sync(~0U, total, apart);
     if (lane >= turn.count) continue;
     if (!in_panel) {
-      const Word<T>* row = row_of<T>(job.b, group, clamp(turn.place, 0, pattern.length - 1));
+      const Word<T>* row = row_of<T>(job.b, group, clamp(turn.minor, 0, pattern.length - 1));
       total = 0;
 #pragma unroll 1
       for (int word = 0; word < words; ++word) {

@@ -70,7 +70,8 @@ class SharedSums {
 
 template <class T, int kSamples, int kColumns>
 __global__ void __launch_bounds__(kWideThreads, 1)
-    scatter_staged_kernel(Job job, Plan plan, TableSource tables, Sink<T> sink) {
+    scatter_staged_kernel(Job job, const __grid_constant__ ScatterStagedPlan plan,
+                          TableSource tables, Sink<T> sink) {
   wait_for_earlier_kernels();
   using Sums = SharedSums<T, kSamples>;
   constexpr int kPack = Sums::kPack;
@@ -120,8 +121,8 @@ __global__ void __launch_bounds__(kWideThreads, 1)
     }
   };
 
-  const int64_t split_begin = slice.split * plan.split_size;
-  const int64_t split_end = min(split_begin + plan.split_size, job.d);
+  const int64_t split_begin = slice.split * plan.columns_per_split;
+  const int64_t split_end = min(split_begin + plan.columns_per_split, job.d);
   for (int64_t begin = split_begin; begin < split_end; begin += plan.flush_columns) {
     const int64_t end = min(begin + plan.flush_columns, split_end);
     sums.clear();
@@ -142,7 +143,8 @@ __global__ void __launch_bounds__(kWideThreads, 1)
 // flush subnormals to zero.
 template <class T>
 __global__ void __launch_bounds__(kDirectThreads)
-    scatter_direct_kernel(Job job, Plan plan, TableSource tables, double* sums) {
+    scatter_direct_kernel(Job job, const __grid_constant__ ColumnPlan plan, TableSource tables,
+                          double* sums) {
   wait_for_earlier_kernels();
   uint64_t index = global_thread();
   const int lane = peel(index, plan.lanes);
@@ -159,33 +161,27 @@ __global__ void __launch_bounds__(kDirectThreads)
 }
 
 template <class T>
-cudaError_t scatter_direct(const Launch& launch, const TableSource& tables) {
-  cudaError_t error =
-      cudaMemsetAsync(launch.scratch, 0, launch.plan.scratch_bytes, launch.queue.stream);
-  if (error != cudaSuccess) return error;
-  error = run_plan(scatter_direct_kernel<T>, launch, tables, static_cast<double*>(launch.scratch));
-  return error != cudaSuccess ? error : finish<T, double>(launch, 1);
+cudaError_t scatter(const Launch& launch, const ColumnPlan& plan, const TableSource& tables) {
+  auto* sums = static_cast<double*>(launch.scratch);
+  cudaError_t error = cudaMemsetAsync(sums, 0, plan.scratch_bytes, launch.queue.stream);
+  if (error == cudaSuccess) error = run_plan(scatter_direct_kernel<T>, launch, plan, tables, sums);
+  return error == cudaSuccess ? finish<T, double>(launch, 1) : error;
 }
 
 template <class T>
-cudaError_t scatter_staged(const Launch& launch, const TableSource& tables) {
-  const Plan& plan = launch.plan;
-  const cudaError_t error = with_variant<kTablesStaged>(plan.variant, [&](auto constant) {
+cudaError_t scatter(const Launch& launch, const ScatterStagedPlan& plan,
+                    const TableSource& tables) {
+  return with_variant<kTablesStaged>(plan.variant, [&](auto constant) {
     constexpr Variant v = decltype(constant)::value;
-    return run_plan(scatter_staged_kernel<T, v.samples, v.items>, launch, tables,
-                    Sink<T>::of(launch));
+    return run_projection<T>(scatter_staged_kernel<T, v.samples, v.items>, launch, plan, tables);
   });
-  return error != cudaSuccess || plan.scratch_bytes == 0 ? error : finish<T>(launch, plan.splits);
 }
 
 }  // namespace
 
-cudaError_t project(const Launch& launch, const Tables& tables) {
-  const TableSource source{tables, launch.job.k};
-  return with_dtype(launch.job.dtype, [&](auto element) {
-    using T = decltype(element);
-    return launch.plan.kernel == Kernel::kDirect ? scatter_direct<T>(launch, source)
-                                                 : scatter_staged<T>(launch, source);
+cudaError_t run(const Launch& launch, const ProjectTablesPlan& chosen, const Tables& tables) {
+  return with_plan(launch, chosen, [&](auto element, const auto& plan) {
+    return scatter<decltype(element)>(launch, plan, TableSource{tables, launch.job.k});
   });
 }
 

@@ -7,7 +7,8 @@ namespace {
 
 template <class T, int kSamples, int kColumns>
 __global__ void __launch_bounds__(kWideThreads)
-    transpose_tables_kernel(Job job, Plan plan, TableSource tables, Sum<T> scale) {
+    transpose_tables_kernel(Job job, const __grid_constant__ GatherStagedPlan plan,
+                            TableSource tables, Sum<T> scale) {
   wait_for_earlier_kernels();
   const Slice slice(blockIdx.x, job, plan, kSamples);
   auto* rows = reinterpret_cast<Pack<T, kSamples>*>(shared_memory());
@@ -19,8 +20,8 @@ __global__ void __launch_bounds__(kWideThreads)
   T* out = job.out.at<T>(slice.group, slice.sample);
   __syncthreads();
 
-  const int64_t begin = slice.split * plan.split_size;
-  const int64_t end = min(begin + plan.split_size, job.d);
+  const int64_t begin = slice.split * plan.columns_per_split;
+  const int64_t end = min(begin + plan.columns_per_split, job.d);
   for (int64_t first = begin + threadIdx.x; first < end; first += kColumns * kWideThreads) {
     Pack<Sum<T>, kSamples> sums[kColumns] = {};
     for (int slot = 0; slot < job.c; ++slot) {
@@ -39,18 +40,21 @@ __global__ void __launch_bounds__(kWideThreads)
   tables.report();
 }
 
+template <class T>
+cudaError_t transpose(const Launch& launch, const GatherStagedPlan& plan,
+                      const TableSource& source) {
+  return with_variant<kTablesStaged>(plan.variant, [&](auto constant) {
+    constexpr Variant v = decltype(constant)::value;
+    return run_plan(transpose_tables_kernel<T, v.samples, v.items>, launch, plan, source,
+                    static_cast<Sum<T>>(launch.job.scale()));
+  });
+}
+
 }  // namespace
 
-cudaError_t transpose(const Launch& launch, const Tables& tables) {
-  const TableSource source{tables, launch.job.k};
-  return with_dtype(launch.job.dtype, [&](auto element) {
-    using T = decltype(element);
-    if (launch.plan.kernel == Kernel::kDirect) return transpose_direct<T>(launch, source);
-    return with_variant<kTablesStaged>(launch.plan.variant, [&](auto constant) {
-      constexpr Variant v = decltype(constant)::value;
-      return run_plan(transpose_tables_kernel<T, v.samples, v.items>, launch, source,
-                      static_cast<Sum<T>>(launch.job.scale()));
-    });
+cudaError_t run(const Launch& launch, const TransposeTablesPlan& chosen, const Tables& tables) {
+  return with_plan(launch, chosen, [&](auto element, const auto& plan) {
+    return transpose<decltype(element)>(launch, plan, TableSource{tables, launch.job.k});
   });
 }
 

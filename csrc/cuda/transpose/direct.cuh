@@ -8,7 +8,8 @@ namespace sjlt::cuda {
 
 template <class T, int kSamples, class Source>
 __global__ void __launch_bounds__(kDirectThreads)
-    transpose_direct_kernel(Job job, Plan plan, Source source, Sum<T> scale) {
+    transpose_direct_kernel(Job job, const __grid_constant__ ColumnPlan plan, Source source,
+                            Sum<T> scale) {
   wait_for_earlier_kernels();
   uint64_t index = global_thread();
   const int lane = plan.lanes > 1 ? peel(index, plan.lanes) : 0;
@@ -37,10 +38,10 @@ __global__ void __launch_bounds__(kDirectThreads)
 }
 
 template <class T, class Source>
-cudaError_t transpose_direct(const Launch& launch, const Source& source) {
-  return with_variant<kTransposeDirect>(launch.plan.variant, [&](auto constant) {
+cudaError_t transpose(const Launch& launch, const ColumnPlan& plan, const Source& source) {
+  return with_variant<kTransposeDirect>(plan.variant, [&](auto constant) {
     return run_plan(transpose_direct_kernel<T, decltype(constant)::value.samples, Source>, launch,
-                    source, static_cast<Sum<T>>(launch.job.scale()));
+                    plan, source, static_cast<Sum<T>>(launch.job.scale()));
   });
 }
 

@@ -19,7 +19,8 @@ __device__ __forceinline__ T flip_by_top_bit(T value, uint32_t bits) {
 // A split is a power of two of tiles, and lies within one sign word.
 template <class T, int kSamples, int kRows>
 __global__ void __launch_bounds__(kDirectThreads)
-    transpose_spread_kernel(Job job, Plan plan, Tiling tiling, Seed seed) {
+    transpose_spread_kernel(Job job, const __grid_constant__ TransposeSpreadPlan plan,
+                            Tiling tiling, Seed seed) {
   wait_for_earlier_kernels();
   const int lane = threadIdx.x % kWarp;
   uint64_t warp = global_thread() / kWarp;
@@ -40,7 +41,7 @@ __global__ void __launch_bounds__(kDirectThreads)
   }
 
   const SeededMatrix matrix(tiling, seed);
-  const int64_t done = slice.split * plan.split_size;
+  const int64_t done = slice.split * plan.tiles_per_split;
   const uint64_t tile = plan.first_tile + done;
   uint32_t signs[kRows];
   matrix.sign_words<kRows>(tile, first_row + lane, kWarp,
@@ -48,7 +49,7 @@ __global__ void __launch_bounds__(kDirectThreads)
   const Landing own = matrix.landing(tile + lane, 0);
   T* out = job.out.at<T>(slice.group, slice.sample);
 
-  const int tiles = min(plan.split_size, plan.tiles - done);
+  const int tiles = min(plan.tiles_per_split, plan.tiles - done);
   for (int i = 0; i < tiles; ++i) {
     const Landing landing{__shfl_sync(~0U, own.column, i), __shfl_sync(~0U, own.count, i),
                           __shfl_sync(~0U, own.start, i)};
@@ -74,6 +75,16 @@ __global__ void __launch_bounds__(kDirectThreads)
       }
     }
   }
+}
+
+template <class T>
+cudaError_t transpose(const Launch& launch, const TransposeSpreadPlan& plan,
+                      const SeededSource& source) {
+  return with_variant<kTransposeSpread>(plan.variant, [&](auto constant) {
+    constexpr Variant v = decltype(constant)::value;
+    return run_plan(transpose_spread_kernel<T, v.samples, v.items>, launch, plan, source.tiling,
+                    source.seed);
+  });
 }
 
 }  // namespace sjlt::cuda

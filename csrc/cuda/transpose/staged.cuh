@@ -11,8 +11,8 @@ namespace sjlt::cuda {
 
 // Calls visit(place, row) for every row in shared memory, shared out among the block's threads.
 template <int kColumns, class Visit>
-__device__ __forceinline__ void for_staged_rows(const Tiling& tiling, const Plan& plan,
-                                                Visit&& visit) {
+__device__ __forceinline__ void for_staged_rows(const Tiling& tiling,
+                                                const TransposeStagedPlan& plan, Visit&& visit) {
   const int bands = kColumns > 1 ? tiling.c : 1;
   const int pitch = kColumns > 1 ? plan.band_pitch : tiling.k;
   for (int band = 0; band < bands; ++band) {
@@ -26,7 +26,8 @@ __device__ __forceinline__ void for_staged_rows(const Tiling& tiling, const Plan
 
 template <class T, int kSamples, int kColumns, int kThreads>
 __global__ void __launch_bounds__(kThreads, 1)
-    transpose_staged_kernel(Job job, Plan plan, Tiling tiling, Seed seed, Sum<T> scale) {
+    transpose_staged_kernel(Job job, const __grid_constant__ TransposeStagedPlan plan,
+                            Tiling tiling, Seed seed, Sum<T> scale) {
   wait_for_earlier_kernels();
   const Slice slice(blockIdx.x, job, plan, kSamples);
   const SeededMatrix matrix(tiling, seed);
@@ -44,8 +45,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   int place_step = blockDim.x;
   const int lane_step = peel(place_step, plan.lanes);
 
-  const int64_t done = slice.split * plan.split_size;
-  const uint64_t end = plan.first_tile + min(done + plan.split_size, plan.tiles);
+  const int64_t done = slice.split * plan.tiles_per_split;
+  const uint64_t end = plan.first_tile + min(done + plan.tiles_per_split, plan.tiles);
   for (uint64_t tile = plan.first_tile + done; tile < end;) {
     const int skipped = tile % kTilesPerSignWord;
     const int tiles = min(end - tile, uint64_t(plan.chunk_words * kTilesPerSignWord - skipped));
@@ -113,6 +114,17 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     tile += tiles;
   }
+}
+
+template <class T>
+cudaError_t transpose(const Launch& launch, const TransposeStagedPlan& plan,
+                      const SeededSource& source) {
+  return with_variant<kTransposeStaged>(plan.variant, [&](auto constant) {
+    constexpr Variant v = decltype(constant)::value;
+    return run_plan(transpose_staged_kernel<T, v.samples, v.items, transpose_threads(v, sizeof(T))>,
+                    launch, plan, source.tiling, source.seed,
+                    static_cast<Sum<T>>(launch.job.scale()));
+  });
 }
 
 }  // namespace sjlt::cuda

@@ -1,0 +1,92 @@
+// Lets tests and benchmarks see and force the choice of kernel.
+#pragma once
+
+#include <torch/csrc/Exceptions.h>
+
+#include "bindings/python/casters.h"
+#include "cpu/kernels.h"
+#include "cuda/plan/planner.h"
+#include "cuda/plan/sparse.h"
+
+namespace sjlt::bindings {
+
+using pybind11::literals::operator""_a;
+using Limits = std::array<int, 4>;  // the fields of cuda::Device
+
+inline py::dict describe(const cuda::ProjectDirectPlan& plan) {
+  return py::dict("kernel"_a = "direct", "lanes"_a = plan.lanes,
+                  "tiles_per_split"_a = plan.tiles_per_split);
+}
+inline py::dict describe(const cuda::ProjectStagedPlan& plan) {
+  const cuda::Staging& staging = plan.staging;
+  return py::dict("kernel"_a = "staged", "lanes"_a = plan.lanes, "parts"_a = plan.parts,
+                  "tiles_per_split"_a = plan.tiles_per_split, "windows"_a = staging.windows,
+                  "teams"_a = staging.teams, "run"_a = staging.run, "stages"_a = staging.stages);
+}
+inline py::dict describe(const cuda::ColumnPlan& plan) {
+  return py::dict("kernel"_a = "direct", "lanes"_a = plan.lanes);
+}
+inline py::dict describe(const cuda::TransposeStagedPlan& plan) {
+  return py::dict("kernel"_a = "staged", "lanes"_a = plan.lanes,
+                  "tiles_per_split"_a = plan.tiles_per_split);
+}
+inline py::dict describe(const cuda::TransposeSpreadPlan& plan) {
+  return py::dict("kernel"_a = "spread", "parts"_a = plan.parts,
+                  "tiles_per_split"_a = plan.tiles_per_split);
+}
+inline py::dict describe(const cuda::ScatterStagedPlan& plan) {
+  return py::dict("kernel"_a = "staged", "parts"_a = plan.parts, "replicas"_a = plan.replicas,
+                  "columns_per_split"_a = plan.columns_per_split);
+}
+inline py::dict describe(const cuda::GatherStagedPlan& plan) {
+  return py::dict("kernel"_a = "staged", "columns_per_split"_a = plan.columns_per_split);
+}
+
+template <class Plan>
+py::list describe_candidates(const cuda::Planner& planner) {
+  cuda::Candidates<Plan> all;
+  add_candidates(planner, all);
+  py::list described;
+  for (const cuda::Candidate<Plan>& each : all) {
+    const cuda::Grid& grid = cuda::grid_of(each.plan);
+    described.append(py::dict(
+        "samples"_a = grid.variant.samples, "items"_a = grid.variant.items,
+        "packed"_a = grid.variant.packed, "threads"_a = grid.threads, "blocks"_a = grid.blocks,
+        "splits"_a = grid.splits, "shared_bytes"_a = grid.shared_bytes,
+        "scratch_bytes"_a = grid.scratch_bytes, "cost"_a = each.cycles,
+        **std::visit([](const auto& plan) { return describe(plan); }, each.plan)));
+  }
+  return described;
+}
+
+// Takes meta tensors too, so that plans can be studied for any size and any GPU without either.
+inline py::list list_plans(const at::Tensor& input, int64_t size, int64_t dim, int64_t c,
+                           int64_t offset, bool transposed, bool tables, const Limits& limits,
+                           int pieces) {
+  const Call call = prepare_call(input, size, dim, c, offset, transposed, false);
+  TORCH_CHECK_VALUE(call.output.numel() > 0, "an empty input needs no plan");
+  const cuda::Planner planner(call.job, offset, bit_cast<cuda::Device>(limits), pieces);
+  if (tables) {
+    return transposed ? describe_candidates<cuda::TransposeTablesPlan>(planner)
+                      : describe_candidates<cuda::ProjectTablesPlan>(planner);
+  }
+  return transposed ? describe_candidates<cuda::TransposePlan>(planner)
+                    : describe_candidates<cuda::ProjectPlan>(planner);
+}
+
+inline bool uses_panels(int64_t lines, int64_t length, int64_t entries, int64_t inner,
+                        const Limits& limits) {
+  const SampledJob job{
+      {true, {}, {}, lines, length, entries}, {}, {}, nullptr, 1, inner, DType::kFloat32};
+  return cuda::plan_panels(job, bit_cast<cuda::Device>(limits)).has_value();
+}
+
+inline void define_test_hooks(py::module_& module) {
+  module.def("_plans", torch::wrap_pybind_function(list_plans));
+  module.def("_uses_panels", uses_panels);
+  module.def("_force_plan", cuda::force_plan);
+  module.def("_instruction_sets", cpu::instruction_sets);
+  module.def("_use_instruction_set", cpu::use_instruction_set);
+}
+
+}  // namespace sjlt::bindings

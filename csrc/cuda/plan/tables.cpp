@@ -1,0 +1,117 @@
+// Plans for tables: the projection is a scatter, and the transpose a gather.
+#include "cuda/plan/columns.h"
+
+namespace sjlt::cuda {
+namespace {
+
+using namespace cost::tables_staged;
+
+constexpr int kRegisters = kRegistersPerSm / kWideThreads;
+constexpr int kEntriesPerCacheLine = 16;
+// Each part of a staged scatter reads the whole input. Past this many, global atomics win.
+constexpr int kMaxScatterParts = 8;
+constexpr int kMaxReplicas = 256;
+// A table may send every column to one row, and a float that has grown large drops small terms.
+constexpr int64_t kTermsPerFlush = 1 << 16;
+
+// What differs between the work of the staged gather and the staged scatter.
+struct StagedWork {
+  double rows;  // in shared memory
+  double entry_ops;
+  double column_ops;
+  double entry_busy;  // beside reading the tables
+};
+
+template <class Plan>
+Work work_of(const Planner& planner, const Plan& plan, const StagedWork& own) {
+  const Job& job = planner.job;
+  const int columns = plan.variant.items;
+  const double turns =
+      rounds(static_cast<double>(std::min(plan.columns_per_split, job.d)), kWideThreads * columns);
+  const double entries = turns * columns * job.c;
+  const bool cached = int64_t{columns} * job.c <= kCachedEntries;
+  const double table_busy =
+      std::min(job.c, kEntriesPerCacheLine) * (cached ? kCachedEntryBusy : kUncachedEntryBusy);
+  Work work;
+  work.ops = cost::kStagedValueOps * rounds(own.rows, kWideThreads) * plan.variant.samples +
+             (entries * own.entry_ops + turns * columns * own.column_ops);
+  work.busy = ratio(kWideThreads, kWarp) * entries * (table_busy + own.entry_busy);
+  work.wait = kTurnWait * (1 + turns);
+  work.memory_bytes = planner.long_bytes() + planner.short_bytes() + planner.table_bytes();
+  return work;
+}
+
+void add_staged_scatter(const Planner& planner, Variant variant,
+                        Candidates<ProjectTablesPlan>& all) {
+  const Job& job = planner.job;
+  const int row_bytes = variant.samples * sum_bytes(job.dtype);
+  const int64_t capacity = planner.device.shared_per_block / row_bytes;
+  ScatterStagedPlan plan{variant, kWideThreads};
+  plan.parts = static_cast<int>(ceil_div(int64_t{job.k}, capacity));
+  if (plan.parts > kMaxScatterParts) return;
+  const int rows = ceil_div(job.k, plan.parts);
+  // More sums than there are columns to add would cost more to merge than they save.
+  const int64_t cells = std::min(capacity, job.d / 4);
+  while (plan.replicas < kMaxReplicas && int64_t{2} * plan.replicas * rows <= cells)
+    plan.replicas *= 2;
+  plan.shared_bytes = rows * plan.replicas * row_bytes;
+  // A flush costs about as much as k columns do.
+  plan.flush_columns = std::max(kTermsPerFlush * plan.replicas, int64_t{2} * job.k);
+  plan.sample_blocks = ceil_div(job.samples, variant.samples);
+  const StagedWork own{ratio(job.k, plan.parts) * plan.replicas,
+                       kScatterEntryOps + kScatterAddOps * variant.samples, 0,
+                       kScatterByteBusy * row_bytes / plan.parts};
+  const int resident = planner.resident_blocks(plan, kRegisters);
+  const auto offer = [&](ScatterStagedPlan split, int64_t size) {
+    split.columns_per_split = size;
+    if (split.splits == 1 && job.d > split.flush_columns) {
+      split.scratch_bytes = job.projected_elements() * sum_bytes(job.dtype);
+    }
+    planner.offer(all, split, resident, work_of(planner, split, own));
+  };
+  const int64_t blocks = plan.parts * plan.sample_blocks * job.groups;
+  planner.for_each_split(plan, job.d, kWideThreads, blocks, resident, true, offer);
+}
+
+void add_staged_gather(const Planner& planner, Variant variant,
+                       Candidates<TransposeTablesPlan>& all) {
+  const Job& job = planner.job;
+  const int row_bytes = variant.samples * planner.bytes();
+  if (job.out.stride != 1 || job.k > planner.device.shared_per_block / row_bytes) return;
+  GatherStagedPlan plan{variant, kWideThreads, job.k * row_bytes};
+  plan.sample_blocks = ceil_div(job.samples, variant.samples);
+  const StagedWork own{1.0 * job.k, kGatherEntryOps + kGatherAddOps * variant.samples,
+                       kGatherStoreOps * variant.samples,
+                       kGatherWordBusy * std::max(1, row_bytes / 4)};
+  const int resident = planner.resident_blocks(plan, kRegisters);
+  const auto offer = [&](GatherStagedPlan split, int64_t size) {
+    split.columns_per_split = size;
+    planner.offer(all, split, resident, work_of(planner, split, own));
+  };
+  const int64_t blocks = plan.sample_blocks * job.groups;
+  planner.for_each_split(plan, job.d, kWideThreads, blocks, resident, false, offer);
+}
+
+}  // namespace
+
+void add_candidates(const Planner& planner, Candidates<ProjectTablesPlan>& all) {
+  using namespace cost::scatter_direct;
+  const Job& job = planner.job;
+  ColumnPlan plan = column_plan(job, Variant{1});
+  plan.scratch_bytes = job.projected_elements() * int64_t{sizeof(double)};
+  const Work work{kOps, kAtomicBusy * kDirectThreads * job.c * (1 + kContendedRows / job.k), kWait,
+                  planner.long_bytes() + planner.table_bytes()};
+  planner.offer(all, plan, planner.resident_blocks(plan, kColumnRegisters), work);
+  for (const Variant variant : kTablesStaged) {
+    if (!planner.too_many(variant.samples)) add_staged_scatter(planner, variant, all);
+  }
+}
+
+void add_candidates(const Planner& planner, Candidates<TransposeTablesPlan>& all) {
+  add_direct_transposes(planner, true, all);
+  for (const Variant variant : kTablesStaged) {
+    if (!planner.too_many(variant.samples)) add_staged_gather(planner, variant, all);
+  }
+}
+
+}  // namespace sjlt::cuda

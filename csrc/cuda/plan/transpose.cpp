@@ -1,0 +1,104 @@
+// Plans for the seeded transpose.
+#include "cuda/plan/columns.h"
+
+namespace sjlt::cuda {
+namespace {
+
+constexpr int kSectorBytes = 32;
+
+Work work_of(const Planner& planner, const TransposeStagedPlan& plan) {
+  using namespace cost::transpose_staged;
+  const Job& job = planner.job;
+  const int samples = plan.variant.samples;
+  const int columns = plan.variant.items;
+  const int row_bytes = samples * planner.bytes();
+  const auto tiles = static_cast<double>(plan.tiles_per_split);
+  const double chunks = rounds(tiles, kTilesPerSignWord * plan.chunk_words);
+  const double turns = chunks * rounds(tiles / chunks * plan.lanes, plan.threads);
+  const double rows =
+      columns > 1 ? job.c * rounds(plan.band_pitch, plan.threads) : rounds(job.k, plan.threads);
+  const double loads = 1 + std::max(1, row_bytes / 4) * (row_bytes > 16 ? kWideRowConflicts : 1);
+  const bool ragged = (job.d | planner.tiling.width) * planner.bytes() % kSectorBytes != 0;
+  const double waste = ragged ? kLostBytesPerRaggedStore / (columns * planner.bytes()) : 0;
+  const double band_ops = kBandOps + columns * (kEntryOps + samples * planner.add_ops());
+  Work work;
+  work.ops = kSetupOps +
+             rows * (kSignWordOps * chunks * plan.chunk_words + cost::kStagedValueOps * samples) +
+             turns * (kTurnOps + samples * (kSampleOps + kStoreOps * columns) + job.c * band_ops);
+  work.busy = turns * columns * ratio(plan.threads, kWarp) *
+              (kLoadBusy * job.c * loads + samples * (cost::kStoredByteBusy * planner.bytes()));
+  work.wait = kSetupWait + kRowWait * rows + kChunkWait * chunks;
+  work.memory_bytes = planner.short_bytes() + planner.long_bytes() * (1 + waste);
+  return work;
+}
+
+void add_staged(const Planner& planner, Candidates<TransposePlan>& all) {
+  const Job& job = planner.job;
+  const int width = planner.tiling.width;
+  if (job.out.stride != 1 || job.k > planner.device.shared_per_block) return;
+  for (const Variant variant : kTransposeStaged) {
+    const bool repeats = variant.items > 1;
+    if (planner.too_many(variant.samples) || (repeats && width < kWarp * variant.items)) continue;
+    const int most_threads = transpose_threads(variant, planner.bytes());
+    for (const int threads : {most_threads / 4, most_threads / 2, most_threads}) {
+      TransposeStagedPlan plan{variant, threads};
+      plan.lanes = repeats ? round_up(ceil_div(width, variant.items), kWarp) : width;
+      plan.band_pitch = planner.tiling.height(0) + kWarp * (variant.items - 1);
+      plan.staged_rows = repeats ? job.c * plan.band_pitch : job.k;
+      plan.chunk_words = repeats ? 1 : ceil_div(threads, job.k);
+      plan.shared_bytes = round_up(plan.staged_rows * variant.samples * planner.bytes(), 16) +
+                          4 * plan.chunk_words * (plan.staged_rows + kTilesPerSignWord * job.c);
+      plan.sample_blocks = ceil_div(job.samples, variant.samples);
+      planner.cover_tiles(plan, 1);
+      const int resident = planner.resident_blocks(plan, kRegistersPerSm / most_threads);
+      planner.for_each_split(plan, plan.tiles, 1, plan.sample_blocks * job.groups, resident, false,
+                             [&](TransposeStagedPlan split, int64_t size) {
+                               split.tiles_per_split = size;
+                               planner.offer(all, split, resident, work_of(planner, split));
+                             });
+    }
+  }
+}
+
+Work work_of(const Planner& planner, const TransposeSpreadPlan& plan) {
+  using namespace cost::transpose_spread;
+  const int rows = plan.variant.items;
+  const int values = plan.variant.samples * rows;
+  const auto tiles = static_cast<double>(std::min(plan.tiles_per_split, plan.tiles));
+  const double store_ops = kStoreOps + kWrappedStoreOps * share(kWarp * rows, planner.job.k);
+  const double traffic = 1 + kLostBytesPerStore / (rows * planner.bytes()) + kTileWaste * tiles;
+  return {kSetupOps + kRowOps * rows + kLoadOps * values + tiles * (kTileOps + values * store_ops),
+          ratio(kDirectThreads, kWarp) * tiles * values * (cost::kStoredByteBusy * planner.bytes()),
+          kSetupWait, planner.short_bytes() + planner.long_bytes() * traffic};
+}
+
+void add_spread(const Planner& planner, Candidates<TransposePlan>& all) {
+  const Job& job = planner.job;
+  if (job.c > 1 || job.out.stride != 1) return;
+  for (const Variant variant : kTransposeSpread) {
+    if (planner.too_many(variant.samples) || job.k < 2 * kWarp * variant.items) continue;
+    TransposeSpreadPlan plan{variant, kDirectThreads};
+    plan.parts = static_cast<int>(ceil_div(int64_t{job.k}, int64_t{kWarp} * variant.items));
+    plan.sample_blocks = ceil_div(job.samples, variant.samples);
+    const int64_t threads = plan.parts * plan.sample_blocks * job.groups * kWarp;
+    const int resident = planner.resident_blocks(plan, kSpreadRegisters);
+    for (int tiles = 2; tiles <= kTilesPerSignWord; tiles *= 2) {
+      planner.cover_tiles(plan, tiles);
+      plan.tiles_per_split = tiles;
+      plan.splits = ceil_div(plan.tiles, tiles);
+      plan.blocks = ceil_div(threads * plan.splits, kDirectThreads);
+      planner.offer(all, plan, resident, work_of(planner, plan));
+      if (plan.splits == 1) break;
+    }
+  }
+}
+
+}  // namespace
+
+void add_candidates(const Planner& planner, Candidates<TransposePlan>& all) {
+  add_direct_transposes(planner, false, all);
+  add_staged(planner, all);
+  add_spread(planner, all);
+}
+
+}  // namespace sjlt::cuda
