@@ -23,8 +23,8 @@ PYTHON_LAYERS = [
 HEIGHTS = {name: height for height, names in enumerate(PYTHON_LAYERS) for name in names.split()}
 
 
-def python_files(pattern):
-    paths = sorted(ROOT.glob(f"sjlt/{pattern}"))
+def files(pattern):
+    paths = sorted(ROOT.glob(pattern))
     assert paths
     return [pytest.param(path, id=str(path.relative_to(ROOT))) for path in paths]
 
@@ -42,14 +42,14 @@ def imported_layers(path):
                 yield rest[0] if rest and rest[0] in HEIGHTS else "__init__"
 
 
-@pytest.mark.parametrize("path", python_files("**/*.py"))
+@pytest.mark.parametrize("path", files("sjlt/**/*.py"))
 def test_python_imports(path):
     own = path.relative_to(ROOT / "sjlt").parts[0].removesuffix(".py")
     height = HEIGHTS[own]
     assert not {each for each in imported_layers(path) if each != own and HEIGHTS[each] >= height}
 
 
-@pytest.mark.parametrize("path", python_files("_*/*.py") + python_files("*.py"))
+@pytest.mark.parametrize("path", files("sjlt/_*/*.py") + files("sjlt/*.py"))
 def test_private_members_stay_with_their_owner(path):
     """Those of PyTorch are gathered in torch_private.py. All of the extension's are private."""
     borrowed = {
@@ -63,16 +63,36 @@ def test_private_members_stay_with_their_owner(path):
     assert bool(borrowed) == (path.name == "torch_private.py"), borrowed
 
 
-@pytest.mark.parametrize("folder", ["core", "cpu", "cuda"])
-def test_includes(folder):
-    includes = {
-        (path.name, bracket, name)
-        for path in (ROOT / "csrc" / folder).rglob("*.*")
-        for bracket, name in re.findall(r'#\s*include\s*(["<])(.*)[">]', path.read_text())
-    }
-    assert includes
-    for source, bracket, name in includes:
+# What each folder of csrc may include, apart from itself and core.
+KERNEL_BASE = ["cuda/plan", "cuda", "cuda/common"]
+MAY_INCLUDE = {
+    "core": [],
+    "cpu": [],
+    "cuda/plan": [],
+    "cuda": ["cuda/plan"],
+    "cuda/common": ["cuda/plan", "cuda"],
+    "cuda/project": KERNEL_BASE,
+    "cuda/transpose": KERNEL_BASE,
+    "cuda/tables": [*KERNEL_BASE, "cuda/transpose"],  # its direct kernel serves both forms
+    "cuda/sparse": KERNEL_BASE,
+    "cuda/grass": KERNEL_BASE,
+    "bindings": ["cpu", "cuda/plan", "cuda"],
+    "bindings/python": ["cpu", "cuda/plan", "bindings"],
+}
+
+
+@pytest.mark.parametrize("path", files("csrc/**/*.*"))
+def test_includes(path):
+    folder = str(path.parent.relative_to(ROOT / "csrc"))
+    if folder.startswith("cuda/"):
+        assert (folder == "cuda/plan") == (path.suffix in (".h", ".cpp")), "plans and kernels mix"
+    allowed = {"core", folder, *MAY_INCLUDE[folder]}
+    for bracket, name in re.findall(r'#\s*include\s*(["<])(.*)[">]', path.read_text()):
         if bracket == '"':
-            assert name.partition("/")[0] in ("core", folder), f"{source} includes {name}"
-        else:
-            assert not re.match("ATen|c10|torch|pybind11|Python", name), f"{source} includes {name}"
+            assert name.rpartition("/")[0] in allowed, name
+        elif re.search("pybind|Python", name):
+            assert folder == "bindings/python", name
+        elif re.match("ATen|c10|torch", name):
+            assert folder.startswith("bindings"), name
+        elif name.startswith("cuda"):
+            assert folder not in ("cpu", "cuda/plan"), name
