@@ -71,11 +71,12 @@ struct SparseCall {
 
   template <class Backend>
   SparseCall(Backend /*backend*/, const PatternArguments& where, const at::Tensor& stored,
-             const MatrixArguments& arguments, bool samples_are_lines)
+             const MatrixArguments& given, bool samples_are_lines)
       : pattern(where, stored), values(stored.resolve_neg().contiguous()) {
-    const auto& [k, c, seed, seed_tensor, table_pair, offset] = arguments;
+    const int64_t k = given.k;
+    const int64_t c = given.c;
     const int64_t d = samples_are_lines ? pattern.length : pattern.lines;
-    check_matrix_sizes(d, k, c, offset);
+    check_matrix_sizes(d, k, c, given.offset);
     TORCH_CHECK_VALUE(values.numel() == pattern.entries, "the sparse tensor has ", pattern.entries,
                       " indices, but ", values.numel(), " values");
     job = {pattern,
@@ -84,14 +85,14 @@ struct SparseCall {
            static_cast<int32_t>(k),
            static_cast<int32_t>(c),
            dtype_of(values)};
-    if (table_pair) {
+    if (given.tables) {
       const Tables view =
-          tables.emplace(values, table_pair->first, table_pair->second, offset, d).view();
+          tables.emplace(values, given.tables->first, given.tables->second, given.offset, d).view();
       TORCH_CHECK_VALUE(view.c == c, "the tables must have ", c, " columns, but have ", view.c);
-      Backend::check_rows(table_pair->first, k);
+      Backend::check_rows(given.tables->first, k);
       matrix = view;
     } else {
-      matrix = checked_seed(values, seed, seed_tensor, offset);
+      matrix = checked_seed(values, given.seed, given.seed_tensor, given.offset);
     }
   }
 

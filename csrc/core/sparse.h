@@ -136,7 +136,7 @@ struct ScatterSink {
   double* sums;
 };
 
-// out[group, entry] = a[group, line] · b[group, minor], under a compressed pattern.
+// out[group, entry] = a[group, major] · b[group, minor], under a compressed pattern.
 struct SampledJob {
   Pattern pattern;
   View a;  // (groups, lines, inner)
