@@ -1,0 +1,57 @@
+// The extension module sjlt._C.
+#include "bindings/grass.h"
+#include "bindings/python/legacy.h"
+#include "bindings/python/test_hooks.h"
+
+namespace sjlt::bindings {
+namespace {
+
+// These reach the dispatcher some microseconds sooner than torch.ops does.
+template <bool kTransposed>
+at::Tensor call_seeded(const at::Tensor& input, int64_t size, int64_t dim, int64_t c, int64_t seed,
+                       const std::optional<at::Tensor>& seed_tensor, int64_t offset,
+                       bool unrounded) {
+  return seeded_operator<kTransposed>().call(input, size, dim, c, seed, seed_tensor, offset,
+                                             unrounded);
+}
+
+template <bool kTransposed>
+at::Tensor call_tables(const at::Tensor& input, int64_t size, int64_t dim,
+                       const at::Tensor& indices, const at::Tensor& signs, int64_t offset,
+                       bool unrounded) {
+  return tables_operator<kTransposed>().call(input, size, dim, indices, signs, offset, unrounded);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  using torch::wrap_pybind_function;
+  using torch::wrap_pybind_function_no_gil;
+  define_legacy_functions(module);
+  define_test_hooks(module);
+
+  py::module_ operators = module.def_submodule("_operators");
+  operators.def("project", wrap_pybind_function_no_gil(call_seeded<false>));
+  operators.def("transpose", wrap_pybind_function_no_gil(call_seeded<true>));
+  operators.def("project_tables", wrap_pybind_function_no_gil(call_tables<false>));
+  operators.def("transpose_tables", wrap_pybind_function_no_gil(call_tables<true>));
+
+  module.def("_prefers_lines", prefers_lines);
+  module.def("_csr_tensor", wrap_pybind_function(csr_tensor));
+  module.def("_project_lines", wrap_pybind_function_no_gil(project_lines));
+  module.def("_project_lines_to_csr", wrap_pybind_function_no_gil(project_lines_to_csr));
+  module.def("_scatter_entries", wrap_pybind_function_no_gil(scatter_entries));
+  module.def("_sample_product", wrap_pybind_function_no_gil(sample_product));
+
+#ifdef SJLT_WITH_CUDA
+  module.def("_can_gather_columns", can_gather_columns);
+  module.def("_gather_columns", wrap_pybind_function_no_gil(gather_columns));
+  module.def("_can_project_factored", can_project_factored);
+  module.def("_project_factored", wrap_pybind_function_no_gil(project_factored));
+  module.attr("_with_cuda") = true;
+#else
+  module.attr("_with_cuda") = false;
+#endif
+}
+
+}  // namespace sjlt::bindings

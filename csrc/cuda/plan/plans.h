@@ -1,0 +1,137 @@
+// Launch plans: one type for each kind of kernel, which says in what shape it runs. This folder is
+// host code with no CUDA in it, so it is built and tested everywhere.
+#pragma once
+
+#include <variant>
+
+#include "core/job.h"
+#include "core/matrix.h"
+#include "cuda/plan/variants.h"
+
+namespace sjlt::cuda {
+
+struct Device {
+  int num_sms;
+  int threads_per_sm;
+  int shared_per_sm;  // bytes
+  int shared_per_block;
+};
+
+// What every plan has. Plans are kernel parameters, and the compiler loads neighbouring ints in
+// pairs. So even the order of the fields can change a kernel's registers: `cuobjdump -res-usage`.
+struct Grid {
+  Variant variant{};
+  int threads = 0;
+  int shared_bytes = 0;
+  int64_t blocks = 0;
+  int64_t sample_blocks = 1;  // per group
+  int64_t splits = 1;         // blocks that share the d columns of a sample
+  int64_t scratch_bytes = 0;  // for partial sums, which a second kernel adds
+};
+
+// A grid over the tiles of the seeded matrix.
+struct TiledGrid : Grid {
+  uint64_t first_tile = 0;  // of the first split
+  int64_t tiles = 0;        // from first_tile to the end of the input
+  int64_t tiles_per_split = 0;
+};
+
+// A direct kernel works straight on global memory, and takes any job.
+struct ProjectDirectPlan : TiledGrid {
+  int lanes = 1;  // threads side by side on the samples
+
+  // It starts at a multiple of the first, and takes the second number of tiles at each step.
+  static int tile_alignment() { return kDirectTilesInFlight; }
+  static int tiles_per_step() { return kDirectTilesInFlight; }
+};
+
+// The bytes of a window's tile pitch that lie beyond its wrap, so that the aligned copies of
+// neighbouring windows never overlap.
+constexpr int kWindowSlack = 64;
+// Each sample's part of a buffer starts with this many bytes that no copy touches.
+constexpr int kZeroBytes = 32;
+constexpr int kRingEntryBytes = 16;  // a route or a span
+constexpr int kBarrierBytes = 8;
+
+// How the staged projection lays a job over a block. project/stage_ring.cuh has a diagram.
+struct Staging {
+  int bands;         // per block
+  int windows;       // per band; above 1, a block owns only some rows of one band
+  int teams;         // groups of threads that own the same rows and take different tiles
+  int run;           // consecutive tiles per team and stage; divides kTilesPerSignWord
+  int stages;        // 2 or 3: one being summed, and the rest being copied
+  int buffers;       // as many as stages, unless a block has fewer steps than that
+  int round;         // stages whose tables are written together
+  int row_step;      // between a thread's rows: kWarp if bands have whole warps, else all lanes
+  int tile_pitch;    // bytes from one tile to the next in a buffer
+  int sample_pitch;  // bytes from one sample to the next
+  int buffer_bytes;
+  // Multiples of the pitch. Read from the parameters, they ride along in each load instruction;
+  // computed in the kernel, they cost an addition per load.
+  int sample_offsets[kMaxStagedSamples];
+
+  SJLT_INLINE int tiles() const { return teams * run; }
+  SJLT_INLINE int routes() const { return tiles() * bands; }
+  SJLT_INLINE int spans() const { return windows > 1 ? 2 * tiles() : 1; }
+  // Routes and spans are written a round ahead of the buffers.
+  SJLT_INLINE int tables() const { return stages + round; }
+  SJLT_INLINE int table_bytes() const { return kRingEntryBytes * (routes() + spans()); }
+  // Shared memory starts with the buffers and the tables, and ends with the copy barriers.
+  SJLT_INLINE int tables_offset() const { return buffers * buffer_bytes; }
+  SJLT_INLINE int ring_bytes() const { return tables_offset() + tables() * table_bytes(); }
+  SJLT_INLINE int barrier_bytes() const { return kBarrierBytes * stages; }
+};
+
+// A staged kernel keeps the side that it reuses in shared memory.
+struct ProjectStagedPlan : TiledGrid {
+  int lanes = 1;  // threads side by side on the rows of a band
+  int parts = 1;  // blocks that share the k rows of a sample
+  Staging staging{};
+
+  int tile_alignment() const { return staging.run; }
+  int tiles_per_step() const { return staging.tiles(); }
+};
+
+// The direct transpose and the direct scatter, in which a thread owns one column.
+struct ColumnPlan : Grid {
+  int lanes = 1;  // threads side by side on the samples
+};
+
+struct TransposeStagedPlan : TiledGrid {
+  int chunk_words = 0;       // sign words per row that are held at a time
+  int band_pitch = 0;        // rows held per band, if its first ones are repeated
+  int staged_rows = 0;       // rows held in all
+  alignas(8) int lanes = 1;  // threads side by side on the columns of a tile
+};
+
+struct TransposeSpreadPlan : TiledGrid {
+  int parts = 1;  // warps that share the k rows of a sample
+};
+
+struct ScatterStagedPlan : Grid {
+  int parts = 1;  // blocks that share the k rows of a sample
+  int64_t columns_per_split = 0;
+  int replicas = 1;           // copies of the sums, to spread contention
+  int64_t flush_columns = 0;  // after so many, the sums start again from zero
+};
+
+struct GatherStagedPlan : Grid {
+  int64_t columns_per_split = 0;
+};
+
+// The kernels that can run each operation.
+using ProjectPlan = std::variant<ProjectDirectPlan, ProjectStagedPlan>;
+using TransposePlan = std::variant<ColumnPlan, TransposeStagedPlan, TransposeSpreadPlan>;
+using ProjectTablesPlan = std::variant<ColumnPlan, ScatterStagedPlan>;
+using TransposeTablesPlan = std::variant<ColumnPlan, GatherStagedPlan>;
+
+inline const Grid& grid_of(const Grid& plan) { return plan; }
+template <class... Kinds>
+const Grid& grid_of(const std::variant<Kinds...>& plan) {
+  return std::visit([](const Grid& grid) -> const Grid& { return grid; }, plan);
+}
+
+// A list's pieces travel among the kernel's parameters, which have room for 32 KB.
+constexpr int kMaxPieces = 256;
+
+}  // namespace sjlt::cuda
