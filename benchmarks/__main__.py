@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import comparisons, gradients, least_squares, sparse, timing
+from benchmarks import comparisons, gradients, least_squares, models, sparse, timing
 from benchmarks.cases import Case
 from benchmarks.legacy import legacy_seconds
 from benchmarks.measure import SUITES, Record, measure
@@ -19,6 +19,9 @@ SUITES_WITH_LEGACY = ("forward", "transpose", "small", "tables")
 COMPARISONS = {
     "lists": gradients.lists,
     "training": gradients.training,
+    "llama": models.llamas,
+    "compiled": models.compiled,
+    "models": models.other_models,
     "sparse": sparse.sparse_input,
     "sampled": sparse.sampled_product,
     "lstsq": least_squares.least_squares,
@@ -88,7 +91,7 @@ def main() -> None:
         device = "cuda" if suite in GPU_SUITES else "cpu"
         if suite in COMPARISONS:
             records = list(COMPARISONS[suite](device))
-            text = comparisons.table(records)
+            text = (models.table if "peak_bytes" in records[0] else comparisons.table)(records)
         else:
             records = [
                 measure(case, device, suite, not arguments.no_peers) for case in SUITES[suite]

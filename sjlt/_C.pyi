@@ -57,7 +57,7 @@ def _prefers_lines(
     samples: int, entries: int, k: int, c: int, to_csr: bool, on_cuda: bool, /
 ) -> bool: ...
 def _project_lines(
-    pattern: Pattern, values: Tensor, matrix: Matrix, unrounded: bool, /
+    pattern: Pattern, values: Tensor, matrix: Matrix, unrounded: bool, check: bool, /
 ) -> Tensor: ...
 def _project_lines_to_csr(
     pattern: Pattern, values: Tensor, matrix: Matrix, unrounded: bool, /

@@ -121,14 +121,14 @@ bool prefers_lines(int64_t samples, int64_t entries, int64_t k, int64_t c, bool 
 }
 
 at::Tensor project_lines(const PatternArguments& pattern, const at::Tensor& values,
-                         const MatrixArguments& matrix, bool unrounded) {
+                         const MatrixArguments& matrix, bool unrounded, bool check) {
   return with_backend(values, [&](auto backend) {
     const SparseCall call(backend, pattern, values, matrix, true);
     at::Tensor result = call.empty({call.pattern.lines, call.job.k}, unrounded);
     LineSink sink = call.sink(LineSink::Mode::kDense, unrounded);
     sink.values = result.data_ptr();
     const auto project = [&] { backend.project_lines(call.job, call.matrix, sink); };
-    run_checked(backend, call.pattern, project);
+    check ? run_checked(backend, call.pattern, project) : project();
     return result;
   });
 }

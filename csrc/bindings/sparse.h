@@ -20,8 +20,9 @@ bool prefers_lines(int64_t samples, int64_t entries, int64_t k, int64_t c, bool 
                    bool on_cuda);
 
 // Each line of a compressed pattern is a sample. The result is (lines, k).
+// The host waits for the check, so a pattern that is known to be well formed may go without.
 at::Tensor project_lines(const PatternArguments& pattern, const at::Tensor& values,
-                         const MatrixArguments& matrix, bool unrounded);
+                         const MatrixArguments& matrix, bool unrounded, bool check);
 
 // The same as a CSR matrix: its row starts, columns and values.
 std::tuple<at::Tensor, at::Tensor, at::Tensor> project_lines_to_csr(const PatternArguments& pattern,

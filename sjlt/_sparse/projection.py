@@ -49,8 +49,14 @@ def project_sparse(x: Tensor, matrix: Matrix, dim: int, to_csr: bool, unrounded:
     return y if x.dim() == 2 else y[0]
 
 
+def project_rows(pattern: Pattern, values: Tensor, matrix: Matrix) -> Tensor:
+    """The unrounded result for rows that are known to be well formed, with no wait for a check."""
+    dtype = operators.result_dtype(values, True)
+    return _Job(None, pattern, matrix, True, True, dtype).to_dense(values)
+
+
 class _Job(NamedTuple):
-    x: Tensor
+    x: Tensor | None  # the source of a pattern that is still to be checked
     pattern: Pattern
     matrix: Matrix
     samples_are_lines: bool
@@ -67,7 +73,7 @@ class _Job(NamedTuple):
     def to_dense(self, values: Tensor) -> Tensor:
         scale = self.matrix.c**-0.5
         if not self._has_kernel(values):
-            check_pattern(self.x)
+            self._check()
             sums = values.new_zeros(
                 self.samples() * self.matrix.k, dtype=plain.widest_dtype(values)
             )
@@ -75,8 +81,8 @@ class _Job(NamedTuple):
                 sums.index_add_(0, keys.flatten(), (values[piece, None] * signs).flatten().to(sums))
             return sums.mul_(scale).to(self.dtype).view(self.shape())
         if lines := self._own_lines(values, to_csr=False):
-            unrounded = self.dtype != values.dtype
-            y = call_kernel(self.x, native._project_lines, lines, values, self.matrix, unrounded)
+            options = self.dtype != values.dtype, self.x is not None
+            y = call_kernel(self.x, native._project_lines, lines, values, self.matrix, *options)
             return y if self.samples_first else y.T.contiguous()
         arguments = self.pattern, values, self.matrix, self.samples_are_lines, self.samples_first
         sums = call_kernel(self.x, native._scatter_entries, *arguments)
@@ -107,6 +113,10 @@ class _Job(NamedTuple):
                 signs,
             )
 
+    def _check(self) -> None:
+        if self.x is not None:
+            check_pattern(self.x)
+
     def _has_kernel(self, values: Tensor) -> bool:
         # On CUDA the kernels add in whatever order their threads arrive.
         if values.is_cuda and torch.are_deterministic_algorithms_enabled():
@@ -122,7 +132,7 @@ class _Job(NamedTuple):
         return pattern if pattern.compressed else None
 
     def _sort_terms(self, values: Tensor) -> Tensor:
-        check_pattern(self.x)
+        self._check()
         height, width = self.shape()
         if height * width > _checks.MAX_INT64:
             raise ValueError(f"the result must have under 2**63 cells, but is {height} × {width}")

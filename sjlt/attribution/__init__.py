@@ -1,5 +1,6 @@
 """Data attribution: from a model to one short vector per example, and from those to scores."""
 
+from sjlt.attribution import _old_pickles
 from sjlt.attribution._dataset import sketch_dataset
 from sjlt.attribution._losses import next_token_losses
 from sjlt.attribution._scores import scores
@@ -7,3 +8,5 @@ from sjlt.attribution._sketcher import GradientSketcher
 from sjlt.attribution._trak import TRAKProjector
 
 __all__ = ["GradientSketcher", "TRAKProjector", "next_token_losses", "scores", "sketch_dataset"]
+
+_old_pickles.register()

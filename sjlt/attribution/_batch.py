@@ -73,7 +73,11 @@ class BatchSketcher:
             return Sums(self._passes.plan, 0).stacked()
         signature = self._loss, run.signature()
         verdict = self._verdicts.pop(signature, None)
-        if verdict and run.counts[verdict.reading] and verdict.proof.fits(run.capture, run.counts[verdict.reading]):
+        if (
+            verdict
+            and run.counts[verdict.reading]
+            and verdict.proof.fits(run.capture, run.counts[verdict.reading])
+        ):
             result = run.follow(verdict)
         else:
             result = None
@@ -173,7 +177,9 @@ class _Run:
             if found is Failure.RANDOM:
                 break
         # Another reading is no excuse for samples that interact, unless its rows do not mix.
-        plausible = [each for each in undecided if each is first or each.proof.layouts or each.proof.refused]
+        plausible = [
+            each for each in undecided if each is first or each.proof.layouts or each.proof.refused
+        ]
         for verdict in sorted(plausible, key=lambda each: each.proof.has_mixed_rows):
             if verdict is not first and verdict.proof.has_mixed_rows:
                 continue

@@ -15,7 +15,13 @@ from sjlt.attribution._capture.sources import Parameter
 from sjlt.attribution._capture.tap import make_keys
 from sjlt.attribution._methods.gradients import Dense
 from sjlt.attribution._methods.plan import Plan, Sums
-from sjlt.attribution._model import batch_norms, check_batch_norms, has_tokens_first, input_shapes, preserved_gradients
+from sjlt.attribution._model import (
+    batch_norms,
+    check_batch_norms,
+    has_tokens_first,
+    input_shapes,
+    preserved_gradients,
+)
 from sjlt.attribution._proof.layouts import as_one_sample
 from sjlt.attribution._torch_private import no_torch_function, repeatable_backward, running_ddp
 

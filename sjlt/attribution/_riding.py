@@ -38,6 +38,14 @@ from sjlt.attribution._torch_private import (
 )
 
 
+# Another sketcher of the same model sees our aliases, and must know them for the parameters.
+ALIAS_OF = "_sjlt_alias_of"
+
+
+def _parameter_id(tensor: Tensor) -> int:
+    return getattr(tensor, ALIAS_OF, id(tensor))
+
+
 class _Alias(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, ledger: Ledger, index: int) -> Tensor:
@@ -67,16 +75,19 @@ class Ride(Capture):
         self._aliases: dict[int, Tensor] = {}
 
     def may_have_source(self, tensor: Tensor) -> bool:
-        return (tensor.is_leaf and tensor.requires_grad) or hasattr(tensor, self.attribute)
+        if not tensor.requires_grad:
+            return False
+        return tensor.is_leaf or hasattr(tensor, self.attribute) or hasattr(tensor, ALIAS_OF)
 
     def source_of(self, tensor: Tensor) -> sources.Source | None:
-        return self._known.get(id(tensor)) or super().source_of(tensor)
+        return self._known.get(_parameter_id(tensor)) or super().source_of(tensor)
 
     def stand_in(self, parameter: Tensor, index: int) -> Tensor:
         if self.receiver:  # a checkpoint runs again for a probe, which must not reach the parameter
             return parameter.detach().requires_grad_()
         if index not in self._aliases:
             self._aliases[index] = _Alias.apply(parameter, self._ledger, index)
+            setattr(self._aliases[index], ALIAS_OF, _parameter_id(parameter))
         return self._aliases[index]
 
     def handle(self, *call: Any) -> Any:
@@ -179,7 +190,9 @@ class Rider:
         if not torch.is_grad_enabled() or in_func_transform():
             return
         ride, is_whole_model = self._latest, module is self._model
-        is_rerun = bool(ride and (ride.receiver or (backward_pass_id() != -1 and not is_whole_model)))
+        is_rerun = bool(
+            ride and (ride.receiver or (backward_pass_id() != -1 and not is_whole_model))
+        )
         if ride is None or not is_rerun:
             ride = self._new_ride(is_whole_model, input_shapes(args, kwargs))
         self._running.module, self._running.ride, self._running.is_rerun = module, ride, is_rerun
@@ -257,7 +270,9 @@ class Rider:
             proof = prove(ride, graph, samples, dims, backward, self._check)
         failed = self._check.failures()
         proof.refused |= {key for key in proof.layouts if failed.intersection(key[1])}
-        proof.layouts = {key: each for key, each in proof.layouts.items() if key not in proof.refused}
+        proof.layouts = {
+            key: each for key, each in proof.layouts.items() if key not in proof.refused
+        }
         return proof
 
 

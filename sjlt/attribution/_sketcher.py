@@ -58,10 +58,19 @@ class GradientSketcher:
         if method not in METHODS:
             raise ValueError(f"method must be one of {METHODS}, but is {method!r}")
         _, self.proj_dim, c = _checks.matrix_sizes(1, proj_dim, c)
-        matrix = Matrix(self.proj_dim, c, _checks.signed_seed(seed))
+        seed = _checks.signed_seed(seed)
         mask_size = min(4 * self.proj_dim, masks.MAX_SIZE) if mask_size is None else mask_size
         mask_size = _checks.in_range("mask_size", mask_size, 1, masks.MAX_SIZE)
-        self._state = State(model, Settings(matrix, method, per_layer, mask_size, rescale))
+        self._model = model
+        self._settings = self.proj_dim, c, seed, method, bool(per_layer), mask_size, bool(rescale)
+        self._state.hook()
+
+    @functools.cached_property
+    def _state(self) -> "State":
+        if not hasattr(self, "_settings"):
+            raise RuntimeError("this sketcher was pickled by sjlt 0.2.0: make a new one")
+        k, c, seed, *rest = self._settings
+        return State(self._model, Settings(Matrix(k, c, seed), *rest))
 
     def collect(self) -> Any:
         """Returns the sketches of all backward passes since the last call, added up.
@@ -81,7 +90,12 @@ class GradientSketcher:
 
     def close(self) -> None:
         """Removes every hook. What has been sketched can still be collected."""
-        self._state.unhook()
+        if "_state" in vars(self):
+            self._state.unhook()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the same settings and no hooks, like a sketcher that was closed."""
+        return {name: value for name, value in vars(self).items() if name != "_state"}
 
     def __enter__(self) -> "GradientSketcher":
         return self
@@ -91,8 +105,7 @@ class GradientSketcher:
 
 
 def internals(sketcher: GradientSketcher) -> "State":
-    state: State = vars(sketcher)["_state"]
-    return state
+    return sketcher._state
 
 
 _hooked: "weakref.WeakSet[State]" = weakref.WeakSet()
@@ -112,7 +125,6 @@ class State:
         self.rider = Rider(model, self.plan, self._check)
         self._verdicts: dict[Hashable, Verdict] = {}
         self._handles: list[RemovableHandle] = []
-        self.hook()
 
     def hook(self) -> None:
         _hooked.add(self)
@@ -139,7 +151,9 @@ class State:
         before = dict(zip(self.plan.parameters, self.plan.names, strict=True))
         now = {parameter: name for name, parameter in trainable(self.model).items()}
         if changed := [(now | before)[each] for each in now.keys() ^ before.keys()]:
-            raise RuntimeError(f"{changed[0]} was replaced, frozen or unfrozen: make a new sketcher")
+            raise RuntimeError(
+                f"{changed[0]} was replaced, frozen or unfrozen: make a new sketcher"
+            )
 
     @contextlib.contextmanager
     def sketching_batches(self, loss: Callable[[Any], Tensor]) -> Iterator[BatchSketcher]:
@@ -156,7 +170,9 @@ class State:
                 yield BatchSketcher(passes, self._verdicts, self._check, _identity(loss))
         finally:
             # Training may wake a site that was idle, and then it has not been proved.
-            kept = {key: each for key, each in self._verdicts.items() if not each.proof.has_idle_sites}
+            kept = {
+                key: each for key, each in self._verdicts.items() if not each.proof.has_idle_sites
+            }
             self._verdicts = kept
             for state in paused:
                 state.hook()

@@ -10,7 +10,14 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import sjlt
-from sjlt.attribution import GradientSketcher, TRAKProjector, _scores, scores, sketch_dataset
+from sjlt.attribution import (
+    GradientSketcher,
+    TRAKProjector,
+    _scores,
+    next_token_losses,
+    scores,
+    sketch_dataset,
+)
 
 
 @pytest.mark.parametrize("per_layer", [False, True])
@@ -25,6 +32,24 @@ def test_a_data_set(device, per_layer, capsys):
     Matrix.seeded(5, 4, 1, 1).project(x).check(result[""] if per_layer else result)
     assert model.weight.grad is kept
     assert (kept == 1).all()
+
+
+def test_next_token_losses(device, dtype):
+    logits = normal(3, 5, 7, dtype=dtype, device=device)
+    labels = torch.randint(7, (3, 5), device=device)
+    labels[1, 3:] = labels[2] = -100
+    logs = logits.double().log_softmax(2)
+    expected = [
+        -sum(float(logs[i, t - 1, label]) for t, label in enumerate(own) if t and label >= 0)
+        for i, own in enumerate(labels.tolist())
+    ]
+    wanted = torch.tensor(expected, dtype=torch.promote_types(dtype, torch.float32))
+    for given in (labels, labels.cpu().int()):
+        torch.testing.assert_close(next_token_losses(logits, given).cpu(), wanted)
+    with pytest.raises(ValueError, match=r"but are \[3, 5, 7\] and \[3, 4\]"):
+        next_token_losses(logits, labels[:, 1:])
+    with pytest.raises(TypeError, match="labels must be a tensor of integers"):
+        next_token_losses(logits, labels.float())
 
 
 def influence(queries, train, damping):

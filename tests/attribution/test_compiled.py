@@ -64,7 +64,9 @@ def test_a_model_that_was_compiled_and_run_before(device, backend):
     for method in METHODS if backend == "aot_eager" else ["twosided"]:
         torch.compiler.reset() if method != "twosided" else None
         with path():
-            result = sketched(compiled if method == "exact" else model, losses, *batches, method=method)
+            result = sketched(
+                compiled if method == "exact" else model, losses, *batches, method=method
+            )
         assert_rows_close(result, expected_sketch(model, gradients, method))
 
 

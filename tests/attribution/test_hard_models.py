@@ -334,7 +334,9 @@ INTERACTIONS = {
 @pytest.mark.parametrize("summed", [False, True])
 @pytest.mark.parametrize("name", INTERACTIONS)
 def test_samples_that_interact(device, name, summed):
-    model, losses = build(lambda m, x: attend(INTERACTIONS[name](m, attend(x)).view(len(x), -1, 1)), device)
+    model, losses = build(
+        lambda m, x: attend(INTERACTIONS[name](m, attend(x)).view(len(x), -1, 1)), device
+    )
     loss = (lambda x: losses(x).sum()) if summed else losses
     with pytest.raises(RuntimeError, match="no gradients of their own"):
         sketched(model, loss, cube(device, 3))
@@ -355,7 +357,9 @@ def test_a_mean_keeps_its_scale_with_one_warning_and_is_refused_on_the_slow_path
             result = sketched(model, mean, x, x)
         assert len(caught) == 1
         assert caught[0].filename.endswith("truth.py")
-        assert_rows_close(result[N:] * count, expected_sketch(model, one_at_a_time(model, total, x)))
+        assert_rows_close(
+            result[N:] * count, expected_sketch(model, one_at_a_time(model, total, x))
+        )
     model.call = SLOW["einsum"][0]
     with pytest.raises(ValueError, match="is a mean"):
         sketched(model, lambda x: losses(x).mean(), x)

@@ -7,17 +7,29 @@ import weakref
 
 import pytest
 import torch
-from reference import Matrix, splitmix64
-from support import concatenated, normal
+from support import normal
 from torch import nn
 from torch.func import functional_call, grad, vmap
 from torch.utils.checkpoint import checkpoint
+from truth import (
+    METHODS,
+    SEED,
+    K,
+    assert_rows_close,
+    collected,
+    expected_layers,
+    expected_sketch,
+    make_sketcher,
+    one_at_a_time,
+    path,
+    sketched,
+)
 
 import sjlt
-from sjlt.attribution import GradientSketcher
+from sjlt.attribution import GradientSketcher, sketch_dataset
+from sjlt.attribution._methods import plan
 
-K, SEED, BATCH = 12, 3, 4
-METHODS = ["exact", "grass", "factgrass"]
+BATCH = 4
 
 
 class ScaledRMSNorm(nn.Module):
@@ -95,68 +107,23 @@ def loss(output):
     return getattr(output, "logits", output).sin().sum()
 
 
-def one_at_a_time(model, x):
-    trainable = {name: each for name, each in model.named_parameters() if each.requires_grad}
-    weights = list(trainable.values())
-    samples = [
-        torch.autograd.grad(loss(model(each[None])), weights, materialize_grads=True) for each in x
-    ]
-    return dict(zip(trainable, map(torch.stack, zip(*samples, strict=True)), strict=True))
-
-
 def sketch(model, x, **options):
-    with GradientSketcher(model, K, 2, seed=SEED, **options) as sketcher:
-        loss(model(x)).backward()
-        return sketcher.collect()
-
-
-def projected(x, seed, offset=0):
-    return Matrix.seeded(x.shape[1], K, 2, seed, offset).project(x).value
-
-
-def masked(gradients, seed):
-    whole = concatenated(gradients).cpu()
-    return projected(whole[:, sjlt.GraSSProjection(whole.shape[1], K, seed=seed).mask.cpu()], seed)
-
-
-def factored(layer, gradients, seed):
-    weight, *bias = (each.cpu() for each in gradients)
-    weight = weight.mT if type(layer).__name__ == "Conv1D" else weight
-    masks = sjlt.FactGraSSProjection(*weight.shape[:0:-1], K, bias=bool(bias), seed=seed).cpu()
-    whole = torch.cat([weight, *(each[..., None] for each in bias)], 2)
-    return projected(whole[:, masks.output_mask][:, :, masks.input_mask].flatten(1), seed)
-
-
-def expected_layers(model, x, method):
-    layers = {}
-    for name, gradient in one_at_a_time(model, x).items():
-        layers.setdefault(name.rpartition(".")[0], []).append(gradient)
-    expected, offset = {}, 0
-    for number, (name, gradients) in enumerate(layers.items()):
-        seed = int(splitmix64(SEED, 5 + number)[0])
-        if method == "exact":
-            expected[name] = projected(concatenated(gradients), SEED, offset)
-            offset += concatenated(gradients).shape[1]
-        elif method == "factgrass" and gradients[0].dim() == 3 and name != "6":  # a 2-D LayerNorm
-            expected[name] = factored(model.get_submodule(name), gradients, seed)
-        else:
-            expected[name] = masked(gradients, seed)
-    return expected
+    return collected(model, lambda x: loss(model(x)), x, **options)
 
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("maker", [language, vision, gpt2])
-def test_each_method_follows_its_definition(device, maker, method, monkeypatch):
+@pytest.mark.parametrize("way", [collected, sketched])
+def test_each_method_follows_its_definition(device, maker, method, way, monkeypatch):
+    monkeypatch.setattr(plan, "MAX_FORMED_BYTES", 1000)
     model, x = build(maker, device)
-    expected = expected_layers(model, x, method)
-    per_layer = sketch(model, x, method=method, per_layer=True)
+    job = model, lambda x: loss(model(x)), x
+    gradients = one_at_a_time(*job)
+    with path():
+        per_layer, whole = (way(*job, method=method, per_layer=each) for each in (True, False))
+    expected = expected_layers(model, gradients, method)
     torch.testing.assert_close(per_layer, expected, check_device=False)
-    whole = (
-        masked(one_at_a_time(model, x).values(), SEED)
-        if method == "grass"
-        else sum(expected.values())
-    )
-    torch.testing.assert_close(sketch(model, x, method=method).cpu(), whole)
+    torch.testing.assert_close(whole.cpu(), expected_sketch(model, gradients, method))
 
 
 def test_exact_equals_projecting_vmap_of_grad(device):
@@ -215,17 +182,19 @@ def test_the_model_is_left_as_it_was(device):
     twin = copy.deepcopy(model)
     loss(twin(x)).backward()
     sketch(model, x)
+    sketched(model, lambda x: loss(model(x)), x)
     torch.testing.assert_close(
         [p.grad for p in model.parameters()], [p.grad for p in twin.parameters()]
     )
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
     assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
-    assert not any(each._backward_hooks for each in model.parameters())
+    for each in model.parameters():
+        assert not (each._backward_hooks or each._post_accumulate_grad_hooks or vars(each))
 
 
 def test_rescaling_and_mask_size():
     model, x = nn.Linear(16, 16, bias=False), normal(2, 16)
-    for method in METHODS[1:]:
+    for method in ("grass", "factgrass"):
         plain, scaled = (sketch(model, x, method=method, mask_size=16, rescale=on) for on in (0, 1))
         torch.testing.assert_close(scaled, 4 * plain)
     torch.testing.assert_close(sketch(model, x, method="grass", mask_size=10**6), sketch(model, x))
@@ -260,31 +229,24 @@ class Custom(nn.Module):
 @pytest.mark.parametrize(
     ("model", "error", "message"),
     [
-        (nn.Sequential(nn.Linear(3, 3), nn.PReLU()), ValueError, "1.weight, a parameter of PReLU"),
-        (nn.MultiheadAttention(3, 1), ValueError, "in_proj_weight, a parameter of Multihead"),
-        (nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)), ValueError, "cannot sketch bias"),
+        (nn.Sequential(nn.PReLU(), nn.PReLU()), RuntimeError, "0.weight, 1.weight, which are used"),
         (nn.Linear(3, 3).requires_grad_(False), ValueError, "all are frozen"),
+        (nn.LazyLinear(3), TypeError, "weight, which is a UninitializedParameter"),
         (nn.Sequential(nn.BatchNorm1d(3)), RuntimeError, r"0 normalises over the batch"),
-        (
-            Custom(lambda m, x: m.layer(x) @ m.layer.weight),
-            RuntimeError,
-            "layer.weight, which is used",
-        ),
-        (Custom(lambda m, x: m.layer(x + m.layer.bias)), RuntimeError, "layer.bias, which is used"),
-        (Custom(lambda m, x: m.layer(x.repeat(2, 1))), RuntimeError, r"batch size, 3, .* \[6, 3\]"),
-        (
-            Custom(lambda m, x: x + m.layer(x[:1]).double()[0]),
-            RuntimeError,
-            "goes into SelectBackward",
-        ),
-        (Custom(lambda m, x: m.ids(torch.arange(2))[None]), RuntimeError, "ids: all samples share"),
-        (Custom(lambda m, x: x + m.ids(torch.arange(3))), RuntimeError, "ids of ids are positions"),
+        (Custom(lambda m, x: m.layer(x - m.layer(x).mean(0))), RuntimeError, "to single samples"),
     ],
-    ids=range(11),
+    ids=range(5),
 )
 def test_nothing_is_left_out_in_silence(model, error, message):
     with pytest.raises(error, match=message):
         sketch(model, normal(3, 3))
+
+
+def test_batch_norm_in_training_mode_is_refused_before_it_changes():
+    model = nn.Sequential(nn.BatchNorm1d(3))
+    with pytest.raises(RuntimeError, match="0 normalises over the batch"):
+        sketched(model, lambda x: model(x).sum(1), normal(3, 3))
+    assert model[0].num_batches_tracked == 0
 
 
 def test_a_parameter_used_only_in_the_loss_or_unfrozen_later():
@@ -330,3 +292,57 @@ def test_copies_of_the_model_are_not_sketched():
                 loss(twin(normal(batch, 3))).backward()
         with pytest.raises(RuntimeError, match="nothing to collect"):
             sketcher.collect()
+
+
+def test_two_sketchers_of_one_model(device):
+    model, x = build(language, device)
+    job = model, lambda x: loss(model(x)), x
+    gradients = one_at_a_time(*job)
+    with make_sketcher(model) as exact, make_sketcher(model, method="grass") as grass:
+        for _ in range(2):
+            loss(model(x)).backward()
+            result = sketch_dataset(exact, [x[:3]], job[1], progress=False)
+            assert_rows_close(result, expected_sketch(model, gradients)[:3])
+            assert_rows_close(grass.collect(), expected_sketch(model, gradients, "grass"))
+        loss(model(x)).backward()
+        assert_rows_close(exact.collect(), expected_sketch(model, gradients))
+
+
+def test_an_interrupt_leaves_no_capture_behind():
+    def interrupted(m, x):
+        if len(x) == 2:
+            raise KeyboardInterrupt
+        return m.layer(x)
+
+    model, x = Custom(interrupted), normal(3, 3)
+    with make_sketcher(model) as sketcher:
+        for finish in (sketcher.reset, lambda: model(x), sketcher.close):
+            with pytest.raises(KeyboardInterrupt):
+                model(x[:2])
+            finish()
+            assert not torch.overrides.has_torch_function((x,))
+
+
+def test_distributed_data_parallel(tmp_path):
+    model, x = build(language, torch.device("cpu"))
+    model.unused.requires_grad_(False)
+    expected = expected_sketch(model, one_at_a_time(model, lambda x: loss(model(x)), x))
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        for sketched_model in (model, wrapped):
+            job = sketched_model, lambda x: loss(wrapped(x)), x
+            assert_rows_close(sketched(*job, x), expected.repeat(2, 1))
+            assert_rows_close(collected(*job), expected)
+        assert wrapped.require_backward_grad_sync
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_copy_of_a_sketcher_serves_the_copy_of_its_model():
+    model, x = nn.Linear(3, 3), normal(2, 3)
+    model.sketcher = make_sketcher(model, method="factgrass")
+    expected = sketch_dataset(model.sketcher, [x], lambda x: loss(model(x)), progress=False)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        result = sketch_dataset(twin.sketcher, [x], lambda x, m=twin: loss(m(x)), progress=False)
+        assert result.equal(expected)

@@ -78,6 +78,7 @@ def expected_layers(model, gradients, method):
     for block, (name, own) in enumerate(layers.items()):
         layer, seed = model.get_submodule(name), stream(SEED, 5 + block)
         is_plain = {key for key, _ in layer.named_parameters()} <= {"weight", "bias"}
+        is_plain &= own[0][1].dim() == 3  # and not a bias whose weight belongs to another layer
         is_linear = type(layer).forward in (nn.Linear.forward, nn.Embedding.forward)
         if method in ("exact", "twosided"):
             shrink = _shrunk if method == "twosided" else lambda gradient, _: gradient

@@ -36,3 +36,15 @@ def test_the_operators_schemas():
 def test_pickled_functions():
     assert pickle.loads((FOLDER / "functions.pickle").read_bytes()) == FUNCTIONS
     assert b"sjlt._" not in pickle.dumps(FUNCTIONS)
+
+
+def test_pickled_sketchers_and_their_hooked_models():
+    for saved in torch.load(FOLDER / "sketchers.pt", weights_only=False).values():
+        model, old = saved["model"], saved["sketcher"]
+        assert old.proj_dim == 4
+        with pytest.raises(RuntimeError, match="make a new one"):
+            old.collect()
+        old.close()
+        with sjlt.attribution.GradientSketcher(model, 4, seed=1) as sketcher:
+            model(torch.randn(2, 3)).sin().sum().backward()
+            assert sketcher.collect().shape == (2, 4)

@@ -42,7 +42,9 @@ def sample_dims(operand: Tensor, shape: tuple[int, ...], batch: int, is_needed: 
     differ between samples.
     """
     padded = (1,) * (len(shape) - operand.dim()) + tuple(operand.shape)
-    repeated = [dim for dim, size in enumerate(shape) if padded[dim] == 1 and (size != 1 or dim == 0)]
+    repeated = [
+        dim for dim, size in enumerate(shape) if padded[dim] == 1 and (size != 1 or dim == 0)
+    ]
     matching = [dim for dim in repeated if shape[dim] == batch]
     if matching:
         return matching[:2]

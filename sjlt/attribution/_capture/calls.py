@@ -69,7 +69,9 @@ def _layer_norm(
 def _rms_norm(
     input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
 ) -> Call:
-    return Call(("FeatureNorm", "rms_norm", len(normalized_shape), eps and float(eps)), input, weight)
+    return Call(
+        ("FeatureNorm", "rms_norm", len(normalized_shape), eps and float(eps)), input, weight
+    )
 
 
 def _group_norm(
@@ -126,7 +128,9 @@ def _convolution(
     groups: int = 1,
 ) -> Call:
     dims = weight.dim() - 2
-    kernel, stride, dilation = (_each_dim(each, dims) for each in (weight.shape[2:], stride, dilation))
+    kernel, stride, dilation = (
+        _each_dim(each, dims) for each in (weight.shape[2:], stride, dilation)
+    )
     if padding == "same":
         total = [step * (size - 1) for step, size in zip(dilation, kernel, strict=True)]
     else:

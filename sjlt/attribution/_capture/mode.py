@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from sjlt.attribution._capture import sources
 from sjlt.attribution._capture.broadcasts import REPEATS, broadcast_operands, sample_dims
-from sjlt.attribution._capture.calls import READERS, Call
+from sjlt.attribution._capture.calls import READERS
 from sjlt.attribution._capture.sites import Computed, Key, Site, Target
 from sjlt.attribution._capture.sources import Parameter, Recipe, Tracked
 from sjlt.attribution._capture.tap import CompiledTap, Fork, Tap, outside_checkpoints
@@ -306,7 +306,9 @@ class Capture(TorchFunctionMode):
         is_shared: bool,
     ) -> Tensor | None:
         """Runs the call with a copy of each shared operand for every sample, if it has any."""
-        from_parameters = not any([isinstance(each, Recipe) and each.has_tap for _, each in tracked])
+        from_parameters = not any(
+            [isinstance(each, Recipe) and each.has_tap for _, each in tracked]
+        )
         if from_parameters and len(tracked) == len(tensors) and name not in REPEATS:
             return None
         operands, shape = broadcast_operands(func, name, args, kwargs, tensors)

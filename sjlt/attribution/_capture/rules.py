@@ -118,7 +118,9 @@ class Convolution(_ChannelsFirst):
         kernel: tuple[int, ...],
         stride: tuple[int, ...],
         padding: tuple[int, ...],
-        extra: tuple[int, ...],  # more padding at the end: of the input, or if transposed the output
+        extra: tuple[
+            int, ...
+        ],  # more padding at the end: of the input, or if transposed the output
         dilation: tuple[int, ...],
         transposed: bool,
         groups: int,

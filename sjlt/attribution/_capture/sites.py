@@ -72,13 +72,21 @@ class Site:
         if _is_kept(self.weight, plan):
             x, *buffers = saved
             x = arrange(x.to(delta.dtype) if x.is_floating_point() else x, len(self.rows))
-            _add(sums, self.weight, self.rule.of_weight(x, delta, self.weight_shape(plan), *buffers))
+            _add(
+                sums, self.weight, self.rule.of_weight(x, delta, self.weight_shape(plan), *buffers)
+            )
         if _is_kept(self.bias, plan):
             _add(sums, self.bias, Dense(self.rule.of_bias(delta)))
 
 
 def _indices(target: Target) -> tuple[int, ...]:
-    return tuple(target.inputs) if isinstance(target, Computed) else () if target is None else (target,)
+    return (
+        tuple(target.inputs)
+        if isinstance(target, Computed)
+        else ()
+        if target is None
+        else (target,)
+    )
 
 
 def _is_kept(target: Target, plan: Plan) -> bool:

@@ -108,7 +108,9 @@ def as_parameter(tracked: Tracked) -> tuple[Tracked, bool] | None:
         return tracked, False
     name = name_of(source.func)
     is_matrix = source.inputs[0][0].dim() == 2
-    swaps = name in ("T", "mT", "t") or (name == "transpose" and source.args[1:] in ((0, 1), (1, 0)))
+    swaps = name in ("T", "mT", "t") or (
+        name == "transpose" and source.args[1:] in ((0, 1), (1, 0))
+    )
     earlier = as_parameter(source.inputs[0]) if (swaps and is_matrix) or name in CASTS else None
     is_about_it = len(source.inputs) == 1 and source.args[0] is source.inputs[0][0]
     return (earlier[0], earlier[1] != swaps) if earlier and is_about_it else None

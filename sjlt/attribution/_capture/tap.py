@@ -30,7 +30,12 @@ def outside_checkpoints() -> torch.autograd.graph.saved_tensors_hooks:
 class Tap(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, output: Tensor, anchor: Tensor, listener: Listener, site: Site, saved: list[Tensor]
+        ctx: Any,
+        output: Tensor,
+        anchor: Tensor,
+        listener: Listener,
+        site: Site,
+        saved: list[Tensor],
     ) -> Tensor:
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from sjlt._backend.operators import result_dtype
 from sjlt._core.matrix import Matrix
-from sjlt._sparse.build import csr_tensor
 from sjlt._sparse.pattern import Pattern
-from sjlt._sparse.projection import project_sparse
+from sjlt._sparse.projection import project_rows
 from sjlt._sparse.sampled import sample
 from sjlt.attribution._methods.sums import LayerSum
 
@@ -94,9 +93,8 @@ class Lookup(NamedTuple):
         device = self.ids.device
         positions = self.ids[..., None].long() * width + torch.arange(width, device=device)
         starts = torch.arange(samples + 1, device=device) * (tokens * width)
-        shape = samples, self.height * width
-        gradient = csr_tensor(starts, positions.flatten(), self.columns.flatten(), shape)
-        total.add(project_sparse(gradient, matrix, 1, to_csr=False, unrounded=True))
+        pattern = Pattern(True, starts, positions.flatten(), samples, self.height * width)
+        total.add(project_rows(pattern, self.columns.flatten(), matrix))
 
     def entries(self, selection: Selection) -> Tensor:
         step = max(1, MAX_COMPARED // self.ids.numel())

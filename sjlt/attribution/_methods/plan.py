@@ -53,7 +53,9 @@ class Plan:
         self.projectors = [assigned.get(parameter) for parameter in self.parameters]
         owners = {each: layer.name for layer in layers for each in layer.parameters}
         self.layer_names = [layer.name for layer in layers] if settings.per_layer else [""]
-        self.owners = [owners.get(each, "") if settings.per_layer else "" for each in self.parameters]
+        self.owners = [
+            owners.get(each, "") if settings.per_layer else "" for each in self.parameters
+        ]
         quarter = sum(each.nbytes for each in self.parameters) // 4
         self.formed_bytes = min(max(quarter, MIN_FORMED_BYTES), MAX_FORMED_BYTES)
 

@@ -54,7 +54,9 @@ def prove(
     check: RuleCheck,
 ) -> Proof:
     """`dims` may hold the samples at the graph's end. `backward` runs a pass and keeps the graph."""
-    proofs = [_probe(capture, graph, graph.cut(samples, dim), samples, backward, check) for dim in dims]
+    proofs = [
+        _probe(capture, graph, graph.cut(samples, dim), samples, backward, check) for dim in dims
+    ]
     best, *others = sorted(proofs, key=lambda proof: (proof.has_mixed_rows, bool(proof.refused)))
     if any(not other.refused and other.layouts != best.layouts for other in others):
         # With as many tokens as samples, and no attention, the two cannot be told apart.
@@ -81,7 +83,9 @@ def _probe(
             calls[site.key] += 1
             call = site.key, calls[site.key]
             dims = tuple(range(len(site.rows) + 1, delta.dim() + 1))
-            sizes = torch.linalg.vector_norm(delta[None], math.inf, dims)[0] if dims else delta.abs()
+            sizes = (
+                torch.linalg.vector_norm(delta[None], math.inf, dims)[0] if dims else delta.abs()
+            )
             # A NaN does not count: it may come from zero times an infinite activation.
             codes[call] = (sizes > 0) * bit + codes.get(call, 0)
 
@@ -129,7 +133,9 @@ def _read(codes: dict[tuple[Key, int], Tensor], own_codes: Tensor, capture: Capt
             proof.refused.add(key)
             continue
         proof.layouts[key] = best = min(layouts)
-        rivals = [each for each in layouts if (each.part is Part.WHOLE) == (best.part is Part.WHOLE)]
+        rivals = [
+            each for each in layouts if (each.part is Part.WHOLE) == (best.part is Part.WHOLE)
+        ]
         proof.is_reusable &= len(rivals) == 1
 
     # Rows that merely divide evenly, as those of graphs of one size, may not in the next batch.

@@ -1,0 +1,133 @@
+"""Each rule, over the arguments that its operations take, and the methods that shrink matrices."""
+
+import pytest
+import torch
+from support import normal
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import prune
+from truth import (
+    METHODS,
+    assert_rows_close,
+    collected,
+    expected_sketch,
+    one_at_a_time,
+    path,
+    sketched,
+)
+
+from sjlt.attribution import GradientSketcher, sketch_dataset
+
+
+class Standardised(nn.Conv2d):
+    def forward(self, x):
+        variance, mean = torch.var_mean(self.weight, (1, 2, 3), keepdim=True)
+        return functional.conv2d(x, (self.weight - mean) / variance.sqrt(), self.bias)
+
+
+class Frames(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+
+
+def pruned():
+    return prune.random_unstructured(nn.Linear(5, 4), "weight", 0.5)
+
+
+# A layer, and the shape of a sample. Embeddings take ids.
+LAYERS = {
+    "linear": (lambda: nn.Linear(5, 4, bias=False), (2, 6, 5)),
+    "pruned": (pruned, (5,)),
+    "spectral norm": (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(5, 4)), (5,)),
+    "conv1d": (lambda: nn.Conv1d(4, 6, 3, stride=2, padding=2, dilation=2, groups=2), (4, 9)),
+    "conv2d, same": (lambda: nn.Conv2d(2, 4, (2, 3), padding="same", dilation=(3, 1)), (2, 6, 5)),
+    "conv2d, patches": (lambda: nn.Conv2d(2, 4, (2, 3), stride=(2, 3)), (2, 5, 7)),
+    "conv2d, 1 × 1": (lambda: nn.Conv2d(5, 4, 1, padding="valid"), (5, 2, 2)),
+    "conv2d, standardised": (lambda: Standardised(2, 4, 2), (2, 4, 4)),
+    "conv2d, frames": (lambda: Frames(2, 4, 2), (5, 2, 4, 4)),
+    "conv3d": (lambda: nn.Conv3d(2, 2, 2, padding=1, padding_mode="reflect"), (2, 4, 4, 4)),
+    "transposed": (lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), (4, 2, 4)),
+    "layer norm": (lambda: nn.LayerNorm([2, 5], bias=False), (4, 2, 5)),
+    "rms norm": (lambda: nn.RMSNorm(5), (4, 5)),
+    "group norm": (lambda: nn.GroupNorm(2, 4), (4, 5)),
+    "batch norm": (lambda: nn.BatchNorm1d(5), (5,)),
+    "instance norm": (lambda: nn.InstanceNorm1d(4, affine=True), (4, 5)),
+    "running norm": (lambda: nn.InstanceNorm1d(4, affine=True, track_running_stats=True), (4, 5)),
+    "embedding": (lambda: nn.Embedding(100, 4, padding_idx=2), (2, 6)),
+    "embedding, sparse": (lambda: nn.Embedding(5, 4, sparse=True, max_norm=9.0), (6,)),
+    "embedding, by frequency": (lambda: nn.Embedding(5, 4, scale_grad_by_freq=True), (6,)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer(device, name):
+    make, shape = LAYERS[name]
+    layer = make().to(device, torch.float64).eval()
+    x = normal(3, *shape, dtype=torch.float64, device=device)
+    x = torch.randint(5, x.shape, device=device) if "embedding" in name else x
+    job = layer, lambda x: layer(x).sin().flatten(1).sum(1), x
+    gradients = one_at_a_time(*job)
+    for method in ("exact", "grass"):
+        with path():
+            for way in (sketched, collected):
+                result = way(*job, method=method)
+                assert_rows_close(result, expected_sketch(layer, gradients, method))
+
+
+class Wide(nn.Module):
+    """With sides that stay, that shrink to 512 and that shrink to an eighth, in every form."""
+
+    def __init__(self, slow):
+        super().__init__()
+        self.words, self.up = nn.Embedding(4200, 520), nn.Linear(520, 1600)
+        self.down, self.head = nn.Linear(1600, 520, bias=False), nn.Linear(520, 4200, bias=False)
+        self.head.weight = self.words.weight
+        self.table, self.slow = nn.Parameter(torch.randn(600, 3)), slow
+
+    def forward(self, ids):
+        x = self.down(self.up(self.words(ids)).tanh())
+        x = x + x.cos() @ self.down.weight @ self.up.weight + self.table.sum(1)[:520]
+        if self.slow:
+            x = torch.einsum("bti,io->bto", x, self.down.weight)[..., :520]
+        return self.head(x / 30)
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_matrices_that_shrink(device, slow):
+    model = Wide(slow).to(device, torch.float64)
+    job = (
+        model,
+        lambda ids: model(ids).sin().sum((1, 2)),
+        torch.randint(4200, (2, 3), device=device),
+    )
+    gradients = one_at_a_time(*job)
+    for method in METHODS[1:]:
+        expected = expected_sketch(model, gradients, method)
+        with path("down.weight" if slow else None):
+            for way in (sketched,) if slow else (sketched, collected):
+                assert_rows_close(way(*job, method=method), expected)
+
+
+def test_two_sided_ignores_the_masks_settings_and_is_exact_for_small_matrices():
+    model, x = nn.Linear(512, 7), normal(3, 512)
+    job = model, lambda x: model(x).sin().sum(1), x
+    assert sketched(*job, method="twosided", mask_size=1, rescale=True).equal(sketched(*job))
+
+
+def test_the_known_answers_of_the_two_sided_method(device):
+    """As in docs/matrix-format.md: where one entry of a gradient lands."""
+    model = nn.Sequential(nn.Linear(600, 5000), nn.Linear(5000, 3, bias=False)).to(device)
+    for name, row, column, seed, position, sign in [
+        ("0", 0, 0, 0, 35, 1),
+        ("0", 4999, 599, 0, 78, -1),
+        ("0", 1234, 77, 42, 115, -1),
+        ("1", 2, 4321, 42, 122, -1),
+    ]:
+        layer = model.get_submodule(name)
+        x = functional.one_hot(torch.tensor([column] * 2), layer.in_features).to(device).float()
+        with GradientSketcher(model, 128, seed=seed, method="twosided") as sketcher:
+            sketch = sketch_dataset(
+                sketcher, [x], lambda x, w=layer.weight, i=row: (x @ w.T)[:, i], progress=False
+            )
+        assert sketch.equal(sign * functional.one_hot(torch.tensor([position] * 2), 128).float())
