@@ -75,7 +75,7 @@ MAY_INCLUDE = {
     "cuda/transpose": KERNEL_BASE,
     "cuda/tables": [*KERNEL_BASE, "cuda/transpose"],  # its direct kernel serves both forms
     "cuda/sparse": KERNEL_BASE,
-    "cuda/grass": KERNEL_BASE,
+    "cuda/gradients": KERNEL_BASE,
     "bindings": ["cpu", "cuda/plan", "cuda"],
     "bindings/python": ["cpu", "cuda/plan", "bindings"],
 }

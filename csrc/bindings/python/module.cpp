@@ -1,5 +1,5 @@
 // The extension module sjlt._C.
-#include "bindings/grass.h"
+#include "bindings/gradients.h"
 #include "bindings/python/legacy.h"
 #include "bindings/python/test_hooks.h"
 

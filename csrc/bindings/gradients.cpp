@@ -1,4 +1,4 @@
-#include "bindings/grass.h"
+#include "bindings/gradients.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
