@@ -163,6 +163,13 @@ void CudaBackend::gather_columns(const std::vector<Piece>& pieces, const at::Ten
                                     current_device().queue()));
 }
 
+void CudaBackend::token_sums(const at::Tensor& terms, const std::optional<at::Tensor>& factors,
+                             const at::Tensor& out) {
+  check_launch(cuda::token_sums(
+      view_of(terms), factors ? std::optional(view_of(*factors)) : std::nullopt, terms.size(0),
+      terms.size(1), terms.size(2), dtype_of(terms), out.data_ptr(), current_device().queue()));
+}
+
 void CudaBackend::project_factored(const Job& job, const FactoredJob& factors, const Seed& seed) {
   const Gpu& device = current_device();
   launch(job, device, cuda::plan_factored(job, factors.tokens, device), factors, seed);

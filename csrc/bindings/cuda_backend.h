@@ -24,6 +24,8 @@ struct CudaBackend {
   static void gather_columns(const std::vector<Piece>& pieces, const at::Tensor& columns,
                              int64_t width, const at::Tensor& out);
   static void project_factored(const Job& job, const FactoredJob& factors, const Seed& seed);
+  static void token_sums(const at::Tensor& terms, const std::optional<at::Tensor>& factors,
+                         const at::Tensor& out);
 
   // Whether the pattern is well formed. If it is not, `work` may or may not have run.
   static bool with_checked(const Pattern& pattern, const std::function<void()>& work);

@@ -97,4 +97,25 @@ at::Tensor project_factored(const MatrixArguments& matrix, const at::Tensor& lef
   return sums;
 }
 
+bool can_sum_tokens(const at::Tensor& terms, const std::optional<at::Tensor>& factors) {
+  const auto suits = [&](const at::Tensor& tensor) {
+    if (!is_plain(tensor, terms) || tensor.dim() != 3 || tensor.stride(2) != 1) return false;
+    const int64_t steps = tensor.stride(0) | tensor.stride(1) | tensor.size(2);
+    const auto address = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
+    return tensor.sizes() == terms.sizes() && tensor.dtype() == terms.dtype() &&
+           (address | steps * tensor.element_size()) % cuda::kTokenSumsBytes == 0;
+  };
+  return suits(terms) && (!factors || suits(*factors)) &&
+         terms.size(0) * terms.size(2) <= INT32_MAX;
+}
+
+at::Tensor sum_tokens(const at::Tensor& terms, const std::optional<at::Tensor>& factors) {
+  TORCH_CHECK_VALUE(can_sum_tokens(terms, factors), "the kernel cannot read the tensors");
+  const c10::DeviceGuard guard(terms.device());
+  at::Tensor sums =
+      at::empty({terms.size(0), terms.size(2)}, terms.options().dtype(sum_type(terms)));
+  CudaBackend::token_sums(terms, factors, sums);
+  return sums;
+}
+
 }  // namespace sjlt::bindings

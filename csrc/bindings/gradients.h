@@ -1,4 +1,4 @@
-// Single CUDA kernels for the usual calls of GraSS and FactGraSS. Call each only if its `can_`
+// Single CUDA kernels for the usual calls on gradients. Call each only if its `can_`
 // function agrees. That refuses what needs PyTorch's own operations: tensors off CUDA, under
 // autograd or a transform, or outside the kernel's limits.
 #pragma once
@@ -19,5 +19,9 @@ at::Tensor project_factored(const MatrixArguments& matrix, const at::Tensor& lef
                             const at::Tensor& left_mask, const at::Tensor& right,
                             const at::Tensor& right_mask, float appended,
                             const std::optional<at::Tensor>& counted);
+
+// As `token_sums` in sjlt/_core/token_sums.py. It takes aligned (samples, tokens, features).
+bool can_sum_tokens(const at::Tensor& terms, const std::optional<at::Tensor>& factors);
+at::Tensor sum_tokens(const at::Tensor& terms, const std::optional<at::Tensor>& factors);
 
 }  // namespace sjlt::bindings

@@ -39,6 +39,12 @@ cudaError_t gather_columns(const std::vector<Piece>& pieces, const int64_t* colu
                            int64_t width, int64_t samples, DType dtype, void* out,
                            const Queue& queue);
 
+// Σ_t terms[:, t] · factors[:, t] as (samples, features), unrounded. The features of each token are
+// contiguous, and start and end at multiples of kTokenSumsBytes.
+cudaError_t token_sums(const View& terms, const std::optional<View>& factors, int64_t samples,
+                       int64_t tokens, int64_t features, DType dtype, void* out,
+                       const Queue& queue);
+
 // Writes the seeded matrix as (d, c) tables.
 cudaError_t write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs,
                          const Queue& queue);

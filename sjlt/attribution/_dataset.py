@@ -1,6 +1,6 @@
 """The loop over a data set."""
 
-import collections
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sjlt.attribution._batch import BatchSketcher
+from sjlt.attribution._batches.sketching import BatchSketcher
 from sjlt.attribution._model import active_dropout
 from sjlt.attribution._sketcher import GradientSketcher, internals
 
-# The host may run this many batches ahead of the copies from the GPU.
-COPIES_IN_FLIGHT = 2
 MAX_NAMED = 20
 
 
@@ -48,10 +46,11 @@ def sketch_dataset(
         warnings.warn(message, stacklevel=2)
     with state.sketching_batches(loss) as sketching:
         shown = tqdm(batches, "Sketching", disable=not progress, unit="batch")
-        sketches = list(_on_host(_sketched(sketching, shown, state.plan.names)))
-    if not sketches:
-        raise ValueError("batches must hold at least one batch, but is empty")
-    return state.plan.as_sketch(torch.cat(sketches, 1))
+        rows = _Rows(int(shown.total or 1))
+        for piece in _on_host(_sketched(sketching, shown, state.plan.names)):
+            rows.append(piece)
+            del piece
+    return state.plan.as_sketch(rows.result())
 
 
 def _sketched(
@@ -79,20 +78,39 @@ def _sketched(
 
 
 def _on_host(sketches: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Waits for a copy only when later batches are queued, so that the GPU has work meanwhile."""
-    copies: collections.deque[tuple[Tensor, torch.cuda.Event]] = collections.deque()
-
-    def arrived(keep: int) -> Iterator[Tensor]:
-        while len(copies) > keep:
-            pinned, copied = copies.popleft()
-            copied.synchronize()
-            yield pinned.clone()  # pinned memory is scarce
-
-    for sketch in sketches:
-        if sketch.is_cuda:
+    """Waits for a copy only when the GPU has the next batch to do."""
+    pending: tuple[Tensor, torch.cuda.Event] | None = None
+    for sketch in itertools.chain(sketches, [None]):
+        if pending:
+            pending[1].synchronize()
+            yield pending[0]
+            pending = None
+        if sketch is not None and sketch.is_cuda:
             pinned = sketch.to("cpu", non_blocking=True)
-            copies.append((pinned, torch.cuda.current_stream(sketch.device).record_event()))
-            yield from arrived(COPIES_IN_FLIGHT)
-        else:
+            pending = pinned, torch.cuda.current_stream(sketch.device).record_event()
+            del pinned  # so that the next copy can use its memory
+        elif sketch is not None:
             yield sketch.cpu()
-    yield from arrived(0)
+
+
+class _Rows:
+    """Gathers (layers, samples, k) pieces as they come. At the end, the GPU would be idle."""
+
+    def __init__(self, batches: int) -> None:
+        self._batches, self._count = batches, 0
+        self._layers: list[Tensor] = []
+
+    def append(self, piece: Tensor) -> None:
+        first, self._count = self._count, self._count + piece.shape[1]
+        if not self._layers:
+            self._layers = [own.new_empty(len(own) * self._batches, own.shape[1]) for own in piece]
+        for rows, own in zip(self._layers, piece, strict=True):
+            if len(rows) < self._count:
+                rows.resize_(2 * self._count, rows.shape[1])
+            rows[first : self._count] = own
+
+    def result(self) -> list[Tensor]:
+        if not self._layers:
+            raise ValueError("batches must hold at least one batch, but is empty")
+        count = self._count
+        return [rows if len(rows) == count else rows[:count].clone() for rows in self._layers]

@@ -13,12 +13,12 @@ from torch.utils.hooks import RemovableHandle
 from sjlt import _checks
 from sjlt._core import masks
 from sjlt._core.matrix import Matrix
-from sjlt.attribution._batch import BatchSketcher, Verdict
+from sjlt.attribution._batches.passes import Passes
+from sjlt.attribution._batches.sketching import BatchSketcher, Verdict
 from sjlt.attribution._methods.plan import METHODS, Plan, Settings
 from sjlt.attribution._model import trainable
-from sjlt.attribution._passes import Passes
 from sjlt.attribution._proof.rule_check import RuleCheck
-from sjlt.attribution._riding import Rider
+from sjlt.attribution._riding.rider import Rider
 from sjlt.attribution._torch_private import register_first_hook
 
 
@@ -69,8 +69,7 @@ class GradientSketcher:
     def _state(self) -> "State":
         if not hasattr(self, "_settings"):
             raise RuntimeError("this sketcher was pickled by sjlt 0.2.0: make a new one")
-        k, c, seed, *rest = self._settings
-        return State(self._model, Settings(Matrix(k, c, seed), *rest))
+        return State(self._model, Settings(Matrix(*self._settings[:3]), *self._settings[3:]))
 
     def collect(self) -> Any:
         """Returns the sketches of all backward passes since the last call, added up.
@@ -130,7 +129,7 @@ class State:
         _hooked.add(self)
         self.rider.ledger.is_open = True
         before, after = _Hook(self.rider.before, self), _Hook(self.rider.after, self)
-        for module in self.rider.modules():
+        for module in self.rider.modules:
             self._handles += [
                 module.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
                 module.register_forward_hook(after, always_call=True),
@@ -178,21 +177,23 @@ class State:
                 state.hook()
 
 
-def _identity(loss: Any) -> Hashable:
+def _identity(loss: Any) -> Any:
     """The same for each lambda that one line of code makes."""
     inner = getattr(loss, "func", loss)  # of a functools.partial
-    return getattr(inner, "__code__", None) or type(inner)
+    return getattr(inner, "__code__", type(inner))
 
 
 class _Hook:
     """In a copy or pickle of the model, it does nothing. Pickles store this class's full name."""
 
     def __init__(self, call: Callable[..., Any] | None = None, owner: object = None) -> None:
-        self._call = call and torch.compiler.disable(call)
+        self._call = call
+        self._eagerly = call and torch.compiler.disable(call)
         self._owner = owner  # a hooked model keeps its sketcher alive
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._call(*arguments) if self._call else None
+        call = self._eagerly if torch.compiler.is_compiling() else self._call
+        return call(*arguments) if call else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ()

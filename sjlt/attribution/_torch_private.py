@@ -1,7 +1,7 @@
 """The private names of PyTorch that attribution needs, each with its reason."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -21,6 +21,13 @@ no_autocast = torch._C._DisableAutocast
 in_func_transform = torch._C._are_functorch_transforms_active
 # Tells backward passes apart, and is -1 outside them.
 backward_pass_id = torch._C._current_graph_task_id
+# The torch function mode that leaving any mode would remove.
+innermost_mode = torch.overrides._get_current_function_mode
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts the changes in place, also those through a view."""
+    return int(tensor._version)
 
 
 def is_computed(node: Node) -> bool:
@@ -58,13 +65,34 @@ def running_ddp() -> nn.Module | None:
     return wrapper
 
 
-@contextlib.contextmanager
-def repeatable_backward() -> Iterator[None]:
-    """Keeps compiled code from reusing its saved tensors' memory, which allows only one pass."""
+def unwrapped_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Skips the wrapper that serves torch.func, which takes as long as the call itself."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
+
+
+def compiling_backward_early() -> contextlib.AbstractContextManager[Any]:
+    """Compiled during a pass that keeps its graph, it would never reuse saved tensors' memory."""
     from torch._functorch import config
 
-    with config.patch(donated_buffer=False):
-        yield
+    is_offered = hasattr(config, "force_non_lazy_backward_lowering")  # from PyTorch 2.9 on
+    changes = {"force_non_lazy_backward_lowering": True} if is_offered else {}
+    patch: contextlib.AbstractContextManager[Any] = config.patch(changes)
+    return patch
+
+
+def allowing_donated_buffers() -> contextlib.AbstractContextManager[Any]:
+    """Lets compiled code keep its graph, although it overwrites the tensors that it saved."""
+    from torch._functorch import config
+
+    patch: contextlib.AbstractContextManager[Any] = config.patch(donated_buffer=False)
+    return patch
+
+
+def is_recomputed(node: Any) -> bool:
+    """Whether a checkpoint computes a custom function's saved tensors anew for each pass."""
+    hooks = (getattr(saved, "unpack_hook", None) for saved in node._raw_saved_tensors)
+    return any(getattr(hook, "__module__", "") == "torch.utils.checkpoint" for hook in hooks)
 
 
 def allowing_side_effects(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Tiny models of common families. Each maker returns the model, its losses, and a maker of batches."""
+"""Tiny models of common families. Each maker gives a model, its losses and a maker of batches."""
 
 import torch
 from torch import nn
@@ -210,6 +210,7 @@ def build(maker, device, dtype=torch.float64):
         nn.init.normal_(parameter, std=0.4)
     for module in model.modules():  # Hugging Face checkpoints only in training mode
         module.training = bool(getattr(module, "gradient_checkpointing", False))
+        module.training |= isinstance(module, nn.RNNBase)  # or cuDNN has no backward pass
     model.to(device, dtype)
 
     def batch(samples, tokens):

@@ -121,3 +121,13 @@ def test_16_bits(device, maker, precision):
             result = sketched(model, loss, batch, method=method)
         assert result.dtype == torch.float32
         assert_rows_close(result, expected_sketch(model, gradients, method), torch.bfloat16)
+
+
+def test_a_recurrent_layer_in_eval_mode(device):
+    model, losses, make_batch = build(families.lstm, device)
+    batch = make_batch(3, 7)
+    expected = expected_sketch(model, one_at_a_time(model, losses, batch))
+    model.eval()
+    with path(SLOW[families.lstm]):
+        assert_rows_close(sketched(model, losses, batch), expected)
+    assert not model[0].training

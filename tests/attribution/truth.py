@@ -1,4 +1,4 @@
-"""The oracle for sketches: one plain backward pass for each sample, and the methods' definitions."""
+"""The oracle: one plain backward pass for each sample, and the methods' definitions."""
 
 import contextlib
 import warnings

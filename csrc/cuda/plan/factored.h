@@ -7,6 +7,9 @@
 
 namespace sjlt::cuda {
 
+// What a thread of gradients/token_sums.cu reads at once.
+constexpr int kTokenSumsBytes = 16;
+
 constexpr int kFactoredThreads = 512;
 constexpr int kMaxKeptFeatures = 128;
 constexpr int kMaxKeptCells = kMaxKeptFeatures * kMaxKeptFeatures;

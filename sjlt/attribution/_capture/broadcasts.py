@@ -1,4 +1,7 @@
-"""Finds where a tensor that all samples share is repeated for each of them."""
+"""Operations that repeat a shared tensor for each sample, such as adding a position embedding.
+
+The shared operand is computed again with a leading dimension, so that its taps see each sample.
+"""
 
 from typing import Any
 
@@ -6,16 +9,90 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sjlt.attribution._capture import sources
+from sjlt.attribution._capture.sources import Parameter, Tracked
+from sjlt.attribution._capture.tap import Fork
+from sjlt.attribution._capture.tapper import Tapper
+
 _ARITHMETIC = ("add", "sub", "mul", "div")
 _ELEMENTWISE = {
     *(form.format(name) for name in _ARITHMETIC for form in ("{}", "{}_", "__{}__", "__r{}__")),
     *("__iadd__", "__isub__", "__imul__", "__idiv__", "__truediv__", "__rtruediv__"),
     *("where", "addcmul", "lerp", "masked_fill", "maximum", "minimum"),
 }
-REPEATS = ("expand", "expand_as", "broadcast_to", "repeat")
+_REPEATS = ("expand", "expand_as", "broadcast_to", "repeat")
 
 
-def broadcast_operands(
+def run_broadcast(
+    tapper: Tapper,
+    func: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    tensors: list[Tensor],
+    tracked: list[Tracked],
+    is_shared: bool,
+) -> Tensor | None:
+    """Returns None, having run nothing, if the call repeats no shared tensor for the samples."""
+    name = sources.name_of(func)
+    of_parameters = len(tracked) == len(tensors) and not any([each.has_tap for _, each in tracked])
+    if of_parameters and name not in _REPEATS:
+        return None
+    operands, shape = _operands(func, name, args, kwargs, tensors)
+    if len(shape) > 0 and not tapper.input_shapes:
+        tapper.note_inputs([shape])
+    old, new = [], []
+    for operand in operands if tapper.batch else []:
+        own = sources.find(tracked, operand)
+        dims = _sample_dims(operand, shape, tapper.batch, not is_shared) if own else []
+        if own and dims:
+            old.append(operand)
+            new.append(_per_sample(tapper, own, shape, dims, tensors))
+    if not old:
+        return None
+    if name in _REPEATS:
+        return new[0].expand(shape).clone() if name == "repeat" else new[0].expand(shape)
+    output: Tensor = sources.call_with(func, args, kwargs, old, new)
+    return output
+
+
+def _per_sample(
+    tapper: Tapper, tracked: Tracked, shape: tuple[int, ...], dims: list[int], tensors: list[Tensor]
+) -> Tensor:
+    operand = tracked[0]
+    padded = [1] * (len(shape) - operand.dim()) + list(operand.shape)
+    copies = _repeated(tapper, tracked, tuple([shape[dim] for dim in dims]))
+    # The new dimensions come first. Each takes the place of a dimension of size 1.
+    others = [size for dim, size in enumerate(padded) if dim not in dims]
+    copies = copies.reshape(*copies.shape[: len(dims)], *others)
+    copies = copies.movedim(list(range(len(dims))), dims)
+    if (usual := tapper.usual_value(tracked)) is not None:
+        # Fully expanded, the usual gradient is summed in the usual order.
+        copies = Fork.apply(usual.expand(shape), copies.expand(shape))
+    if operand.dim() == 0:  # a scalar has no say in the result's dtype
+        dtypes = [each.dtype for each in tensors if each.dim() and each.is_floating_point()]
+        return copies.to(dtypes[0]) if dtypes else copies
+    return copies
+
+
+def _repeated(tapper: Tapper, tracked: Tracked, sizes: tuple[int, ...]) -> Tensor:
+    """The tensor with these leading dimensions added, computed through taps that see them."""
+    tensor, source = tracked
+    if isinstance(source, Parameter):
+        copies = tensor.detach().expand(*sizes, *tensor.shape)
+        return tapper.tap(copies, ("Repeat", tensor.dim()), None, tracked, [])
+    if source.call is None:
+        inputs = [_repeated(tapper, each, sizes) for each in source.inputs]
+        return sources.mapped(source.run, sizes)(*inputs)
+    shared = sources.find(source.inputs, source.call.x)
+    x = _repeated(tapper, shared, sizes) if shared else None
+    output = tapper.run(
+        source.func, source.args, source.kwargs, source.call, source.inputs, sizes, x
+    )
+    assert output is not None
+    return output
+
+
+def _operands(
     func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
 ) -> tuple[list[Tensor], tuple[int, ...]]:
     """The arguments that a call broadcasts, if any, and the shape that it gives them."""
@@ -23,7 +100,7 @@ def broadcast_operands(
         is_in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
         shape = torch.broadcast_shapes(*[each.shape for each in tensors])
         return tensors[1:] if is_in_place else tensors, tuple(shape)
-    if name in REPEATS:
+    if name in _REPEATS:
         shape = func(args[0].detach(), *args[1:], **kwargs).shape
         pairs = zip(args[0].shape[::-1], shape[::-1], strict=False)
         if all([old == 1 or old == new for old, new in pairs]):
@@ -35,7 +112,7 @@ def broadcast_operands(
     return [], ()
 
 
-def sample_dims(operand: Tensor, shape: tuple[int, ...], batch: int, is_needed: bool) -> list[int]:
+def _sample_dims(operand: Tensor, shape: tuple[int, ...], batch: int, is_needed: bool) -> list[int]:
     """The dimensions along which `operand` is repeated, and that may hold the samples.
 
     This is a guess, on which only the speed depends. `is_needed` says that the result is known to

@@ -1,13 +1,13 @@
 """Reads the calls of PyTorch functions that have a rule.
 
-Each reader has its function's signature, and returns None for arguments that the rule does not cover.
+Each reader has its function's signature, and returns None for arguments that no rule covers.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 
@@ -32,6 +32,15 @@ def _matmul(input: Tensor, other: Tensor | None = None, *rest: Any, **options: A
 def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *rest: Any, **options: Any) -> Call | None:
     is_usual = input.shape == mat2.shape[1:] and not rest and not options
     return Call(("Linear", 0), mat1, mat2, input) if is_usual else None
+
+
+def _scale(input: Any, other: Any = None, **options: Any) -> Call | None:
+    """A product with a parameter along the last dimension, as in hand-written norms."""
+    x, weight = (other, input) if isinstance(input, nn.Parameter) else (input, other)
+    is_scale = isinstance(weight, nn.Parameter) and isinstance(x, Tensor) and not options
+    if not is_scale or x.dim() < 3 or x.shape[-1:] != weight.shape or not x.is_floating_point():
+        return None
+    return Call(("Scale",), x, weight)
 
 
 def _embedding(
@@ -155,24 +164,23 @@ def _transposed_convolution(
     return Call(("Convolution", *sizes, True, int(groups)), input, weight, bias)
 
 
-READERS: dict[Any, Callable[..., Call | None]] = {
-    function: reader
-    for reader, functions in [
-        (_linear, [functional.linear]),
-        (_matmul, [torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__]),
-        (_addmm, [torch.addmm, Tensor.addmm]),
-        (_embedding, [functional.embedding]),
-        (_index, [Tensor.__getitem__]),
-        (_layer_norm, [functional.layer_norm, torch.layer_norm]),
-        (_rms_norm, [functional.rms_norm, torch.rms_norm]),
-        (_group_norm, [functional.group_norm]),
-        (_batch_norm, [functional.batch_norm]),
-        (_instance_norm, [functional.instance_norm]),
-        (_convolution, [torch.conv1d, torch.conv2d, torch.conv3d]),
-        (
-            _transposed_convolution,
-            [torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d],
-        ),
-    ]
-    for function in functions
-}
+Reader = Callable[..., Call | None]
+_FUNCTIONS: list[tuple[Reader, list[Any]]] = [
+    (_linear, [functional.linear]),
+    (_matmul, [torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__]),
+    (_addmm, [torch.addmm, Tensor.addmm]),
+    (_scale, [torch.mul, Tensor.mul, Tensor.__mul__]),
+    (_embedding, [functional.embedding]),
+    (_index, [Tensor.__getitem__]),
+    (_layer_norm, [functional.layer_norm, torch.layer_norm]),
+    (_rms_norm, [functional.rms_norm, torch.rms_norm]),
+    (_group_norm, [functional.group_norm]),
+    (_batch_norm, [functional.batch_norm]),
+    (_instance_norm, [functional.instance_norm]),
+    (_convolution, [torch.conv1d, torch.conv2d, torch.conv3d]),
+    (
+        _transposed_convolution,
+        [torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d],
+    ),
+]
+READERS = {function: reader for reader, functions in _FUNCTIONS for function in functions}

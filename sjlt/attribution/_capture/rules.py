@@ -4,13 +4,13 @@ A rule gets the operation's input `x` and the gradient `delta` of its output, ea
 rows, ...). A row is what the operation treats by itself, such as a token or an image.
 """
 
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from sjlt._backend.operators import result_dtype
+from sjlt._core.token_sums import token_sums
 from sjlt.attribution._methods.gradients import Dense, Gradient, Lookup, Outer
 
 
@@ -18,7 +18,6 @@ class Rule:
     """Its constructor's arguments are constants, so that compiled code can name it in a string."""
 
     row_dims = 1  # how many of the output's last dimensions make one row
-    is_product = False  # autocast runs it in 16 bits
     input_dim: int | None = None  # the weight's dimension that the input meets, if it is a matrix
 
     def apply(self, x: Tensor, weight: Tensor, *buffers: Tensor) -> Tensor:
@@ -29,15 +28,13 @@ class Rule:
         raise NotImplementedError
 
     def of_bias(self, delta: Tensor) -> Tensor:
-        return _sum(delta, [1])
+        return token_sums(delta)
 
     def add_bias(self, output: Tensor, bias: Tensor) -> Tensor:
         return output + bias
 
 
 class Linear(Rule):
-    is_product = True
-
     def __init__(self, input_dim: int) -> None:
         self.input_dim = input_dim
 
@@ -72,6 +69,14 @@ class Repeat(Rule):
         self.row_dims = row_dims
 
 
+class Scale(Rule):
+    def apply(self, x: Tensor, weight: Tensor, *buffers: Tensor) -> Tensor:
+        return x * weight
+
+    def of_weight(self, x: Tensor, delta: Tensor, shape: torch.Size, *buffers: Tensor) -> Gradient:
+        return Dense(token_sums(delta, x))
+
+
 class FeatureNorm(Rule):
     """Layer or RMS normalisation."""
 
@@ -83,12 +88,12 @@ class FeatureNorm(Rule):
         return output
 
     def of_weight(self, x: Tensor, delta: Tensor, shape: torch.Size, *buffers: Tensor) -> Gradient:
-        return Dense(self.of_bias(self.apply(x, None) * delta))
+        return Dense(token_sums(delta, self.apply(x, None)))
 
 
 class _ChannelsFirst(Rule):
     def of_bias(self, delta: Tensor) -> Tensor:
-        return _sum(delta, [1, *range(3, delta.dim())])
+        return delta.sum([1, *range(3, delta.dim())], dtype=result_dtype(delta, True))
 
     def add_bias(self, output: Tensor, bias: Tensor) -> Tensor:
         return (output.movedim(1, -1) + bias).movedim(-1, 1)
@@ -111,8 +116,6 @@ class ChannelNorm(_ChannelsFirst):
 
 
 class Convolution(_ChannelsFirst):
-    is_product = True
-
     def __init__(
         self,
         kernel: tuple[int, ...],
@@ -129,7 +132,7 @@ class Convolution(_ChannelsFirst):
         self._kernel, self._groups = kernel, groups
         zeros = (0,) * len(kernel)
         self._end_padding = [] if transposed else [n for end in extra[::-1] for n in (0, end)]
-        self._geometry: Any = stride, padding, dilation, transposed, extra if transposed else zeros
+        self._geometry = stride, padding, dilation, transposed, extra if transposed else zeros
         ones = (1,) * len(kernel)
         self._takes_patches = groups == 1 and self._geometry == (kernel, zeros, ones, False, zeros)
 
@@ -155,11 +158,7 @@ class Convolution(_ChannelsFirst):
         return functional.pad(x, self._end_padding) if any(self._end_padding) else x
 
 
-def _sum(terms: Tensor, dims: list[int]) -> Tensor:
-    return terms.sum(dims, dtype=result_dtype(terms, True))
-
-
 RULES: dict[str, type[Rule]] = {
     rule.__name__: rule
-    for rule in (Linear, Embedding, Repeat, FeatureNorm, ChannelNorm, Convolution)
+    for rule in (Linear, Embedding, Repeat, Scale, FeatureNorm, ChannelNorm, Convolution)
 }

@@ -38,7 +38,7 @@ class Computed(NamedTuple):
 
 
 Target = int | Computed | None
-# Names a site from one batch to the next: its rule, its parameters and its number of row dimensions.
+# Names a site across batches: its rule, its parameters and its number of row dimensions.
 Key = tuple[str, tuple[int, ...], int]
 
 
@@ -59,8 +59,9 @@ class Site:
 
     def weight_shape(self, plan: Plan) -> torch.Size:
         assert self.weight is not None
-        is_index = isinstance(self.weight, int)
-        return plan.parameters[self.weight].shape if is_index else self.weight.value.shape
+        if isinstance(self.weight, Computed):
+            return self.weight.value.shape
+        return plan.parameters[self.weight].shape
 
     def add_to(
         self, sums: Sums, plan: Plan, arrange: Arrange, delta: Tensor, saved: list[Tensor]
@@ -71,7 +72,9 @@ class Site:
         delta = arrange(delta, len(self.rows))
         if _is_kept(self.weight, plan):
             x, *buffers = saved
-            x = arrange(x.to(delta.dtype) if x.is_floating_point() else x, len(self.rows))
+            if x.dtype != delta.dtype and x.is_floating_point():
+                x = x.to(delta.dtype)
+            x = arrange(x, len(self.rows))
             _add(
                 sums, self.weight, self.rule.of_weight(x, delta, self.weight_shape(plan), *buffers)
             )
@@ -90,7 +93,7 @@ def _indices(target: Target) -> tuple[int, ...]:
 
 
 def _is_kept(target: Target, plan: Plan) -> bool:
-    return any(plan.projectors[index] for index in _indices(target))
+    return bool(plan.projectors[target]) if isinstance(target, int) else target is not None
 
 
 def _add(sums: Sums, target: Target, gradient: Gradient) -> None:

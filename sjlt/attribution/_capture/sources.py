@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sjlt.attribution._capture.calls import Call
+from sjlt.attribution._torch_private import version_of
 
 # Recipes keep their inputs alive, so they must not follow a model through all its layers.
 MAX_DEPTH = 16
@@ -19,13 +20,20 @@ RANDOM = ("rand", "dropout", "bernoulli", "multinomial", "gumbel", "rrelu", "nor
 
 
 class Parameter:
+    has_tap = False
+
     def __init__(self, index: int, shrunk_shape: tuple[int, ...], key: Tensor | None) -> None:
         self.index, self.shrunk_shape = index, shrunk_shape
         # Compiled code passes this on. Reading `index` would compile each layer separately.
         self.key = key
 
+    def describes(self, tensor: Tensor) -> bool:
+        return True
+
 
 class Recipe:
+    key = None
+
     def __init__(
         self,
         func: Any,
@@ -41,6 +49,7 @@ class Recipe:
         self.depth: int = 1 + max([0] + [each.depth for each in self.earlier])
         self.has_tap: bool = call is not None or any([each.has_tap for each in self.earlier])
         self.is_stale = False
+        self.version: int | None = None
         self.attached: Tensor | None = None  # its value again, for the capture to keep
 
     def run(self, *values: Tensor) -> Tensor:
@@ -50,8 +59,13 @@ class Recipe:
         output: Tensor = result if self.output is None else result[self.output]
         return output
 
-    def is_valid(self) -> bool:
-        return not self.is_stale and all([each.is_valid() for each in self.earlier])
+    def describes(self, tensor: Tensor) -> bool:
+        """Not after a change in place. The compiler has no versions, and relies on `spoil`."""
+        has_version = self.version is not None and not torch.compiler.is_compiling()
+        return self.is_fresh() and not (has_version and self.version != version_of(tensor))
+
+    def is_fresh(self) -> bool:
+        return not self.is_stale and all([each.is_fresh() for each in self.earlier])
 
     def spoil(self) -> None:
         """After a change in place, which also reaches whatever the tensor is a view of."""
@@ -62,6 +76,19 @@ class Recipe:
 
 Source = Parameter | Recipe
 Tracked = tuple[Tensor, Source]
+
+
+def find(tracked: list[Tracked], tensor: Tensor | None) -> Tracked | None:
+    for each in tracked:
+        if each[0] is tensor:
+            return each
+    return None
+
+
+def mapped(function: Callable[..., Tensor], sizes: tuple[int, ...]) -> Callable[..., Tensor]:
+    for _ in sizes:
+        function = torch.vmap(function)
+    return function
 
 
 def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -114,6 +141,14 @@ def as_parameter(tracked: Tracked) -> tuple[Tracked, bool] | None:
     earlier = as_parameter(source.inputs[0]) if (swaps and is_matrix) or name in CASTS else None
     is_about_it = len(source.inputs) == 1 and source.args[0] is source.inputs[0][0]
     return (earlier[0], earlier[1] != swaps) if earlier and is_about_it else None
+
+
+def without_casts(tracked: Tracked, rule: tuple[Any, ...]) -> tuple[Tracked, tuple[Any, ...]]:
+    """The parameter behind a weight, if it is as good as that, and the rule that then applies."""
+    parameter, is_transposed = as_parameter(tracked) or (tracked, False)
+    if not is_transposed:
+        return parameter, rule
+    return (parameter, ("Linear", 1 - rule[1])) if rule[0] == "Linear" else (tracked, rule)
 
 
 def changes_in_place(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:

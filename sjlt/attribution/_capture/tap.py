@@ -7,13 +7,14 @@ recomputes what it saves. Its input `anchor` makes the output need a gradient wi
 import ast
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from sjlt.attribution._capture.sites import Site
-from sjlt.attribution._torch_private import no_autocast, no_torch_function
+from sjlt.attribution._torch_private import no_autocast, no_torch_function, unwrapped_apply
 
 
 class Listener(Protocol):
@@ -51,6 +52,9 @@ class Tap(torch.autograd.Function):
         return delta, None, None, None, None
 
 
+apply_tap: Callable[..., Tensor] = unwrapped_apply(Tap)
+
+
 class Fork(torch.autograd.Function):
     """Has the first tensor's value, and sends its gradient to both."""
 
@@ -64,8 +68,8 @@ class Fork(torch.autograd.Function):
         return delta, delta
 
 
-# Compiled code can pass only tensors and constants to an operator. So it names a parameter by a key,
-# which is a CPU tensor of the listener's id and the parameter's index, and a rule by a string.
+# Compiled code can pass only tensors and constants to an operator. So it names a rule by a string,
+# and a parameter by a key, which is a CPU tensor of the listener's id and the parameter's index.
 _listeners: "weakref.WeakValueDictionary[int, Listener]" = weakref.WeakValueDictionary()
 _parse = functools.cache(ast.literal_eval)
 _library = torch.library.Library("sjlt_private", "DEF")
@@ -112,9 +116,10 @@ def _report(
     with no_torch_function(), no_autocast():
         if delta.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("cannot sketch inside a CUDA graph: compile with the default mode")
-        keys = [None if key is None else key.tolist() for key in (weight, bias)]
-        site = Site(_parse(rule), keys[0] and keys[0][1], keys[1] and keys[1][1], delta.shape)
-        _listeners[next(filter(None, keys))[0]].receive(site, delta, saved)
+        keys = [[] if key is None else key.tolist() for key in (weight, bias)]
+        indices = [key[1] if key else None for key in keys]
+        site = Site(_parse(rule), indices[0], indices[1], delta.shape)
+        _listeners[(keys[0] or keys[1])[0]].receive(site, delta, saved)
         return torch.zeros_like(anchor)
 
 

@@ -63,9 +63,12 @@ class Outer(NamedTuple):
 
     def project(self, matrix: Matrix, total: LayerSum) -> None:
         samples, _, width = self.columns.shape
-        step = max(1, total.max_bytes // (samples * width * self.columns.element_size()))
-        if step > 128:  # whole tiles, and aligned views, for the matrix product
-            step -= step % 128
+        # Pieces may be as large as the factors, which the backward pass holds anyway.
+        max_bytes = max(total.max_bytes, 2 * (self.rows.nbytes + self.columns.nbytes))
+        fitting = max(1, max_bytes // (samples * width * self.columns.element_size()))
+        step = -(self.rows.shape[2] // (self.rows.shape[2] // -fitting))  # pieces of one size
+        if step > 8:  # aligned views for the matrix product, and whole tiles if there is room
+            step += -step % (128 if step > 128 else 8)
         for first in range(0, self.rows.shape[2], step):
             rows = self.rows[..., first : first + step]
             total.add_projection(matrix.shifted(first * width), rows.mT @ self.columns)

@@ -1,6 +1,6 @@
 """Groups parameters into layers, which name the parts of a sketch and the blocks of GraSS.
 
-This is part of a stored format: see docs/matrix-format.md. It has no say in how gradients are found.
+This is part of a stored format: see docs/matrix-format.md. Finding gradients does not use it.
 """
 
 import enum
@@ -75,7 +75,7 @@ def _kind(module: nn.Module) -> Kind:
 def _factored(
     owner: _Holder, own: list[Tensor], holders: dict[Tensor, list[_Holder]]
 ) -> list[Tensor]:
-    """The weight if every layer that holds it is factored, and then the bias if it is not shared."""
+    """The weight if all layers that hold it are factored, and then the bias unless shared."""
     if owner.kind not in FACTORED_KINDS:
         return []
     weights = [each for each in own if each is owner.module.weight and each.dim() == 2]

@@ -59,8 +59,8 @@ class Plan:
         quarter = sum(each.nbytes for each in self.parameters) // 4
         self.formed_bytes = min(max(quarter, MIN_FORMED_BYTES), MAX_FORMED_BYTES)
 
-    def as_sketch(self, stacked: Tensor) -> Sketch:
-        """From (layers, samples, k) to what the user asked for."""
+    def as_sketch(self, stacked: Tensor | list[Tensor]) -> Sketch:
+        """From a (samples, k) tensor for each layer to what the user asked for."""
         if self.settings.per_layer:
             return dict(zip(self.layer_names, stacked, strict=True))
         return stacked[0]

@@ -3,20 +3,26 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from sjlt.attribution._torch_private import gradient_metadata, saved_argument
+from sjlt.attribution._torch_private import (
+    allowing_donated_buffers,
+    gradient_metadata,
+    is_recomputed,
+    saved_argument,
+)
 
 Edge = tuple[Node, int]  # the node of the operation that made a tensor, and which result it is
 
 # Operations that move rows to where the data says, so that one batch proves nothing for the next.
 ROUTING = re.compile(r"_?(Index|Gather|Scatter|Take|Masked(Select|Scatter)|Sort|Topk|PackPadded)")
 MEAN_REDUCTION = 1
+COMPILED, REENTRANT = "CompiledFunctionBackward", "CheckpointFunctionBackward"
 
 
 class Cut(NamedTuple):
@@ -56,6 +62,28 @@ class Graph:
 
     def has(self, name: str) -> bool:
         return any(kind.__name__ == name for kind in self.kinds)
+
+    def repeatable(self, backward: Callable[[], None]) -> Callable[[], None]:
+        """Compiled code overwrites what it saved. This puts it back, from copies on the host."""
+        compiled = [node for node in self.nodes if node.name() == COMPILED]
+        if not compiled:
+            return backward
+        saved = [
+            each for node in compiled if not is_recomputed(node) for each in node.saved_tensors
+        ]
+        storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in saved}
+        pairs = [
+            (own, torch.UntypedStorage(own.nbytes(), device="cpu").copy_(own))
+            for own in storages.values()
+        ]
+
+        def repeat() -> None:
+            with allowing_donated_buffers():
+                backward()
+            for own, copy in pairs:
+                own.copy_(copy)
+
+        return repeat
 
     def has_16_bits(self) -> bool:
         dtypes = {each.dtype for node in self.nodes for each in gradient_metadata(node)}

@@ -25,6 +25,8 @@ class Layout(NamedTuple):
 
     def arrange(self, samples: int, tensor: Tensor, row_dims: int) -> Tensor:
         """As (samples, rows of each, ...)."""
+        if row_dims == 2 and self == SAMPLES_FIRST:
+            return tensor
         rows, rest = tensor.shape[:row_dims], tensor.shape[row_dims:]
         if self.dim == 0 and self.part is not Part.INNER:
             return tensor.reshape(samples, -1, *rest)

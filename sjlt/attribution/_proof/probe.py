@@ -1,9 +1,9 @@
 """Finds out which rows of each site belong to which sample, by probing the autograd graph.
 
 A probe is a backward pass that carries the gradient of only some samples. The rows of all other
-samples then get exactly zero, so neither rounding nor dropout can blur the answer. Each sample takes
-part in its own half of the probes, and no such half contains another. So the probes in which a row
-got a gradient name its sample, or show that it has several.
+samples then get exactly zero, so neither rounding nor dropout can blur the answer. Each sample
+takes part in its own half of the probes, and no such half contains another. So the probes in which
+a row got a gradient name its sample, or show that it has several.
 """
 
 import functools
@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from sjlt.attribution._capture.mode import Capture
 from sjlt.attribution._capture.sites import Arrange, Key, Site
+from sjlt.attribution._capture.tapper import Tapper
 from sjlt.attribution._proof.graph import Cut, Graph
 from sjlt.attribution._proof.layouts import Layout, Part, as_one_sample, candidates
 from sjlt.attribution._proof.rule_check import RuleCheck
@@ -32,9 +32,9 @@ class Proof:
     is_reusable: bool = True  # for other batches
     has_idle_sites: bool = False  # that got only zeros, as under a new LoRA adapter
 
-    def fits(self, capture: Capture, samples: int) -> bool:
+    def fits(self, tapper: Tapper, samples: int) -> bool:
         layouts = self.layouts
-        return all(layouts[key].fits(rows, samples) for key, rows in capture.seen if key in layouts)
+        return all(layouts[key].fits(rows, samples) for key, rows in tapper.seen if key in layouts)
 
     def arrangement(self, site: Site, samples: int) -> Arrange | None:
         if samples == 1:
@@ -46,16 +46,17 @@ class Proof:
 
 
 def prove(
-    capture: Capture,
+    tapper: Tapper,
     graph: Graph,
     samples: int,
     dims: tuple[int, ...],
     backward: Callable[[], None],
     check: RuleCheck,
 ) -> Proof:
-    """`dims` may hold the samples at the graph's end. `backward` runs a pass and keeps the graph."""
+    """`dims` may hold the samples at the graph's end. `backward` must keep the graph."""
+    backward = graph.repeatable(backward)
     proofs = [
-        _probe(capture, graph, graph.cut(samples, dim), samples, backward, check) for dim in dims
+        _probe(tapper, graph, graph.cut(samples, dim), samples, backward, check) for dim in dims
     ]
     best, *others = sorted(proofs, key=lambda proof: (proof.has_mixed_rows, bool(proof.refused)))
     if any(not other.refused and other.layouts != best.layouts for other in others):
@@ -65,7 +66,7 @@ def prove(
 
 
 def _probe(
-    capture: Capture,
+    tapper: Tapper,
     graph: Graph,
     cut: Cut,
     samples: int,
@@ -91,14 +92,14 @@ def _probe(
 
     for number, kept in enumerate(masks):
         calls.clear()
-        with cut.keeping(kept), capture.reporting_to(functools.partial(observe, 1 << number)):
+        with cut.keeping(kept), tapper.reporting_to(functools.partial(observe, 1 << number)):
             backward()
 
     if samples == 1:
         return Proof(dim=cut.dim)
     own_codes = sum(kept * (1 << number) for number, kept in enumerate(masks))
     assert isinstance(own_codes, Tensor)
-    proof = _read({call: code.cpu() for call, code in codes.items()}, own_codes, capture)
+    proof = _read({call: code.cpu() for call, code in codes.items()}, own_codes, tapper)
     proof.dim = cut.dim
     proof.is_reusable &= not graph.routes_rows(samples)
     return proof
@@ -111,7 +112,7 @@ def _masks(samples: int) -> Tensor:
     return torch.tensor([[n in half for n in range(probes)] for half in halves], device="cpu").T
 
 
-def _read(codes: dict[tuple[Key, int], Tensor], own_codes: Tensor, capture: Capture) -> Proof:
+def _read(codes: dict[tuple[Key, int], Tensor], own_codes: Tensor, tapper: Tapper) -> Proof:
     samples, proof = len(own_codes), Proof()
     possible: dict[Key, set[Layout]] = {}
     active: set[Key] = set()
@@ -144,7 +145,7 @@ def _read(codes: dict[tuple[Key, int], Tensor], own_codes: Tensor, capture: Capt
         code.numel()
         for (key, _), code in codes.items()
         if key in proof.layouts and proof.layouts[key].part is Part.WHOLE
-    } | {math.prod(shape[:2]) for shape in capture.input_shapes if samples in shape[:2]}
+    } | {math.prod(shape[:2]) for shape in tapper.input_shapes if samples in shape[:2]}
     proof.is_reusable &= bool(active) and all(
         code.numel() in whole or proof.layouts[key].part is Part.WHOLE
         for (key, _), code in codes.items()

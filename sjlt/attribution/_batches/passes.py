@@ -4,15 +4,18 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
 
-from sjlt.attribution._capture.mode import Capture, Receiver
+from sjlt.attribution._capture.mode import Capture
 from sjlt.attribution._capture.sites import Site
 from sjlt.attribution._capture.sources import Parameter
 from sjlt.attribution._capture.tap import make_keys
+from sjlt.attribution._capture.tapper import Receiver, Tapper
 from sjlt.attribution._methods.gradients import Dense
 from sjlt.attribution._methods.plan import Plan, Sums
 from sjlt.attribution._model import (
@@ -23,7 +26,7 @@ from sjlt.attribution._model import (
     preserved_gradients,
 )
 from sjlt.attribution._proof.layouts import as_one_sample
-from sjlt.attribution._torch_private import no_torch_function, repeatable_backward, running_ddp
+from sjlt.attribution._torch_private import compiling_backward_early, no_torch_function, running_ddp
 
 StrayReceiver = Callable[[int, Tensor], None]
 
@@ -32,7 +35,7 @@ class NeedsPlainAutograd(Exception):
     """Taps cannot serve this loss at all, as when it holds a gradient itself."""
 
 
-class DetachingCapture(Capture):
+class DetachingTapper(Tapper):
     """Detaches each tapped weight, so that autograd computes no gradient for it."""
 
     def __init__(self, plan: Plan) -> None:
@@ -47,20 +50,23 @@ class DetachingCapture(Capture):
     def stand_in(self, parameter: Tensor, index: int) -> Tensor:
         return self._stand_ins.setdefault(index, parameter.detach().requires_grad_())
 
-    def handle(self, func: Any, *call: Any) -> Any:
-        if func is torch.autograd.grad:
-            raise NeedsPlainAutograd
-        return super().handle(func, *call)
-
     def receive(self, site: Site, delta: Tensor, saved: list[Tensor]) -> None:
         if torch.is_grad_enabled():  # a backward pass with create_graph=True
             raise NeedsPlainAutograd
         super().receive(site, delta, saved)
 
 
+class _DetachingCapture(Capture):
+    def handle(self, func: Any, *call: Any) -> Any:
+        if func is torch.autograd.grad:  # of parameters that are detached
+            raise NeedsPlainAutograd
+        return super().handle(func, *call)
+
+
 class Passes:
     def __init__(self, model: nn.Module, plan: Plan, loss: Callable[[Any], Tensor]) -> None:
-        self.plan, self.capture = plan, DetachingCapture(plan)
+        self.plan, self.tapper = plan, DetachingTapper(plan)
+        self._capture = _DetachingCapture(self.tapper)
         self.uses_taps = True
         self.has_tokens_first = has_tokens_first(model)
         self._batch_norms = batch_norms(model)
@@ -73,26 +79,29 @@ class Passes:
         parameters = self.plan.parameters
         with self._cleanup as cleanup:
             cleanup.enter_context(preserved_gradients(parameters))
-            cleanup.enter_context(repeatable_backward())
+            cleanup.enter_context(compiling_backward_early())
             cleanup.enter_context(torch.enable_grad())
             cleanup.enter_context(
                 self._model.register_forward_pre_hook(self._before_model, with_kwargs=True)
             )
             for module in self._model.modules():
                 self._stop_syncing(module)
-            for index, key in enumerate(make_keys(self.capture, len(parameters))):
+                if isinstance(module, nn.RNNBase) and not module.training:
+                    # cuDNN has no backward pass in eval mode. This computes the same.
+                    cleanup.enter_context(mock.patch.multiple(module, training=True, dropout=0.0))
+            for index, key in enumerate(make_keys(self.tapper, len(parameters))):
                 parameter, projector = parameters[index], self.plan.projectors[index]
                 source = Parameter(index, projector.shrunk_shape if projector else (), key)
-                setattr(parameter, self.capture.attribute, source)
-                cleanup.callback(delattr, parameter, self.capture.attribute)
+                setattr(parameter, self.tapper.attribute, source)
+                cleanup.callback(delattr, parameter, self.tapper.attribute)
                 hook = functools.partial(self._take_stray, index)
                 cleanup.enter_context(parameter.register_post_accumulate_grad_hook(hook))
-            cleanup.callback(self.capture.start_batch)
+            cleanup.callback(self.tapper.start_batch)
             yield
 
     def forward(self, batch: Any) -> Tensor:
         check_batch_norms(self._batch_norms)
-        self.capture.start_batch()
+        self.tapper.start_batch()
         with self._capturing():
             return self.plain_forward(batch)
 
@@ -111,7 +120,7 @@ class Passes:
         ones = torch.ones_like(losses)
         self._stray_receiver = strays
         try:
-            with self.capture.reporting_to(receiver or self.capture.receiver), self._capturing():
+            with self.tapper.reporting_to(receiver or self.tapper.receiver), self._capturing():
                 torch.autograd.backward([get_gradient_edge(losses)], [ones], retain_graph=keep)
         finally:
             self._stray_receiver = None
@@ -132,20 +141,19 @@ class Passes:
 
     def others(self, leaves: Iterable[Tensor]) -> list[Tensor]:
         """The leaves that are not ours."""
-        return [leaf for leaf in leaves if not hasattr(leaf, self.capture.attribute)]
+        return [leaf for leaf in leaves if not hasattr(leaf, self.tapper.attribute)]
 
     def _capturing(self) -> contextlib.AbstractContextManager[Any]:
-        return self.capture if self.uses_taps else contextlib.nullcontext()
+        return self._capture if self.uses_taps else contextlib.nullcontext()
 
     def _before_model(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        self.capture.note_inputs(input_shapes(args, kwargs))
+        self.tapper.note_inputs(input_shapes(args, kwargs))
         if not torch.compiler.is_compiling():
             self._stop_syncing(running_ddp())
 
     def _stop_syncing(self, module: nn.Module | None) -> None:
         """DistributedDataParallel would wait for gradients that never come."""
-        is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
-        if is_ddp and module.require_backward_grad_sync:
+        if isinstance(module, DistributedDataParallel) and module.require_backward_grad_sync:
             self._cleanup.enter_context(module.no_sync())
 
     def _take_stray(self, index: int, parameter: Tensor) -> None:

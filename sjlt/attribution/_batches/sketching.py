@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sjlt.attribution._batches.passes import NeedsPlainAutograd, Passes, add_whole
+from sjlt.attribution._batches.slow import Failure, Splitter, backward_for_each
+from sjlt.attribution._batches.splitting import Split, shapes_in
 from sjlt.attribution._capture.sites import Site
 from sjlt.attribution._methods.plan import Sums
 from sjlt.attribution._model import preserved_gradients
-from sjlt.attribution._passes import NeedsPlainAutograd, Passes, add_whole
-from sjlt.attribution._proof.graph import Graph
+from sjlt.attribution._proof.graph import COMPILED, Graph
 from sjlt.attribution._proof.probe import Proof, prove
 from sjlt.attribution._proof.rule_check import RuleCheck
-from sjlt.attribution._slow import Failure, Splitter, backward_for_each
-from sjlt.attribution._splitting import Split, shapes_in
 
 INTERACTION = (
-    "a sample by itself has another loss or gradient than in its batch, so samples have no gradients "
-    "of their own. They may interact in the model or the loss, or the loss may be a mean or hold a "
-    "term such as weight decay. Return each sample's own loss, as a vector"
+    "a sample by itself has another loss or gradient than in its batch, so samples have no "
+    "gradients of their own. They may interact in the model or the loss, or the loss may be a mean "
+    "or hold a term such as weight decay. Return each sample's own loss, as a vector"
 )
 
 
@@ -49,6 +49,7 @@ class BatchSketcher:
     ) -> None:
         self._passes, self._verdicts, self._check, self._loss = passes, verdicts, check, loss
         self._has_seen_vector = False
+        self._latest = Verdict(0, Proof(), set())
         self.slow: set[int] = set()  # so far
         self.has_seen_mean = False
 
@@ -64,8 +65,7 @@ class BatchSketcher:
         self._passes.uses_taps = False
         return self._attempt(batch)
 
-    def _attempt(self, batch: Any, compiled: Hashable = None) -> Tensor:
-        """`compiled` is the signature of the compiled graph that this eager run stands in for."""
+    def _attempt(self, batch: Any) -> Tensor:
         run = _Run(self._passes, batch, self._has_seen_vector)
         self._has_seen_vector |= run.is_vector and run.counts[0] > 1
         self.has_seen_mean |= run.is_mean
@@ -73,41 +73,48 @@ class BatchSketcher:
             return Sums(self._passes.plan, 0).stacked()
         signature = self._loss, run.signature()
         verdict = self._verdicts.pop(signature, None)
-        if (
-            verdict
-            and run.counts[verdict.reading]
-            and verdict.proof.fits(run.capture, run.counts[verdict.reading])
-        ):
-            result = run.follow(verdict)
+        if verdict and not run.fits(verdict):
+            verdict = None
+        is_new = verdict is None
+        verdict = verdict or run.examine(0, self._check)
+        is_compiled = run.graph.has(COMPILED) and not self._passes.tapper.acts_compiled
+        if is_compiled and verdict.slow and run.counts[verdict.reading] > 1:
+            # Samples cannot be selected inside compiled code, which may hold the sum of the losses.
+            del run
+            result = self._attempt_eagerly(batch)
+            verdict = self._latest
+        elif is_new or (known := run.follow(verdict)) is None:
+            verdict, result = run.decide(
+                verdict if is_new else run.examine(0, self._check), self._check
+            )
         else:
-            result = None
-        if result is None:
-            first = run.examine(0, self._check)
-            if first.slow and not run.is_vector and run.graph.has("CompiledFunctionBackward"):
-                # Samples cannot be selected inside compiled code, which may hold the sum.
-                del run
-                with torch.compiler.set_stance("force_eager"):
-                    return self._attempt(batch, signature)
-            verdict, result = run.decide(first, self._check)
-        assert verdict
+            result = known
+        self._latest = verdict
         self.slow |= verdict.slow
         if verdict.proof.is_reusable or (verdict.slow and verdict.proof.dim is not None):
             self._verdicts[signature] = verdict
-            if compiled and not verdict.slow:
-                self._verdicts[compiled] = verdict
         return result
+
+    def _attempt_eagerly(self, batch: Any) -> Tensor:
+        tapper = self._passes.tapper
+        tapper.acts_compiled = True
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                return self._attempt(batch)
+        finally:
+            tapper.acts_compiled = False
 
 
 class _Run:
     """One forward pass, and what can be done with its graph."""
 
     def __init__(self, passes: Passes, batch: Any, expects_vector: bool) -> None:
-        self._passes, self._batch, self.capture = passes, batch, passes.capture
+        self._passes, self._batch, self.tapper = passes, batch, passes.tapper
         self._losses = passes.forward(batch)
         self.graph = Graph([self._losses])
         self._leaves = self.graph.leaves()
         in_batch = [shape for shape in shapes_in(batch) if shape]
-        shapes = [*self.capture.input_shapes, *in_batch, (*self._losses.shape, 1)]
+        shapes = [*self.tapper.input_shapes, *in_batch, (*self._losses.shape, 1)]
         self.is_vector = self._has_one_loss_each(shapes, expects_vector)
         # The candidates for the number of samples, with 0 for none.
         self.counts = [len(self._losses)] if self.is_vector else self._counts_in_sum(shapes[0])
@@ -115,10 +122,14 @@ class _Run:
 
     def signature(self) -> Hashable:
         """Batches that agree in this share a verdict. Their sizes and lengths may differ."""
-        sites = frozenset(key for key, _ in self.capture.seen)
-        reached = frozenset(id(leaf) for leaf in self._leaves if self.capture.source_of(leaf))
+        sites = frozenset(key for key, _ in self.tapper.seen)
+        reached = frozenset(id(leaf) for leaf in self._leaves if self.tapper.source_of(leaf))
         ones = tuple(count == 1 for count in self.counts)
         return self.graph.kinds, sites, reached, self.is_vector, ones[:2]
+
+    def fits(self, verdict: Verdict) -> bool:
+        samples = self.counts[verdict.reading]
+        return samples == 1 or (samples > 0 and verdict.proof.fits(self.tapper, samples))
 
     def follow(self, verdict: Verdict) -> Tensor | None:
         """None if the verdict does not hold for this batch."""
@@ -142,10 +153,10 @@ class _Run:
         def backward() -> None:
             self._passes.backward(self._losses, None, lambda index, _: strays.add(index), True)
 
-        may_be_second = not self.is_vector and (reading > 0 or self.capture.has_moved_samples)
+        may_be_second = not self.is_vector and (reading > 0 or self.tapper.has_moved_samples)
         dims = (1,) if reading == 1 else (0, 1) if may_be_second else (0,)
         with preserved_gradients(self._passes.others(self._leaves)):
-            proof = prove(self.capture, self.graph, self.counts[reading], dims, backward, check)
+            proof = prove(self.tapper, self.graph, self.counts[reading], dims, backward, check)
         if check.failures():
             raise NeedsPlainAutograd
         return Verdict(reading, proof, strays)

@@ -13,7 +13,9 @@ from sjlt.attribution._torch_private import after_backward_pass, backward_pass_i
 class Ledger:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self.is_open = True
+        self.is_open = False
+        indices = range(len(plan.parameters))
+        self.sent_hooks = [functools.partial(self._note_sent, index) for index in indices]
         self.reset()
 
     def reset(self) -> None:
@@ -48,8 +50,9 @@ class Ledger:
         self.note_pass()
         return self._sums
 
-    def note_sent(self, index: int, gradient: Tensor) -> None:
-        if self.is_open:
+    def _note_sent(self, index: int, gradients: tuple[Tensor | None, ...], _: object) -> None:
+        """The hook of an alias's node."""
+        if self.is_open and (gradient := gradients[0]) is not None:
             key = backward_pass_id(), index
             earlier = self._sent.get(key)
             self._sent[key] = (earlier[0] + gradient, True) if earlier else (gradient, False)
@@ -59,7 +62,9 @@ class Ledger:
         sent, is_sum = self._sent.pop((backward_pass_id(), index), (None, False))
         if not self.is_open or total is None or total is sent:
             return
-        differs = ((total - sent).to_dense().abs() > 0).any() if is_sum else True
+        differs = (
+            ((total - sent).to_dense().abs() > 0).any() if sent is not None and is_sum else True
+        )
         self._strays[index] = self._strays.get(index, False) | differs
 
     def take(self) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sjlt.attribution._passes import Passes
+from sjlt.attribution._batches.passes import Passes
+from sjlt.attribution._batches.splitting import Split, possible_splits, shapes_in, take_sample
 from sjlt.attribution._proof.graph import Cut
-from sjlt.attribution._splitting import Split, possible_splits, shapes_in, take_sample
 
 # How far a sample by itself may be from its place in a batch, without and with 16-bit arithmetic.
 # Both run different kernels, and a rounding can flip a ReLU or a router's choice.

@@ -1,0 +1,1 @@
+"""The work of `sketch_dataset` on one batch."""
