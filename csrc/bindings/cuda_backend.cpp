@@ -163,6 +163,10 @@ void CudaBackend::gather_columns(const std::vector<Piece>& pieces, const at::Ten
                                     current_device().queue()));
 }
 
+void CudaBackend::project_short_rows(const Job& job, const Seed& seed) {
+  check_launch(cuda::project_short_rows(job, seed, current_device().queue()));
+}
+
 void CudaBackend::token_sums(const at::Tensor& terms, const std::optional<at::Tensor>& factors,
                              const at::Tensor& out) {
   check_launch(cuda::token_sums(

@@ -24,6 +24,7 @@ struct CudaBackend {
   static void gather_columns(const std::vector<Piece>& pieces, const at::Tensor& columns,
                              int64_t width, const at::Tensor& out);
   static void project_factored(const Job& job, const FactoredJob& factors, const Seed& seed);
+  static void project_short_rows(const Job& job, const Seed& seed);
   static void token_sums(const at::Tensor& terms, const std::optional<at::Tensor>& factors,
                          const at::Tensor& out);
 

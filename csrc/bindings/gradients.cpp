@@ -103,7 +103,7 @@ bool can_sum_tokens(const at::Tensor& terms, const std::optional<at::Tensor>& fa
     const int64_t steps = tensor.stride(0) | tensor.stride(1) | tensor.size(2);
     const auto address = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
     return tensor.sizes() == terms.sizes() && tensor.dtype() == terms.dtype() &&
-           (address | steps * tensor.element_size()) % cuda::kTokenSumsBytes == 0;
+           (address | steps * tensor.element_size()) % cuda::kWordBytes == 0;
   };
   return suits(terms) && (!factors || suits(*factors)) &&
          terms.size(0) * terms.size(2) <= INT32_MAX;
@@ -116,6 +116,23 @@ at::Tensor sum_tokens(const at::Tensor& terms, const std::optional<at::Tensor>& 
       at::empty({terms.size(0), terms.size(2)}, terms.options().dtype(sum_type(terms)));
   CudaBackend::token_sums(terms, factors, sums);
   return sums;
+}
+
+bool can_project_tokens(const at::Tensor& tokens, int64_t k) {
+  if (!is_plain(tokens, tokens) || tokens.dim() == 0 || !tokens.is_contiguous()) return false;
+  const int64_t d = tokens.size(-1);
+  const auto address = reinterpret_cast<intptr_t>(tokens.const_data_ptr());
+  return dtype_of(tokens) != DType::kFloat64 && k > 0 && k <= d && d <= kTilesPerSignWord * k &&
+         d <= INT32_MAX / 2 && tokens.numel() / d * k <= INT32_MAX &&
+         (address | (d | k) * tokens.element_size()) % cuda::kWordBytes == 0;
+}
+
+at::Tensor project_tokens(const at::Tensor& tokens, int64_t k, int64_t seed) {
+  TORCH_CHECK_VALUE(can_project_tokens(tokens, k), "the kernel cannot read the tokens");
+  const c10::DeviceGuard guard(tokens.device());
+  const Call call = prepare_call(tokens, k, -1, 1, 0, /*transposed=*/false, /*unrounded=*/false);
+  CudaBackend::project_short_rows(call.job, {static_cast<uint64_t>(seed), nullptr, 0});
+  return call.output;
 }
 
 }  // namespace sjlt::bindings

@@ -20,8 +20,13 @@ at::Tensor project_factored(const MatrixArguments& matrix, const at::Tensor& lef
                             const at::Tensor& right_mask, float appended,
                             const std::optional<at::Tensor>& counted);
 
-// As `token_sums` in sjlt/_core/token_sums.py. It takes aligned (samples, tokens, features).
+// As `token_sums` in sjlt/_core.tokens.py. It takes aligned (samples, tokens, features).
 bool can_sum_tokens(const at::Tensor& terms, const std::optional<at::Tensor>& factors);
 at::Tensor sum_tokens(const at::Tensor& terms, const std::optional<at::Tensor>& factors);
+
+// As `project_tokens` there. It takes aligned, contiguous tokens of at most 32 tiles, and no
+// float64.
+bool can_project_tokens(const at::Tensor& tokens, int64_t k);
+at::Tensor project_tokens(const at::Tensor& tokens, int64_t k, int64_t seed);
 
 }  // namespace sjlt::bindings

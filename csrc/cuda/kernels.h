@@ -40,10 +40,14 @@ cudaError_t gather_columns(const std::vector<Piece>& pieces, const int64_t* colu
                            const Queue& queue);
 
 // Σ_t terms[:, t] · factors[:, t] as (samples, features), unrounded. The features of each token are
-// contiguous, and start and end at multiples of kTokenSumsBytes.
+// contiguous, and start and end at multiples of kWordBytes.
 cudaError_t token_sums(const View& terms, const std::optional<View>& factors, int64_t samples,
                        int64_t tokens, int64_t features, DType dtype, void* out,
                        const Queue& queue);
+
+// One group of rows with at most 32 tiles, c = 1, no offset and no float64. Rows are aligned as
+// above, in both the input and the output.
+cudaError_t project_short_rows(const Job& job, const Seed& seed, const Queue& queue);
 
 // Writes the seeded matrix as (d, c) tables.
 cudaError_t write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs,

@@ -32,7 +32,10 @@ def version_of(tensor: Tensor) -> int:
 
 def is_computed(node: Node) -> bool:
     """Whether the running backward pass needs this node. One for an input's gradient may not."""
-    return bool(torch._C._will_engine_execute_node(node))
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # it refuses to say for the leaves that torch.autograd.grad was asked for
+        return True
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:

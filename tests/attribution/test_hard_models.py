@@ -103,6 +103,13 @@ SLOW = {
     "einsum": (lambda m, x: torch.einsum("bti,oi->bto", m.b(x), m.a.weight), "a.weight"),
     "custom function": (lambda m, x: m.a(x) * Doubled.apply(m.vector), "vector"),
     "shared, then changed": (changed_in_place, "words.weight"),
+    "a parameter as an input": (lambda m, x: x @ m.a(m.b.weight), "b.weight"),
+    "an activation as a weight": (
+        lambda m, x: torch.stack(
+            [functional.linear(y, y * m.a.bias.sin()[0], m.a.bias) for y in x]
+        ),
+        "a.bias",
+    ),
     "shared keys": (lambda m, x: x @ m.words(ids(x)), "words.weight"),
     "both layouts": (
         lambda m, x: attend(m.a(m.a(x).transpose(0, 1)).transpose(0, 1)),

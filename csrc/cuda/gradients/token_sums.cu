@@ -6,15 +6,16 @@ namespace {
 
 // A block takes one cache line of each of a sample's tokens, so that small batches fill the GPU.
 constexpr int kLanes = 8;
-constexpr int kTeams = 32;
+constexpr int kTeams = 64;
 constexpr int kTokensInFlight = 4;
 
 template <class T, bool kHasFactors>
-__global__ void __launch_bounds__(kLanes* kTeams)
+__global__ void __launch_bounds__(kLanes* kTeams, 2)
     token_sums_kernel(const View terms, const View factors, int64_t tokens, int64_t features,
                       Sum<T>* out) {
-  constexpr int kCount = kTokenSumsBytes / sizeof(T);
-  using Word = Pack<T, kCount>;
+  constexpr int kCount = kWordBytes / sizeof(T);
+  using Word =
+      Pack<uint32_t, kWordBytes / 4>;  // as 16-bit values it would take twice the registers
   __shared__ Sum<T> partial[kTeams][kLanes * kCount];
   wait_for_earlier_kernels();
   int64_t sample = blockIdx.x;
@@ -38,9 +39,11 @@ __global__ void __launch_bounds__(kLanes* kTeams)
     }
 #pragma unroll
     for (int step = 0; step < kTokensInFlight; ++step) {
+      const auto left = bit_cast<Pack<T, kCount>>(term[step]);
+      const auto right = bit_cast<Pack<T, kCount>>(factor[step]);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        sums[i] += widen(term[step][i]) * (kHasFactors ? widen(factor[step][i]) : 1);
+        sums[i] += widen(left[i]) * (kHasFactors ? widen(right[i]) : 1);
       }
     }
   }
@@ -60,7 +63,7 @@ cudaError_t token_sums(const View& terms, const std::optional<View>& factors, in
                        const Queue& queue) {
   return with_dtype(dtype, [&](auto element) {
     using T = decltype(element);
-    const int64_t blocks = samples * ceil_div(features, kLanes * kTokenSumsBytes / sizeof(T));
+    const int64_t blocks = samples * ceil_div(features, kLanes * kWordBytes / sizeof(T));
     return enqueue(factors ? token_sums_kernel<T, true> : token_sums_kernel<T, false>, blocks,
                    kLanes * kTeams, 0, queue, terms, factors.value_or(terms), tokens, features,
                    static_cast<Sum<T>*>(out));

@@ -7,8 +7,9 @@
 
 namespace sjlt::cuda {
 
-// What a thread of gradients/token_sums.cu reads at once.
-constexpr int kTokenSumsBytes = 16;
+// What a thread of token_sums.cu or short_rows.cu reads at once.
+constexpr int kWordBytes = 16;
+constexpr int kShortRowThreads = 128;
 
 constexpr int kFactoredThreads = 512;
 constexpr int kMaxKeptFeatures = 128;

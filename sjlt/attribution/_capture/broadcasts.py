@@ -79,7 +79,7 @@ def _repeated(tapper: Tapper, tracked: Tracked, sizes: tuple[int, ...]) -> Tenso
     tensor, source = tracked
     if isinstance(source, Parameter):
         copies = tensor.detach().expand(*sizes, *tensor.shape)
-        return tapper.tap(copies, ("Repeat", tensor.dim()), None, tracked, [])
+        return tapper.tap(copies, ("Repeat", tensor.dim()), None, tracked, [], [])
     if source.call is None:
         inputs = [_repeated(tapper, each, sizes) for each in source.inputs]
         return sources.mapped(source.run, sizes)(*inputs)

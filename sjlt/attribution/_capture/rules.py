@@ -4,13 +4,12 @@ A rule gets the operation's input `x` and the gradient `delta` of its output, ea
 rows, ...). A row is what the operation treats by itself, such as a token or an image.
 """
 
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from sjlt._backend.operators import result_dtype
-from sjlt._core.token_sums import token_sums
+from sjlt._core.tokens import token_sums
 from sjlt.attribution._methods.gradients import Dense, Gradient, Lookup, Outer
 
 

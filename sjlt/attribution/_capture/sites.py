@@ -55,6 +55,9 @@ class Site:
         self.weight, self.bias = weight, bias
         self.rows = tuple(shape[: len(shape) - self.rule.row_dims])
         self.parameters = (*_indices(weight), *_indices(bias))
+        # The graph between these holds the operation's own uses of its parameters.
+        self.node: Any = None
+        self.other_inputs: list[object] = []
         self.key: Key = rule[0], self.parameters, len(self.rows)
 
     def weight_shape(self, plan: Plan) -> torch.Size:

@@ -25,7 +25,6 @@ class Tapper:
     """Subclasses say how parameters are found, and whether they also get their usual gradients."""
 
     attribute = "_sjlt_source"  # under which a tensor holds its source
-    keeps_gradients = False
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -51,6 +50,10 @@ class Tapper:
     def stand_in(self, parameter: Tensor, index: int) -> Tensor:
         """Has the parameter's value and needs a gradient, but is not the parameter."""
         raise NotImplementedError
+
+    def operand(self, tracked: Tracked) -> Tensor:
+        """What a tapped operation gets in place of this weight or bias."""
+        return tracked[0].detach()
 
     def usual_value(self, tracked: Tracked) -> Tensor | None:
         """A shared tensor that passes its usual gradient on, if the parameters keep theirs."""
@@ -131,11 +134,17 @@ class Tapper:
             output: Tensor = func(*[replaced(arg) for arg in args], **named)
             return output
 
-        output = run(value) if repeated_x is None else sources.mapped(run, sizes)(value)
+        if repeated_x is not None:
+            output = sources.mapped(run, sizes)(value)
+        elif new_weight is old_weight and new_bias is old_bias and value is x:
+            output = func(*args, **kwargs)
+        else:
+            output = run(value)
         if sizes and repeated_x is None:
             output = output.expand(*sizes, *output.shape)
             saved[:1] = [each.expand(*sizes, *each.shape) for each in saved[:1]]
-        return self.tap(output, rule, weight, bias, saved)
+        others = [value, None if weight else old_weight, None if bias else old_bias]
+        return self.tap(output, rule, weight, bias, saved, [] if sizes else others)
 
     def tap(
         self,
@@ -144,12 +153,16 @@ class Tapper:
         weight: Tracked | None,
         bias: Tracked | None,
         saved: list[Tensor],
+        others: list[Tensor | None],
     ) -> Tensor:
+        """`others` are the remaining inputs of the operation, if it is the model's own."""
         if is_compiling():
             keys = [each[1].key if each else None for each in (weight, bias)]
             tapped: Tensor = CompiledTap.apply(output, self.anchor, repr(rule), *keys, *saved)
             return tapped
         site = Site(rule, self._target(weight), self._target(bias), output.shape)
+        if others:
+            site.node, site.other_inputs = output.grad_fn, [_origin(each) for each in others]
         self.seen.add((site.key, site.rows))
         return apply_tap(output, self.anchor, self, site, saved)
 
@@ -173,7 +186,7 @@ class Tapper:
 
     def _operand(self, tracked: Tracked, dtype: torch.dtype | None, is_copy: bool) -> Tensor:
         tensor, source = tracked
-        value = self.attached(tracked) if self.keeps_gradients and not is_copy else tensor.detach()
+        value = tensor.detach() if is_copy else self.operand(tracked)
         if dtype is None or is_copy or isinstance(source, Recipe) or is_compiling():
             return value
         # Autocast would cast a stand-in again at each use, and save each copy.
@@ -199,15 +212,20 @@ class Tapper:
             return None
         if isinstance(tracked[1], Parameter):
             return tracked[1].index
-        return Computed(self.attached(tracked), dict(self.stand_ins_of(tracked)))
+        return Computed(self.attached(tracked), dict(self._stand_ins_of(tracked)))
 
-    def stand_ins_of(self, tracked: Tracked) -> Iterator[tuple[int, Tensor]]:
+    def _stand_ins_of(self, tracked: Tracked) -> Iterator[tuple[int, Tensor]]:
         tensor, source = tracked
         if isinstance(source, Parameter):
             yield source.index, self.stand_in(tensor, source.index)
         else:
             for each in source.inputs:
-                yield from self.stand_ins_of(each)
+                yield from self._stand_ins_of(each)
+
+
+def _origin(tensor: Tensor | None) -> object:
+    """What the graph knows a tensor by: the node that made it, or the id of a leaf."""
+    return None if tensor is None else tensor.grad_fn or id(tensor)
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -26,8 +26,10 @@ METHODS = ("exact", "grass", "factgrass", "twosided")
 FIRST_STREAM = 5  # the earlier ones make the matrix and the modules' masks
 # The two-sided method shrinks a longer side by this factor, but not below this size.
 MIN_SIDE, SIDE_FACTOR = 512, 8
-# Gradients are formed in pieces of a quarter of the parameters' bytes, within these bounds.
-MIN_FORMED_BYTES, MAX_FORMED_BYTES = 2**25, 2**30
+# Larger pieces of a gradient are quicker to form and project. They take this share of the memory
+# that ordinary gradients would, within these bounds. Beside those gradients they stay smaller.
+FORMED_SHARE = 3 / 4
+MIN_FORMED_BYTES, MAX_FORMED_BYTES, MAX_FORMED_BYTES_RIDING = 2**25, 2**32, 2**28
 
 Sketch = Tensor | dict[str, Tensor]
 Assigned = Iterator[tuple[Tensor, Projector]]
@@ -56,8 +58,8 @@ class Plan:
         self.owners = [
             owners.get(each, "") if settings.per_layer else "" for each in self.parameters
         ]
-        quarter = sum(each.nbytes for each in self.parameters) // 4
-        self.formed_bytes = min(max(quarter, MIN_FORMED_BYTES), MAX_FORMED_BYTES)
+        share = int(sum(each.nbytes for each in self.parameters) * FORMED_SHARE)
+        self.formed_bytes = min(max(share, MIN_FORMED_BYTES), MAX_FORMED_BYTES)
 
     def as_sketch(self, stacked: Tensor | list[Tensor]) -> Sketch:
         """From a (samples, k) tensor for each layer to what the user asked for."""
@@ -69,17 +71,18 @@ class Plan:
 class Sums:
     """Adds up the sketches of one batch."""
 
-    def __init__(self, plan: Plan, samples: int) -> None:
+    def __init__(self, plan: Plan, samples: int, is_riding: bool = False) -> None:
         self.samples = samples
         self._plan = plan
-        self._layers = {name: LayerSum(plan.formed_bytes) for name in plan.layer_names}
+        formed = min(plan.formed_bytes, MAX_FORMED_BYTES_RIDING) if is_riding else plan.formed_bytes
+        self._layers = {name: LayerSum(formed) for name in plan.layer_names}
 
     def add(self, index: int, gradient: Gradient) -> None:
         if projector := self._plan.projectors[index]:
             total = self._layers[self._plan.owners[index]]
             projector.add(gradient, total)
-            if self._plan.settings.per_layer:  # or pieces would wait in every layer at once
-                total.project_pieces()
+            if self._plan.settings.per_layer:  # or terms would wait in every layer at once
+                total.result()
 
     def stacked(self) -> Tensor:
         """(layers, samples, k), in at least float32, on the device of the first parameter."""

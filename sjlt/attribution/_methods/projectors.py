@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from sjlt._backend.operators import result_dtype
 from sjlt._core.grass import factgrass
 from sjlt._core.matrix import Matrix
+from sjlt._core.tokens import project_tokens
 from sjlt.attribution._methods.gradients import (
     Dense,
     Gradient,
@@ -65,7 +66,7 @@ class TwoSided(Projector):
 
     def shrink(self, factor: Tensor, dim: int) -> Tensor:
         side = self._sides[dim]
-        return factor if factor.shape[-1] == side.k else side.project(factor, -1, False)
+        return factor if factor.shape[-1] == side.k else project_tokens(factor, side.k, side.seed)
 
     @functools.cached_property
     def _row_tables(self) -> tuple[Tensor, Tensor]:

@@ -5,13 +5,15 @@ from torch import Tensor
 
 from sjlt._core.matrix import Matrix
 
-# Small terms wait until they hold this much, so that one launch can handle many of them.
-MAX_WAITING_BYTES = 2**23
+# Terms wait until they hold this share of a formed piece, so that one launch handles many of them.
+WAITING_SHARE = 1 / 12
+MIN_WAITING_BYTES = 2**23
 
 
 class LayerSum:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes  # of a gradient that is formed at once
+        self._max_waiting = max(MIN_WAITING_BYTES, int(max_bytes * WAITING_SHARE))
         self._terms: list[Tensor] = []
         # The pieces that wait for their projection share a seed and a device.
         self._matrix: Matrix | None = None
@@ -21,7 +23,7 @@ class LayerSum:
 
     def add(self, sketch: Tensor) -> None:
         self._terms.append(sketch)
-        if len(self._terms) * sketch.nbytes > MAX_WAITING_BYTES:
+        if len(self._terms) * sketch.nbytes > self._max_waiting:
             self._add_terms()
 
     def add_projection(self, matrix: Matrix, values: Tensor) -> None:
@@ -34,7 +36,7 @@ class LayerSum:
         self._pieces.append(values)
         self._offsets.append(matrix.offset)
         self._piece_bytes += values.nbytes
-        if self._piece_bytes > MAX_WAITING_BYTES:
+        if self._piece_bytes > self._max_waiting:
             self.project_pieces()
 
     def project_pieces(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
@@ -14,15 +15,13 @@ class Ledger:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.is_open = False
-        indices = range(len(plan.parameters))
-        self.sent_hooks = [functools.partial(self._note_sent, index) for index in indices]
         self.reset()
 
     def reset(self) -> None:
         self.mixed: set[int] = set()  # parameters whose rows cannot be given to the samples
         self._sums: Sums | None = None
         self._unfinished: set[int] = set()
-        # For each pass and parameter, what its aliases sent it, and whether there were several.
+        # By pass and parameter: the sum that tapped operations sent, and if there were several.
         self._sent: dict[tuple[int, int], tuple[Tensor, bool]] = {}
         self._strays: dict[int, Tensor | bool] = {}
 
@@ -41,7 +40,7 @@ class Ledger:
 
     def sums_for(self, samples: int) -> Sums:
         if self._sums is None:
-            self._sums = Sums(self._plan, samples)
+            self._sums = Sums(self._plan, samples, is_riding=True)
         elif self._sums.samples != samples:
             raise RuntimeError(
                 f"a batch of {samples} followed one of {self._sums.samples}: call collect() after "
@@ -50,12 +49,13 @@ class Ledger:
         self.note_pass()
         return self._sums
 
-    def _note_sent(self, index: int, gradients: tuple[Tensor | None, ...], _: object) -> None:
-        """The hook of an alias's node."""
-        if self.is_open and (gradient := gradients[0]) is not None:
-            key = backward_pass_id(), index
-            earlier = self._sent.get(key)
-            self._sent[key] = (earlier[0] + gradient, True) if earlier else (gradient, False)
+    def note_sent(self, fed: list[tuple[int, int]], gradients: Any, _: object) -> None:
+        """The hook of a node that sends the gradients in these slots to these parameters."""
+        for slot, index in fed if self.is_open else ():
+            if (gradient := gradients[slot]) is not None:
+                key = backward_pass_id(), index
+                earlier = self._sent.get(key)
+                self._sent[key] = (earlier[0] + gradient, True) if earlier else (gradient, False)
 
     def note_arrived(self, index: int, total: Tensor | None) -> None:
         """A parameter's hook. Autograd passes a single term on as it is, and adds as we do."""

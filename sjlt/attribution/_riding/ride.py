@@ -1,11 +1,10 @@
 """A ride taps one call of the model, or of a module that the user calls directly.
 
-Each tapped use of a parameter goes through an alias, so that a gradient that reaches the parameter
+It tells the ledger what the tapped operations send to each parameter, so that a gradient that comes
 by another way is noticed.
 """
 
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from sjlt.attribution._methods.plan import Plan
 from sjlt.attribution._proof.layouts import SAMPLES_FIRST
 from sjlt.attribution._proof.probe import Proof
 from sjlt.attribution._riding.ledger import Ledger
-from sjlt.attribution._torch_private import is_computed
+from sjlt.attribution._torch_private import backward_pass_id, is_computed
 
 # Another sketcher of the same model sees our aliases, and must know them for the parameters.
 ALIAS_OF = "_sjlt_alias_of"
@@ -29,7 +28,7 @@ def _parameter_id(tensor: Tensor) -> int:
 
 
 class _Alias(torch.autograd.Function):
-    """Slower than a view, but it keeps its node when `max_norm` changes an embedding in place."""
+    """Adds up a parameter's uses, as the ledger checks a single term without a wait for the GPU."""
 
     @staticmethod
     def forward(ctx: Any, parameter: Tensor) -> Tensor:
@@ -42,24 +41,22 @@ class _Alias(torch.autograd.Function):
 
 
 class Ride(Tapper):
-    keeps_gradients = True
-
     def __init__(
         self,
         plan: Plan,
         ledger: Ledger,
         known: dict[int, sources.Parameter],  # by id
-        embeddings: set[int],  # the ids of their weights
+        reused: set[int],  # the parameters that earlier rides used more than once
         is_whole_model: bool,
     ) -> None:
         super().__init__(plan)
         self.attribute = f"{Tapper.attribute}_{id(ledger)}"  # each sketcher has its own
         self.is_whole_model = is_whole_model
         self.samples, self.proof = 0, Proof()
-        self._ledger, self._known, self._embeddings = ledger, known, embeddings
+        self._ledger, self._known, self._reused = ledger, known, reused
         self._aliases: dict[int, Tensor] = {}
-        self._nodes: dict[int, Any] = {}  # of the aliases
-        self._watched: set[int] = set()
+        self._accumulators: dict[int, Any] = {}  # the parameters' own nodes
+        self._used: set[int] = set()
 
     def may_track(self, tensors: list[Tensor]) -> bool:
         for tensor in tensors:
@@ -75,33 +72,54 @@ class Ride(Tapper):
     def stand_in(self, parameter: Tensor, index: int) -> Tensor:
         if self.receiver:  # a checkpoint runs again for a probe, which must not reach the parameter
             return parameter.detach().requires_grad_()
-        alias = self._aliases.get(index)
-        if alias is None:
-            own = _parameter_id(parameter)
-            alias = _Alias.apply(parameter) if own in self._embeddings else parameter[...]
-            setattr(alias, ALIAS_OF, own)
-            self._aliases[index], self._nodes[index] = alias, alias.grad_fn
-        return alias
+        if index not in self._aliases:
+            self._aliases[index] = _Alias.apply(parameter)
+            setattr(self._aliases[index], ALIAS_OF, _parameter_id(parameter))
+        return self._aliases[index]
 
-    def watch(self, indices: Iterable[int]) -> None:
-        for index in indices:
-            if index not in self._watched and index in self._nodes:
-                self._watched.add(index)
-                self._nodes[index].register_hook(self._ledger.sent_hooks[index])
+    def operand(self, tracked: sources.Tracked) -> Tensor:
+        tensor, source = tracked
+        if self.receiver or isinstance(source, sources.Recipe) or source.index in self._reused:
+            return self.attached(tracked)
+        if source.index in self._used and backward_pass_id() == -1:
+            self._reused.add(source.index)
+        self._used.add(source.index)
+        return tensor
 
     def usual_value(self, tracked: sources.Tracked) -> Tensor:
         value = self.attached(tracked)
-        self.watch(index for index, _ in self.stand_ins_of(tracked))  # no tap comes before it
+        self._watch(value.grad_fn, [])
         return value
+
+    def _watch(self, output: Any, other_inputs: list[object]) -> None:
+        """Hooks the nodes from an operation's output down to its parameters, but no other input."""
+        pending = [output]
+        while pending:
+            node = pending.pop()
+            if node is None or node in other_inputs:
+                continue
+            fed = []
+            for slot, (earlier, _) in enumerate(node.next_functions):
+                if not hasattr(earlier, "variable"):
+                    pending.append(earlier)
+                elif (leaf := id(earlier.variable)) in self._known and leaf not in other_inputs:
+                    fed.append((slot, self._known[leaf].index))
+                    self._accumulators[self._known[leaf].index] = earlier
+            # Several operations may share the node of an alias or a cast.
+            if fed and self.attribute not in node.metadata:
+                node.metadata[self.attribute] = True
+                node.register_hook(functools.partial(self._ledger.note_sent, fed))
 
     def receive(self, site: Site, delta: Tensor, saved: list[Tensor]) -> None:
         if self.receiver or not self._ledger.is_open:
             return super().receive(site, delta, saved)
         if torch.is_grad_enabled():
             raise RuntimeError("cannot sketch a backward pass with create_graph=True")
-        self.watch(site.parameters)  # only now, as the host has more time in the backward pass
+        self._watch(
+            site.node, site.other_inputs
+        )  # only now, as the host has more time in the backward pass
         # A pass for the gradient of the model's input alone does not count.
-        if not any(map(is_computed, map(self._nodes.__getitem__, site.parameters))):
+        if not any(map(is_computed, map(self._accumulators.__getitem__, site.parameters))):
             return None
         sums = self._ledger.sums_for(self.samples)
         arrange = self.proof.arrangement(site, self.samples)

@@ -33,12 +33,7 @@ class Rider:
         }
         # Those that the user or a checkpoint may call to reach a trainable parameter.
         self.modules = [each for each in model.modules() if self._holds_any(each, recurse=True)]
-        self._embeddings = {
-            id(parameter)
-            for module in self.modules
-            if isinstance(module, nn.Embedding)
-            for parameter in module.parameters()
-        }
+        self._reused: set[int] = set()
         self._prover = RideProver(self.ledger, check)
         self._quiet: frozenset[nn.Module] | None = None  # known after the first whole batch
         self._running = _Running()
@@ -84,7 +79,7 @@ class Rider:
         if latest is None or not self._running.is_rerun:
             if is_whole_model:
                 check_batch_norms(self._batch_norms)
-            ride = Ride(self._plan, self.ledger, self._known, self._embeddings, is_whole_model)
+            ride = Ride(self._plan, self.ledger, self._known, self._reused, is_whole_model)
             # Modules that are called directly follow the first of them, until the next collect().
             if latest and not is_whole_model:
                 ride.note_inputs(latest[0].input_shapes)

@@ -1,10 +1,11 @@
-"""The sums over tokens, which on CUDA have a kernel for aligned input."""
+"""Sums and projections of tokens, which on CUDA have kernels for aligned input."""
 
 import pytest
 import torch
-from support import integers
+from reference import Matrix
+from support import integers, normal
 
-from sjlt._core.token_sums import token_sums
+from sjlt._core.tokens import project_tokens, token_sums
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 8), (3, 129, 72), (2, 300, 200), (5, 33, 7)])
@@ -18,3 +19,14 @@ def test_sums_of_small_integers_are_exact(device, dtype, shape, margin):
         result = token_sums(terms, other)
         assert result.dtype == torch.promote_types(dtype, torch.float32)
         assert result.double().equal((terms.double() * (1 if other is None else other)).sum(1))
+
+
+@pytest.mark.parametrize(
+    ("d", "k"), [(8, 8), (256, 8), (264, 8), (768, 512), (2048, 512), (4168, 520), (515, 512)]
+)
+def test_projections(device, dtype, d, k):
+    for seed, shape in enumerate([(d,), (3, 7, d), (64, d)]):
+        x = normal(*shape, dtype=dtype, device=device)
+        Matrix.seeded(d, k, 1, seed).project(x).check(project_tokens(x, k, seed))
+    x[5, -1] = torch.nan
+    assert project_tokens(x, k, 0).isnan().sum() == 1

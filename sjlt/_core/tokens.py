@@ -1,9 +1,10 @@
-"""Sums over each sample's tokens, which are the per-sample gradients of biases and scales."""
+"""Work on (batch, tokens, features) tensors, with a CUDA kernel for the usual, aligned ones."""
 
 from torch import Tensor
 
 from sjlt._backend.extension import native
 from sjlt._backend.operators import result_dtype
+from sjlt._core.matrix import Matrix
 
 
 def token_sums(terms: Tensor, factors: Tensor | None = None) -> Tensor:
@@ -12,3 +13,10 @@ def token_sums(terms: Tensor, factors: Tensor | None = None) -> Tensor:
         return native._sum_tokens(terms, factors)
     products = terms if factors is None else terms * factors
     return products.sum(1, dtype=result_dtype(terms, True))
+
+
+def project_tokens(tokens: Tensor, k: int, seed: int) -> Tensor:
+    """Projects the last dimension with c = 1."""
+    if native._with_cuda and native._can_project_tokens(tokens, k):
+        return native._project_tokens(tokens, k, seed)
+    return Matrix(k, 1, seed).project(tokens, -1, False)

@@ -1,0 +1,102 @@
+// Projects many short rows at c = 1, as the two-sided method does to each token's features.
+//
+// A thread owns one 16-byte word of the result, in a few rows. A tile lands on the result rotated,
+// so the thread's terms lie in two neighbouring words of the tile. It reads both and shifts. With
+// no shared memory and no barrier, a block of so little work starts and ends at once.
+#include "cuda/common/basics.cuh"
+
+namespace sjlt::cuda {
+namespace {
+
+constexpr int kRows = 4;  // they share the hashing
+constexpr int kParts = kWordBytes / 4;
+using Word = Pack<uint32_t, kParts>;
+
+// The word that starts `bytes` into the first of two.
+__device__ __forceinline__ Word shifted(const Word& first, const Word& second, int bytes) {
+  uint32_t parts[2 * kParts];
+#pragma unroll
+  for (int i = 0; i < 2 * kParts; ++i) parts[i] = i < kParts ? first[i] : second[i - kParts];
+#pragma unroll
+  for (int i = 0; i < kParts + 2; ++i) parts[i] = (bytes & 8) != 0 ? parts[i + 2] : parts[i];
+#pragma unroll
+  for (int i = 0; i < kParts + 1; ++i) parts[i] = (bytes & 4) != 0 ? parts[i + 1] : parts[i];
+  Word word;
+#pragma unroll
+  for (int i = 0; i < kParts; ++i) word[i] = __funnelshift_r(parts[i], parts[i + 1], bytes * 8);
+  return word;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kShortRowThreads, 5)
+    short_rows_kernel(const Job job, const Tiling tiling, const Seed seed) {
+  constexpr int kCount = kWordBytes / sizeof(T);
+  wait_for_earlier_kernels();
+  const int words = job.k / kCount;  // of a tile
+  uint32_t group = global_thread();
+  const int own = peel(group, words);
+  const int64_t first_row = int64_t{group} * kRows;
+  if (first_row >= job.samples) return;
+
+  const SeededMatrix matrix(tiling, seed);
+  uint32_t signs[kCount];
+  matrix.sign_words<kCount>(0, own * kCount, 1, [&](int i, uint32_t word) { signs[i] = word; });
+  const Word* rows[kRows];
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    const int64_t row = first_row + r < job.samples ? first_row + r : first_row;
+    rows[r] = reinterpret_cast<const Word*>(job.in.at<T>(0, row));
+  }
+
+  Pack<float, kCount> sums[kRows]{};
+  const int end = job.d / kCount;
+  for (int tile = 0, base = 0; base < end; ++tile, base += words) {
+    const int position = own * kCount - matrix.shift(tile, 0);
+    const int start = position < 0 ? position + job.k : position;
+    const int low = base + start / kCount;
+    const int high = low + 1 < base + words ? low + 1 : base;
+    Word lows[kRows];
+    Word highs[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      lows[r] = low < end ? rows[r][low] : Word{};
+      highs[r] = high < end ? rows[r][high] : Word{};
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const auto terms =
+          bit_cast<Pack<T, kCount>>(shifted(lows[r], highs[r], start % kCount * sizeof(T)));
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const auto sign = unit_from_top_bit<float>(signs[i] << SeededMatrix::sign_shift(tile));
+        sums[r][i] = fma(sign, widen(terms[i]), sums[r][i]);
+      }
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    Pack<T, kCount> rounded;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) rounded[i] = narrow<T>(sums[r][i]);
+    if (first_row + r < job.samples) {
+      *reinterpret_cast<Pack<T, kCount>*>(job.out.at<T>(0, first_row + r, own * kCount)) = rounded;
+    }
+  }
+}
+
+}  // namespace
+
+cudaError_t project_short_rows(const Job& job, const Seed& seed, const Queue& queue) {
+  return with_dtype(job.dtype, [&](auto element) {
+    using T = decltype(element);
+    if constexpr (std::is_same_v<T, double>) {
+      return cudaErrorInvalidValue;
+    } else {
+      const int64_t threads = ceil_div(job.samples, kRows) * (job.k / (kWordBytes / sizeof(T)));
+      return enqueue(short_rows_kernel<T>, ceil_div(threads, kShortRowThreads), kShortRowThreads, 0,
+                     queue, job, tiling_of(job, seed), seed);
+    }
+  });
+}
+
+}  // namespace sjlt::cuda
