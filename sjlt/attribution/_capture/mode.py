@@ -20,6 +20,10 @@ from sjlt.attribution._capture.sources import Parameter, Recipe, Tracked
 from sjlt.attribution._capture.tapper import Tapper
 from sjlt.attribution._torch_private import allowing_side_effects, in_func_transform, version_of
 
+# Half of a model's calls only ask about a tensor.
+QUERIES = {Tensor.size, Tensor.dim} | {
+    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")
+}
 TRANSPOSES = {getattr(Tensor, name).__get__ for name in ("T", "mT")} | {
     getattr(owner, name)
     for owner in (torch, Tensor)
@@ -37,6 +41,8 @@ class Capture(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         compiling = is_compiling()
+        if not compiling and func in QUERIES:
+            return func(*args, **kwargs)
         if compiling and sources.name_of(func) == "tag_activation_checkpoint":
             return func(self._capturing(args[0]), *args[1:], **kwargs)
         tensors = sources.tensors_in(args, kwargs)

@@ -53,8 +53,8 @@ class Site:
         """`shape` is that of the operation's output."""
         self.description, self.rule = rule, make_rule(rule)
         self.weight, self.bias = weight, bias
-        self.rows = tuple(shape[: len(shape) - self.rule.row_dims])
-        self.parameters = (*_indices(weight), *_indices(bias))
+        self.rows = tuple(shape)[: len(shape) - self.rule.row_dims]
+        self.parameters = _indices(weight) + _indices(bias)
         # The graph between these holds the operation's own uses of its parameters.
         self.node: Any = None
         self.other_inputs: list[object] = []
@@ -86,13 +86,9 @@ class Site:
 
 
 def _indices(target: Target) -> tuple[int, ...]:
-    return (
-        tuple(target.inputs)
-        if isinstance(target, Computed)
-        else ()
-        if target is None
-        else (target,)
-    )
+    if isinstance(target, int):
+        return (target,)
+    return () if target is None else tuple(target.inputs)
 
 
 def _is_kept(target: Target, plan: Plan) -> bool:

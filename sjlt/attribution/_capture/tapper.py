@@ -103,7 +103,7 @@ class Tapper:
         if not (weight or bias) or x is old_weight or x is old_bias:
             return None
         # The compiler fuses the plain gradient of a scale, which beats our kernel.
-        if rule[0] == "Scale" and (is_compiling() or self.acts_compiled):
+        if rule[0] == "Scale" and (self.acts_compiled or is_compiling()):
             return None
         if x.layout != torch.strided or x.is_nested:
             return None

@@ -14,7 +14,7 @@ from sjlt._core.matrix import Matrix
 from sjlt._sparse.pattern import Pattern
 from sjlt._sparse.projection import project_rows
 from sjlt._sparse.sampled import sample
-from sjlt.attribution._methods.sums import LayerSum
+from sjlt.attribution._methods.sums import LayerSum, as_rows
 
 # An embedding with this few rows, such as a relative position bias, is quicker as a product.
 MAX_ONE_HOT_ROWS = 64
@@ -39,7 +39,7 @@ class Selection:
 
 def features(tensor: Tensor, indices: Tensor) -> Tensor:
     """For sorted and distinct indices."""
-    return tensor if len(indices) == tensor.shape[-1] else tensor[..., indices]
+    return tensor if indices.shape[0] == tensor.shape[-1] else tensor[..., indices]
 
 
 class Dense(NamedTuple):
@@ -49,7 +49,7 @@ class Dense(NamedTuple):
         total.add_projection(matrix, self.values)
 
     def entries(self, selection: Selection) -> Tensor:
-        return features(self.values[..., None].flatten(1), selection.positions)
+        return features(as_rows(self.values), selection.positions)
 
     def dense(self) -> Tensor:
         return self.values

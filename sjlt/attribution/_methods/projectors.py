@@ -118,11 +118,10 @@ class FactoredWeight(Projector):
         if isinstance(gradient, Lookup):
             one_hot = gradient.ids[..., None] == self._kept[0]
             gradient = Outer(one_hot.to(gradient.columns.dtype), gradient.columns)
-        sides = [
-            (factor, self._masks[dim] if factor.shape[2] == self._shape[dim] else self._all[dim])
-            for dim, factor in enumerate(gradient)
-        ]
-        outputs, inputs = sides[::-1] if self._transposed else sides
+        rows, columns = gradient
+        first = rows, (self._masks if rows.shape[2] == self._shape[0] else self._all)[0]
+        second = columns, (self._masks if columns.shape[2] == self._shape[1] else self._all)[1]
+        outputs, inputs = (second, first) if self._transposed else (first, second)
         total.add(_scaled(factgrass(self._matrix, *outputs, *inputs), self._scale))
 
     def shrink(self, factor: Tensor, dim: int) -> Tensor:

@@ -10,6 +10,10 @@ WAITING_SHARE = 1 / 12
 MIN_WAITING_BYTES = 2**23
 
 
+def as_rows(values: Tensor) -> Tensor:
+    return values if values.dim() == 2 else values.reshape(len(values), -1)
+
+
 class LayerSum:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes  # of a gradient that is formed at once
@@ -41,8 +45,11 @@ class LayerSum:
 
     def project_pieces(self) -> None:
         if self._matrix:
-            k, c, seed, *_ = self._matrix
-            sketch = Matrix(k, c, seed).project_pieces(self._pieces, self._offsets)
+            if len(self._pieces) == 1:  # this call takes the host a third of the time
+                sketch = self._matrix.project(as_rows(self._pieces[0]), 1, True)
+            else:
+                k, c, seed, *_ = self._matrix
+                sketch = Matrix(k, c, seed).project_pieces(self._pieces, self._offsets)
             self._matrix, self._pieces, self._offsets, self._piece_bytes = None, [], [], 0
             self.add(sketch)
 

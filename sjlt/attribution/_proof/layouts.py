@@ -25,8 +25,6 @@ class Layout(NamedTuple):
 
     def arrange(self, samples: int, tensor: Tensor, row_dims: int) -> Tensor:
         """As (samples, rows of each, ...)."""
-        if row_dims == 2 and self == SAMPLES_FIRST:
-            return tensor
         rows, rest = tensor.shape[:row_dims], tensor.shape[row_dims:]
         if self.dim == 0 and self.part is not Part.INNER:
             return tensor.reshape(samples, -1, *rest)
@@ -37,6 +35,10 @@ class Layout(NamedTuple):
 
 
 SAMPLES_FIRST = Layout(Part.WHOLE, 0)
+
+
+def as_it_is(tensor: Tensor, row_dims: int) -> Tensor:
+    return tensor
 
 
 def as_one_sample(tensor: Tensor, row_dims: int) -> Tensor:

@@ -19,7 +19,14 @@ from torch import Tensor
 from sjlt.attribution._capture.sites import Arrange, Key, Site
 from sjlt.attribution._capture.tapper import Tapper
 from sjlt.attribution._proof.graph import Cut, Graph
-from sjlt.attribution._proof.layouts import Layout, Part, as_one_sample, candidates
+from sjlt.attribution._proof.layouts import (
+    SAMPLES_FIRST,
+    Layout,
+    Part,
+    as_it_is,
+    as_one_sample,
+    candidates,
+)
 from sjlt.attribution._proof.rule_check import RuleCheck
 
 
@@ -42,6 +49,8 @@ class Proof:
         layout = self.layouts.get(site.key)
         if layout is None or not layout.fits(site.rows, samples):
             return None
+        if len(site.rows) == 2 and layout == SAMPLES_FIRST:
+            return as_it_is
         return functools.partial(layout.arrange, samples)
 
 

@@ -93,13 +93,13 @@ class Ride(Tapper):
 
     def _watch(self, output: Any, other_inputs: list[object]) -> None:
         """Hooks the nodes from an operation's output down to its parameters, but no other input."""
-        pending = [output]
+        pending = [] if output is None else [output]
         while pending:
             node = pending.pop()
-            if node is None or node in other_inputs:
-                continue
             fed = []
             for slot, (earlier, _) in enumerate(node.next_functions):
+                if earlier is None or earlier in other_inputs:
+                    continue
                 if not hasattr(earlier, "variable"):
                     pending.append(earlier)
                 elif (leaf := id(earlier.variable)) in self._known and leaf not in other_inputs:

@@ -38,7 +38,7 @@ class Rider:
         self._quiet: frozenset[nn.Module] | None = None  # known after the first whole batch
         self._running = _Running()
         self._latest: tuple[Ride, frozenset[nn.Module]] | None = None  # its checkpoints may rerun
-        self._handle_eagerly = torch.compiler.disable(Switch.handle_eagerly)
+        self._handle_eagerly = torch.compiler.disable(Switch.handle)
 
     def reset(self) -> None:
         self.stop()

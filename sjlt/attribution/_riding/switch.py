@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from sjlt.attribution._capture import sources
 from sjlt.attribution._capture.mode import Capture
@@ -22,7 +22,7 @@ class Switch(Capture):
     def __init__(
         self, ride: Ride, quiet: frozenset[nn.Module], eagerly: Callable[..., Any]
     ) -> None:
-        """`eagerly` is `handle_eagerly`, hidden from the compiler."""
+        """`eagerly` is `handle`, hidden from the compiler."""
         super().__init__(ride)
         self.ride, self.quiet, self._eagerly = ride, quiet, eagerly
         self.visited: set[nn.Module] = set()
@@ -44,14 +44,11 @@ class Switch(Capture):
             self.leave()
 
     def handle(self, *call: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return self._eagerly(self, *call)  # aliases must stay outside compiled code
-        return self.handle_eagerly(*call)
-
-    def handle_eagerly(self, *call: Any) -> Any:
+        if is_compiling():
+            return self._eagerly(self, *call)  # the ledger needs each operation's own nodes
         if self.stack:
             self.needed.add(self.stack[-1][0])
-        return super().handle(*call)
+        return Capture.handle(self, *call)
 
     def _turn(self, on: bool) -> None:
         if on and not self._is_on:
