@@ -8,11 +8,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import comparisons, gradients, least_squares, models, sparse, timing
+from benchmarks import timing
 from benchmarks.cases import Case
 from benchmarks.legacy import legacy_seconds
 from benchmarks.measure import SUITES, Record, measure
 from benchmarks.report import LEGACY, report
+from benchmarks.workloads import comparisons, gradients, least_squares, models, sparse
 from sjlt import _C
 
 SUITES_WITH_LEGACY = ("forward", "transpose", "small", "tables")

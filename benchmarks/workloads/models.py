@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.attribution_peers import PEERS, Step, block_linears, training_only
-from benchmarks.comparisons import Comparison, check
+from benchmarks.workloads.attribution_peers import PEERS, Step, block_linears, training_only
+from benchmarks.workloads.comparisons import Comparison, check
 from sjlt.attribution import GradientSketcher, next_token_losses, sketch_dataset
 
 K = 4096

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 import sjlt
-from benchmarks.comparisons import Comparison, check, compare
+from benchmarks.workloads.comparisons import Comparison, check, compare
 
 SHAPES = [
     (2**14, 256),

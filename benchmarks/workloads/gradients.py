@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import sjlt
-from benchmarks.comparisons import Comparison, check, compare, seconds
+from benchmarks.workloads.comparisons import Comparison, check, compare, seconds
 from sjlt.attribution import GradientSketcher
 
 K = 4096

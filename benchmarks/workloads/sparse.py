@@ -9,7 +9,7 @@ from sklearn.random_projection import SparseRandomProjection
 from torch import Tensor
 
 import sjlt
-from benchmarks.comparisons import Comparison, check, compare
+from benchmarks.workloads.comparisons import Comparison, check, compare
 
 # rows, d, entries, k, c, and the target for a dense result
 SHAPES = [(11_314, 130_107, 1_800_000, 4096, 1, 1.5), (200_000, 2**20, 20_000_000, 1024, 4, 2)]
