@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from sjlt.attribution._torch_private import BatchNorm
 
@@ -22,6 +23,10 @@ RATES = ("dropout", "attention_dropout", "drop_prob")
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:
     return {name: each for name, each in model.named_parameters() if each.requires_grad}
+
+
+def takes_hooks(module: nn.Module) -> bool:
+    return not isinstance(module, ScriptModule)
 
 
 def nested_tensors(value: Any) -> list[Tensor]:

@@ -4,6 +4,7 @@ import families
 import pytest
 import torch
 from families import build
+from support import needs_cuda
 from truth import (
     METHODS,
     assert_rows_close,
@@ -62,7 +63,8 @@ def test_a_model_that_was_compiled_and_run_before(device, backend):
     gradients = one_at_a_time(model, lambda x: model(x).sin(), torch.cat(batches))
     losses(batches[0]).sum().backward()
     for method in METHODS if backend == "aot_eager" else ["twosided"]:
-        torch.compiler.reset() if method != "twosided" else None
+        if method == "factgrass":  # the compiler allows only eight versions of a function
+            torch.compiler.reset()
         with path():
             result = sketched(
                 compiled if method == "exact" else model, losses, *batches, method=method
@@ -118,3 +120,13 @@ def test_riding(device, is_warm):
     if is_warm:
         losses(batch).sum().backward()
     assert_rows_close(collected(model, losses, batch), expected, torch.float32)
+
+
+@needs_cuda
+def test_cuda_graphs_do_not_skip_the_taps():
+    model, batches = network(torch.device("cuda"))
+    compiled = torch.compile(model, mode="reduce-overhead")
+    batches = [batches[0] * scale for scale in range(1, 6)]
+    gradients = one_at_a_time(model, lambda x: model(x).sin(), torch.cat(batches))
+    result = sketched(model, lambda x: compiled(x).sin().sum((1, 2)), *batches)
+    assert_rows_close(result, expected_sketch(model, gradients))

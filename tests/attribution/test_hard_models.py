@@ -466,3 +466,12 @@ def test_a_backward_pass_that_fails_part_of_the_way(device):
             else:
                 with pytest.raises(RuntimeError, match=r"reset\(\)"):
                     sketcher.collect()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model(device):
+    model, x = nn.Sequential(nn.Linear(N, N)).to(device, torch.float64), cube(device, 3)
+    expected = expected_sketch(model, one_at_a_time(model, lambda x: model(x).sin(), x))
+    scripted = torch.jit.script(model)
+    with path("0.weight"):
+        assert_rows_close(sketched(scripted, lambda x: scripted(x).sin().sum(), x), expected)

@@ -24,6 +24,7 @@ from sjlt.attribution._model import (
     has_tokens_first,
     input_shapes,
     preserved_gradients,
+    takes_hooks,
 )
 from sjlt.attribution._proof.layouts import as_one_sample
 from sjlt.attribution._torch_private import compiling_backward_early, no_torch_function, running_ddp
@@ -81,9 +82,9 @@ class Passes:
             cleanup.enter_context(preserved_gradients(parameters))
             cleanup.enter_context(compiling_backward_early())
             cleanup.enter_context(torch.enable_grad())
-            cleanup.enter_context(
-                self._model.register_forward_pre_hook(self._before_model, with_kwargs=True)
-            )
+            if takes_hooks(self._model):
+                handle = self._model.register_forward_pre_hook(self._before_model, with_kwargs=True)
+                cleanup.enter_context(handle)
             for module in self._model.modules():
                 self._stop_syncing(module)
                 if isinstance(module, nn.RNNBase) and not module.training:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from sjlt.attribution._torch_private import Convolution
 
@@ -56,7 +57,8 @@ def find_layers(model: nn.Module, parameters: list[Tensor]) -> list[Layer]:
 def _kind(module: nn.Module) -> Kind:
     cls = type(module)
     names = {name for name, _ in module.named_parameters(recurse=False)}
-    if names - {"bias"} != {"weight"} or next(module.children(), None) is not None:
+    is_leaf = next(module.children(), None) is None and not isinstance(module, ScriptModule)
+    if names - {"bias"} != {"weight"} or not is_leaf:
         return Kind.CUSTOM
     if cls.forward is nn.Linear.forward:
         return Kind.LINEAR

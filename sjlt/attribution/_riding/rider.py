@@ -9,7 +9,13 @@ from torch import nn
 
 from sjlt.attribution._capture import sources
 from sjlt.attribution._methods.plan import Plan
-from sjlt.attribution._model import batch_norms, check_batch_norms, input_shapes, nested_tensors
+from sjlt.attribution._model import (
+    batch_norms,
+    check_batch_norms,
+    input_shapes,
+    nested_tensors,
+    takes_hooks,
+)
 from sjlt.attribution._proof.rule_check import RuleCheck
 from sjlt.attribution._riding.ledger import Ledger
 from sjlt.attribution._riding.proving import RideProver
@@ -32,7 +38,11 @@ class Rider:
             for index, parameter in enumerate(plan.parameters)
         }
         # Those that the user or a checkpoint may call to reach a trainable parameter.
-        self.modules = [each for each in model.modules() if self._holds_any(each, recurse=True)]
+        self.modules = [
+            each
+            for each in model.modules()
+            if takes_hooks(each) and self._holds_any(each, recurse=True)
+        ]
         self._reused: set[int] = set()
         self._prover = RideProver(self.ledger, check)
         self._quiet: frozenset[nn.Module] | None = None  # known after the first whole batch
