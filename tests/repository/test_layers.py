@@ -49,7 +49,15 @@ def test_python_imports(path):
     assert not {each for each in imported_layers(path) if each != own and HEIGHTS[each] >= height}
 
 
-@pytest.mark.parametrize("path", files("sjlt/_*/*.py") + files("sjlt/*.py"))
+@pytest.mark.parametrize("path", files("sjlt/attribution/_*/*.py"))
+def test_imports_within_attribution(path):
+    heights = {"_methods": 0, "_capture": 1, "_proof": 2, "_batches": 3, "_riding": 3}
+    own = path.parent.name
+    used = set(re.findall(r"sjlt\.attribution\.(\w+)", path.read_text())) - {own}
+    assert all(heights[each] < heights[own] for each in used - {"_model", "_torch_private"})
+
+
+@pytest.mark.parametrize("path", files("sjlt/**/*.py"))
 def test_private_members_stay_with_their_owner(path):
     """Those of PyTorch are gathered in torch_private.py. All of the extension's are private."""
     borrowed = {
@@ -58,9 +66,10 @@ def test_private_members_stay_with_their_owner(path):
         if isinstance(node, ast.Attribute)
         and re.fullmatch(r"_[^_].*", node.attr)
         and node.attr != "_replace"  # public in a named tuple
+        and (path.name, ast.unparse(node.value)) != ("_sketcher.py", "sketcher")  # its own class
         and ast.unparse(node.value) not in ("self", "super()", "native")
     }
-    assert bool(borrowed) == (path.name == "torch_private.py"), borrowed
+    assert bool(borrowed) == path.name.endswith("torch_private.py"), borrowed
 
 
 # What each folder of csrc may include, apart from itself and core.
