@@ -40,9 +40,9 @@ def check(proj: SJLTProjection, case: Case, x: Tensor) -> None:
     drawn = torch.randint(case.d, (CHECKED_COLUMNS,), device=x.device)
     columns = torch.cat([drawn, drawn.new_tensor([0, case.d - 1])]).unique()
     if proj.seed is None:
-        entries = plain.table_entries(proj.rand_indices, proj.rand_signs, 0)
+        entries = plain.table_entries(case.k, proj.rand_indices, proj.rand_signs, 0)
     else:
-        entries = plain.seeded_entries(proj.sizes_and_seed[-1], case.k, case.c, 0)
+        entries = plain.seeded_entries(case.k, case.c, 0, proj.sizes_and_seed, 0, x.device)
     rows, signs = entries(columns)
     values = signs.double() * case.c**-0.5
 

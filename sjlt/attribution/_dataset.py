@@ -1,14 +1,13 @@
 """The loop over a data set."""
 
-import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from sjlt.attribution._batches.sketching import BatchSketcher
+from sjlt.attribution._batches.sketching import BatchSketcher, Result
+from sjlt.attribution._batches.transfer import on_host
 from sjlt.attribution._model import active_dropout
 from sjlt.attribution._sketcher import GradientSketcher, internals
 
@@ -47,7 +46,7 @@ def sketch_dataset(
     with state.sketching_batches(loss) as sketching:
         shown = tqdm(batches, "Sketching", disable=not progress, unit="batch")
         rows = _Rows(int(shown.total or 1))
-        for piece in _on_host(_sketched(sketching, shown, state.plan.names)):
+        for piece in on_host(_sketched(sketching, shown, state.plan.names), state.plan):
             rows.append(piece)
             del piece
     return state.plan.as_sketch(rows.result())
@@ -55,7 +54,7 @@ def sketch_dataset(
 
 def _sketched(
     sketching: BatchSketcher, batches: Iterable[Any], names: list[str]
-) -> Iterator[Tensor]:
+) -> Iterator[Result]:
     has_named_slow = has_named_mean = False
     for batch in batches:
         yield sketching.sketch(batch)
@@ -75,22 +74,6 @@ def _sketched(
                 f"{', '.join(slow[:MAX_NAMED])}{rest}. The sketches are right all the same",
                 stacklevel=4,
             )
-
-
-def _on_host(sketches: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Waits for a copy only when the GPU has the next batch to do."""
-    pending: tuple[Tensor, torch.cuda.Event] | None = None
-    for sketch in itertools.chain(sketches, [None]):
-        if pending:
-            pending[1].synchronize()
-            yield pending[0]
-            pending = None
-        if sketch is not None and sketch.is_cuda:
-            pinned = sketch.to("cpu", non_blocking=True)
-            pending = pinned, torch.cuda.current_stream(sketch.device).record_event()
-            del pinned  # so that the next copy can use its memory
-        elif sketch is not None:
-            yield sketch.cpu()
 
 
 class _Rows:

@@ -131,3 +131,15 @@ def test_the_known_answers_of_the_two_sided_method(device):
                 sketcher, [x], lambda x, w=layer.weight, i=row: (x @ w.T)[:, i], progress=False
             )
         assert sketch.equal(sign * functional.one_hot(torch.tensor([position] * 2), 128).float())
+
+
+def test_products_that_wait_while_the_next_batch_runs(device):
+    model = nn.Sequential(nn.Linear(1600, 600), nn.Tanh(), nn.Linear(600, 1600)).to(device)
+    batches = list(normal(6, 4, 200, 1600, device=device))
+
+    def losses(x):
+        x.sum().item()  # waits for the stream, as many models do
+        return model(x).sin().sum((1, 2))
+
+    expected = torch.cat([collected(model, losses, x, method="twosided").cpu() for x in batches])
+    assert_rows_close(sketched(model, losses, *batches, method="twosided"), expected, torch.float32)

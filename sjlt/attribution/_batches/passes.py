@@ -124,7 +124,7 @@ class Passes:
             with self.tapper.reporting_to(receiver or self.tapper.receiver), self._capturing():
                 torch.autograd.backward([get_gradient_edge(losses)], [ones], retain_graph=keep)
         finally:
-            self._stray_receiver = None
+            self._stray_receiver, self.tapper.anchor.grad = None, None
 
     def sketch_as_one(self, losses: Tensor, is_plain: bool = False) -> Tensor:
         """The sketch of a whole gradient, (layers, 1, k). It needs no layouts."""

@@ -23,6 +23,9 @@ INTERACTION = (
     "or hold a term such as weight decay. Return each sample's own loss, as a vector"
 )
 
+# A (layers, samples, k) tensor, or the sums that are still to give one.
+Result = Tensor | Sums
+
 
 @dataclass
 class Verdict:
@@ -53,8 +56,7 @@ class BatchSketcher:
         self.slow: set[int] = set()  # so far
         self.has_seen_mean = False
 
-    def sketch(self, batch: Any) -> Tensor:
-        """(layers, samples, k)"""
+    def sketch(self, batch: Any) -> Result:
         for _ in range(2):
             try:
                 return self._attempt(batch)
@@ -65,7 +67,7 @@ class BatchSketcher:
         self._passes.uses_taps = False
         return self._attempt(batch)
 
-    def _attempt(self, batch: Any) -> Tensor:
+    def _attempt(self, batch: Any) -> Result:
         run = _Run(self._passes, batch, self._has_seen_vector)
         self._has_seen_vector |= run.is_vector and run.counts[0] > 1
         self.has_seen_mean |= run.is_mean
@@ -95,7 +97,7 @@ class BatchSketcher:
             self._verdicts[signature] = verdict
         return result
 
-    def _attempt_eagerly(self, batch: Any) -> Tensor:
+    def _attempt_eagerly(self, batch: Any) -> Result:
         tapper = self._passes.tapper
         tapper.acts_compiled = True
         try:
@@ -131,7 +133,7 @@ class _Run:
         samples = self.counts[verdict.reading]
         return samples == 1 or (samples > 0 and verdict.proof.fits(self.tapper, samples))
 
-    def follow(self, verdict: Verdict) -> Tensor | None:
+    def follow(self, verdict: Verdict) -> Result | None:
         """None if the verdict does not hold for this batch."""
         samples = self.counts[verdict.reading]
         if samples == 1 or not verdict.slow:
@@ -161,7 +163,7 @@ class _Run:
             raise NeedsPlainAutograd
         return Verdict(reading, proof, strays)
 
-    def decide(self, first: Verdict, check: RuleCheck) -> tuple[Verdict, Tensor]:
+    def decide(self, first: Verdict, check: RuleCheck) -> tuple[Verdict, Result]:
         """Takes the first reading that the fast path or a split bears out."""
         undecided = []
         for reading, samples in enumerate(self.counts):
@@ -198,9 +200,10 @@ class _Run:
                 return verdict, slow
         raise RuntimeError(INTERACTION)
 
-    def _fast(self, verdict: Verdict) -> Tensor:
+    def _fast(self, verdict: Verdict) -> Sums:
         plan, samples = self._passes.plan, self.counts[verdict.reading]
-        sums = Sums(plan, samples)
+        # Compiled code reuses the memory of the factors as soon as it has reported them.
+        sums = Sums(plan, samples, postpones=not self.graph.has(COMPILED))
 
         def add(site: Site, delta: Tensor, saved: list[Tensor]) -> None:
             if arrange := verdict.proof.arrangement(site, samples):
@@ -214,7 +217,7 @@ class _Run:
             add_whole(sums, index, gradient)
 
         self._passes.backward(self._losses, add, add_stray, keep=False)
-        return sums.stacked()
+        return sums
 
     def _splitter(self, samples: int) -> Splitter:
         rough = self.graph.has_16_bits()

@@ -71,11 +71,14 @@ class Plan:
 class Sums:
     """Adds up the sketches of one batch."""
 
-    def __init__(self, plan: Plan, samples: int, is_riding: bool = False) -> None:
+    def __init__(
+        self, plan: Plan, samples: int, is_riding: bool = False, postpones: bool = False
+    ) -> None:
+        """With `postpones`, some of the work waits for `stacked`."""
         self.samples = samples
         self._plan = plan
         formed = min(plan.formed_bytes, MAX_FORMED_BYTES_RIDING) if is_riding else plan.formed_bytes
-        self._layers = {name: LayerSum(formed) for name in plan.layer_names}
+        self._layers = {name: LayerSum(formed, postpones) for name in plan.layer_names}
 
     def add(self, index: int, gradient: Gradient) -> None:
         if projector := self._plan.projectors[index]:
@@ -83,6 +86,9 @@ class Sums:
             projector.add(gradient, total)
             if self._plan.settings.per_layer:  # or terms would wait in every layer at once
                 total.result()
+
+    def waiting_tensors(self) -> list[Tensor]:
+        return [tensor for layer in self._layers.values() for tensor in layer.waiting_tensors()]
 
     def stacked(self) -> Tensor:
         """(layers, samples, k), in at least float32, on the device of the first parameter."""

@@ -1,6 +1,7 @@
 """Projectors: each adds one parameter's gradients to a sketch. See docs/matrix-format.md."""
 
 import functools
+import operator
 
 import torch
 from torch import Tensor
@@ -47,10 +48,14 @@ class TwoSided(Projector):
         self._matrix, self._sides = matrix, sides
         self._height, self._device = len(parameter), parameter.device
         self.shrunk_shape = tuple(side.k for side in sides)
+        self._shrinks_both = all(map(operator.lt, self.shrunk_shape, parameter.shape))
 
     def add(self, gradient: Gradient, total: LayerSum) -> None:
         if isinstance(gradient, Outer):
             gradient = Outer(self.shrink(gradient.rows, 0), self.shrink(gradient.columns, 1))
+            if self._shrinks_both:  # so both factors are our own copies
+                total.add_product(gradient, self._matrix)
+                return
         elif isinstance(gradient, Lookup):
             ids, columns = gradient.ids, self.shrink(gradient.columns, 1)
             if gradient.height != self.shrunk_shape[0]:
