@@ -1,5 +1,6 @@
 """Finishes each batch's sketches and moves them to the host, while the GPU does the next batch."""
 
+import functools
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -11,14 +12,17 @@ from sjlt.attribution._torch_private import no_autocast
 
 
 def on_host(results: Iterable[Result], plan: Plan) -> Iterator[Tensor]:
-    """Many models wait for their stream as they start a batch, and the GPU then idles until the
+    """Gives (layers, samples, k) tensors.
+
+    Many models wait for their stream as they start a batch, and the GPU then idles until the
     host has caught up. So the last of our work goes on another stream, where it fills that gap.
     """
     device, *others = dict.fromkeys(parameter.device for parameter in plan.parameters)
     if device.type != "cuda":
-        yield from (_finished(result).cpu() for result in results)
+        for result in results:
+            yield _finished(result).cpu()
         return
-    side = torch.cuda.current_stream(device) if others else torch.cuda.Stream(device)
+    side = torch.cuda.current_stream(device) if others else _side_stream(device)
     pinned, copied = None, torch.cuda.Event()
     for result in results:
         if pinned is not None:  # a whole batch has been queued since its copy
@@ -35,6 +39,12 @@ def on_host(results: Iterable[Result], plan: Plan) -> Iterator[Tensor]:
     if pinned is not None:
         copied.synchronize()
         yield pinned
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same one, as each stream keeps memory of its own."""
+    return torch.cuda.Stream(device)
 
 
 def _finished(result: Result) -> Tensor:
