@@ -113,7 +113,7 @@ def extension(with_cuda: bool) -> Extension:
     }
     if not with_cuda:
         sources.remove("csrc/bindings/cuda_backend.cpp")
-        sources.remove("csrc/bindings/grass.cpp")
+        sources.remove("csrc/bindings/gradients.cpp")
         return cpp_extension.CppExtension("sjlt._C", sources, **options)
     return cpp_extension.CUDAExtension(
         "sjlt._C",

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from benchmarks.attribution_peers import training_only
+from benchmarks.workloads.attribution_peers import training_only
 from examples import language_model as task
 from sjlt.attribution import GradientSketcher, scores, sketch_dataset
 

@@ -51,9 +51,10 @@ def test_peak(device, layers, k, samples, method):
 def test_the_fast_path_holds_no_weight_gradient(device):
     model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(12))).to(device)
     x = torch.randn(2, 1024, device=device)
-    with GradientSketcher(model, 64, seed=0, method="twosided") as sketcher:
 
-        def run():
+    def run():
+        with GradientSketcher(model, 64, seed=0, method="twosided") as sketcher:
             sketch_dataset(sketcher, [x], lambda x: model(x).sum(1), progress=False)
 
-        assert peak_bytes(run, device) < sum(each.nbytes for each in model.parameters()) / 3
+    run()  # cuBLAS takes a workspace of 32 MB the first time that it meets a stream
+    assert peak_bytes(run, device) < sum(each.nbytes for each in model.parameters()) / 3
