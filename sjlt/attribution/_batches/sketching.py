@@ -185,17 +185,16 @@ class _Run:
             differs = found in (Failure.OTHER_LOSSES, Failure.OTHER_SKETCH)
             if not (is_sure or (differs and verdict.proof.has_mixed_rows)):
                 undecided.append(verdict)
-            elif self.is_vector:
-                break
             if found is Failure.RANDOM:
                 break
         # Another reading is no excuse for samples that interact, unless its rows do not mix.
         plausible = [
-            each for each in undecided if each is first or each.proof.layouts or each.proof.refused
+            each
+            for each in undecided
+            if each is first
+            or ((each.proof.layouts or each.proof.refused) and not each.proof.has_mixed_rows)
         ]
         for verdict in sorted(plausible, key=lambda each: each.proof.has_mixed_rows):
-            if verdict is not first and verdict.proof.has_mixed_rows:
-                continue
             if (slow := self.follow(verdict)) is not None:
                 return verdict, slow
         raise RuntimeError(INTERACTION)
