@@ -18,17 +18,6 @@ from benchmarks.measure import SUITES, operation
 from sjlt import _C, SJLTProjection
 
 
-def gpu_limits() -> tuple[int, int, int, int]:
-    """The current GPU, as the planner sees it."""
-    gpu = torch.cuda.get_device_properties()
-    return (
-        gpu.multi_processor_count,
-        gpu.max_threads_per_multi_processor,
-        gpu.shared_memory_per_multiprocessor,
-        gpu.shared_memory_per_block_optin,
-    )
-
-
 def time_plans(case: Case, tables: bool, count: int) -> list[dict[str, Any]]:
     """Up to `count` candidates, cheapest first: half the cheapest, and half drawn from the next."""
     proj = SJLTProjection(case.d, case.k, case.c, seed=0)
@@ -37,7 +26,7 @@ def time_plans(case: Case, tables: bool, count: int) -> list[dict[str, Any]]:
     inputs = timing.rotating_inputs(case, "cuda")
     size = case.d if case.transposed else case.k
     plans = _C._plans(
-        inputs[0], size, case.dim, case.c, 0, case.transposed, tables, gpu_limits(), 1
+        inputs[0], size, case.dim, case.c, 0, case.transposed, tables, _C._gpu_limits(), 1
     )
     order = sorted(range(len(plans)), key=lambda index: plans[index]["cost"])
     cheapest, others = order[: count // 2], order[count // 2 : 4 * count]

@@ -4,7 +4,6 @@ import pytest
 import torch
 from reference import Matrix
 
-from benchmarks.tune import gpu_limits
 from sjlt import _C, SJLTProjection
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -85,7 +84,7 @@ def kind_of(plan):
 def each_plan(call, seen, pieces=1):
     """Forces each candidate in turn. Given a set, it skips the kinds of plan that are in it."""
     try:
-        for index, plan in enumerate(_C._plans(*call, gpu_limits(), pieces)):
+        for index, plan in enumerate(_C._plans(*call, _C._gpu_limits(), pieces)):
             kind = kind_of(plan), *call[-2:]
             if seen is None or kind not in seen:
                 _C._force_plan(index)

@@ -1,7 +1,13 @@
 #include "bindings/cuda_backend.h"
 
+#include <ATen/Context.h>
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/aminmax.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/searchsorted.h>
+#include <ATen/ops/sort.h>
 #include <c10/core/Event.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
@@ -33,14 +39,21 @@ struct Gpu : cuda::Device {
   }
 };
 
+std::optional<Gpu> pretended;
+
 const Gpu& gpu_at(c10::DeviceIndex index) {
+  if (pretended) return *pretended;
   thread_local std::array<Gpu, C10_COMPILE_TIME_MAX_GPUS> devices{};
   Gpu& device = devices.at(index);
   if (device.num_sms == 0) {
+    // Memory moves its bus's width twice a cycle, and clocks are in kHz.
+    const int64_t bandwidth = int64_t{device_attribute(cudaDevAttrMemoryClockRate, index)} *
+                              device_attribute(cudaDevAttrGlobalMemoryBusWidth, index) / 4'000'000;
     device = {{device_attribute(cudaDevAttrMultiProcessorCount, index),
                device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor, index),
                device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index),
-               device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)},
+               device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
+               device_attribute(cudaDevAttrClockRate, index) / 1000, static_cast<int>(bandwidth)},
               device_attribute(cudaDevAttrComputeCapabilityMajor, index)};
   }
   return device;
@@ -77,6 +90,45 @@ template <class Plan, class Form>
 void plan_and_launch(const Job& job, const Form& matrix, uint64_t offset) {
   const Gpu& device = current_device();
   launch(job, device, cuda::choose_plan<Plan>({job, offset, device}), matrix);
+}
+
+// PyTorch's sort, for tables that the sorting kernel cannot hold.
+class WideSorter {
+ public:
+  WideSorter(const Tables& tables, int32_t k) : tables_(tables), k_(k) {}
+
+  cuda::WideSorted operator()(int64_t first, int64_t columns) {
+    const at::Tensor rows =
+        at::from_blob(const_cast<int64_t*>(tables_.indices) + first * tables_.c,
+                      {columns * tables_.c}, at::TensorOptions(at::kCUDA).dtype(at::kLong));
+    at::Tensor sorted;
+    std::tie(sorted, entries_) = at::sort(rows.clamp(-1, k_).to(at::kInt), /*stable=*/true);
+    starts_ = at::searchsorted(sorted, at::arange(int64_t{k_} + 1, sorted.options()));
+    at::_assert_async(starts_[k_].sub(starts_[0]).eq(rows.numel()),
+                      "sjlt: rand_indices holds an index outside [0, proj_dim)");
+    return {starts_.const_data_ptr<int64_t>(), entries_.const_data_ptr<int64_t>()};
+  }
+
+ private:
+  Tables tables_;
+  int32_t k_;
+  at::Tensor starts_;
+  at::Tensor entries_;
+};
+
+void project_under_tables(const cuda::Planner& planner, const Tables& tables) {
+  const Job& job = planner.job;
+  const auto run = [&](const auto& plan) {
+    using Plan = std::decay_t<decltype(plan)>;
+    if constexpr (std::is_same_v<Plan, cuda::SortedStagedPlan>) {
+      launch(job, current_device(), plan, tables, std::vector{Piece{job.in, job.d, 0}});
+    } else if constexpr (std::is_same_v<Plan, cuda::SortedDirectPlan>) {
+      launch(job, current_device(), plan, tables, WideSorter(tables, job.k));
+    } else {
+      launch(job, current_device(), plan, tables);
+    }
+  };
+  std::visit(run, cuda::choose_plan<cuda::ProjectTablesPlan>(planner));
 }
 
 // The tables that have passed the range check, and the state that they were in.
@@ -118,14 +170,42 @@ class CheckedTables {
 
 const cuda::Device& CudaBackend::limits_of(c10::DeviceIndex index) { return gpu_at(index); }
 
+void CudaBackend::pretend_limits(const cuda::Device& limits) {
+  pretended = Gpu{limits, current_device().generation};
+}
+
 void CudaBackend::run(const Job& job, const Seed& seed, bool transposed) {
   transposed ? plan_and_launch<cuda::TransposePlan>(job, seed, seed.offset)
              : plan_and_launch<cuda::ProjectPlan>(job, seed, seed.offset);
 }
 
 void CudaBackend::run(const Job& job, const Tables& tables, bool transposed) {
-  transposed ? plan_and_launch<cuda::TransposeTablesPlan>(job, tables, 0)
-             : plan_and_launch<cuda::ProjectTablesPlan>(job, tables, 0);
+  if (transposed) return plan_and_launch<cuda::TransposeTablesPlan>(job, tables, 0);
+  cuda::Planner planner(job, 0, current_device());
+  if (at::globalContext().deterministicAlgorithms()) planner.sorts = cuda::Sorts::kAlways;
+  try {
+    project_under_tables(planner, tables);
+  } catch (const c10::OutOfMemoryError&) {
+    if (planner.sorts == cuda::Sorts::kAlways) throw;
+    planner.sorts = cuda::Sorts::kNever;  // a scatter needs no memory for sorted tables
+    project_under_tables(planner, tables);
+  }
+}
+
+bool CudaBackend::project_list(const Job& job, const std::vector<Piece>& pieces,
+                               const Tables& tables) {
+  const Gpu& device = current_device();
+  cuda::Planner planner(job, 0, device, static_cast<int>(pieces.size()));
+  planner.sorts = cuda::Sorts::kAlways;
+  if (!cuda::stages_sorted(planner)) return false;
+  const auto plan =
+      std::get<cuda::SortedStagedPlan>(cuda::choose_plan<cuda::ProjectTablesPlan>(planner));
+  try {
+    launch(job, device, plan, tables, pieces);
+  } catch (const c10::OutOfMemoryError&) {
+    return false;
+  }
+  return true;
 }
 
 void CudaBackend::write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices,

@@ -13,6 +13,8 @@ namespace sjlt::bindings {
 
 struct CudaBackend {
   static const cuda::Device& limits_of(c10::DeviceIndex index);
+  // For tests, before any thread starts: plans all later calls as for another GPU.
+  static void pretend_limits(const cuda::Device& limits);
 
   static void run(const Job& job, const Seed& seed, bool transposed);
   static void run(const Job& job, const Tables& tables, bool transposed);
@@ -21,6 +23,8 @@ struct CudaBackend {
   static void check_rows(const at::Tensor& indices, int64_t k);
 
   static void project_list(const Job& job, const std::vector<Piece>& pieces, const Seed& seed);
+  // For pieces with contiguous samples. Returns false, having done nothing, if no kernel suits.
+  static bool project_list(const Job& job, const std::vector<Piece>& pieces, const Tables& tables);
   static void gather_columns(const std::vector<Piece>& pieces, const at::Tensor& columns,
                              int64_t width, const at::Tensor& out);
   static void project_factored(const Job& job, const FactoredJob& factors, const Seed& seed);

@@ -1,7 +1,6 @@
 // Defines the operators and gives them their CPU and CUDA kernels.
 #include "bindings/operators.h"
 
-#include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
@@ -35,9 +34,6 @@ at::Tensor apply_tables(const at::Tensor& input, int64_t size, int64_t dim,
   if (call.output.numel() == 0) return call.output;
 
   Backend::check_rows(indices, call.job.k);
-  if (input.is_cuda() && !kTransposed && at::globalContext().deterministicAlgorithms()) {
-    return project_tables_in_order(input, size, dim, indices, signs, offset, unrounded);
-  }
   Backend::run(call.job, tables.view(), kTransposed);
   return call.output;
 }

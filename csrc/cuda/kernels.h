@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <functional>
 #include <vector>
 
 #include "core/factored.h"
@@ -24,12 +25,24 @@ struct Launch {
   Queue queue;
 };
 
+// Sorts the entries of so many columns from the first on, stably. The result lasts until the next.
+struct WideSorted {
+  const int64_t* starts;   // k + 1 places in `entries`
+  const int64_t* entries;  // counted from the first column's first
+};
+using WideSort = std::function<WideSorted(int64_t first, int64_t columns)>;
+
 // The type of the plan says which operation runs.
 cudaError_t run(const Launch& launch, const ProjectPlan& chosen, const Seed& seed);
 cudaError_t run(const Launch& launch, const ProjectPlan& chosen, const std::vector<Piece>& pieces,
                 const Seed& seed);
 cudaError_t run(const Launch& launch, const TransposePlan& chosen, const Seed& seed);
-cudaError_t run(const Launch& launch, const ProjectTablesPlan& chosen, const Tables& tables);
+cudaError_t run(const Launch& launch, const ColumnPlan& plan, const Tables& tables);
+cudaError_t run(const Launch& launch, const ScatterStagedPlan& plan, const Tables& tables);
+cudaError_t run(const Launch& launch, const SortedStagedPlan& plan, const Tables& tables,
+                std::vector<Piece> pieces);
+cudaError_t run(const Launch& launch, const SortedDirectPlan& plan, const Tables& tables,
+                const WideSort& sort);
 cudaError_t run(const Launch& launch, const TransposeTablesPlan& chosen, const Tables& tables);
 cudaError_t run(const Launch& launch, const FactoredPlan& plan, const FactoredJob& factors,
                 const Seed& seed);

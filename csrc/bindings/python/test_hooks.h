@@ -1,8 +1,10 @@
 // Lets tests and benchmarks see and force the choice of kernel.
 #pragma once
 
+#include <ATen/Context.h>
 #include <torch/csrc/Exceptions.h>
 
+#include "bindings/cuda_backend.h"
 #include "bindings/python/casters.h"
 #include "cpu/kernels.h"
 #include "cuda/plan/planner.h"
@@ -11,7 +13,7 @@
 namespace sjlt::bindings {
 
 using pybind11::literals::operator""_a;
-using Limits = std::array<int, 4>;  // the fields of cuda::Device
+using Limits = std::array<int, 6>;  // the fields of cuda::Device
 
 inline py::dict describe(const cuda::ProjectDirectPlan& plan) {
   return py::dict("kernel"_a = "direct", "lanes"_a = plan.lanes,
@@ -37,6 +39,18 @@ inline py::dict describe(const cuda::TransposeSpreadPlan& plan) {
 inline py::dict describe(const cuda::ScatterStagedPlan& plan) {
   return py::dict("kernel"_a = "staged", "parts"_a = plan.parts, "replicas"_a = plan.replicas,
                   "columns_per_split"_a = plan.columns_per_split);
+}
+inline py::dict describe(const cuda::SortedStagedPlan& plan) {
+  return py::dict("kernel"_a = "sorted staged", "parts"_a = plan.parts, "lanes"_a = plan.lanes,
+                  "columns"_a = plan.sorting.columns,
+                  "columns_per_round"_a = plan.columns_per_round,
+                  "partial_bytes"_a = plan.partial_bytes);
+}
+inline py::dict describe(const cuda::SortedDirectPlan& plan) {
+  return py::dict("kernel"_a = plan.is_wide ? "sorted wide" : "sorted direct",
+                  "lanes"_a = plan.lanes, "columns"_a = plan.sorting.columns,
+                  "columns_per_round"_a = plan.columns_per_round,
+                  "partial_bytes"_a = plan.partial_bytes);
 }
 inline py::dict describe(const cuda::GatherStagedPlan& plan) {
   return py::dict("kernel"_a = "staged", "columns_per_split"_a = plan.columns_per_split);
@@ -65,7 +79,9 @@ inline py::list list_plans(const at::Tensor& input, int64_t size, int64_t dim, i
                            int pieces) {
   const Call call = prepare_call(input, size, dim, c, offset, transposed, false);
   TORCH_CHECK_VALUE(call.output.numel() > 0, "an empty input needs no plan");
-  const cuda::Planner planner(call.job, offset, bit_cast<cuda::Device>(limits), pieces);
+  cuda::Planner planner(call.job, offset, bit_cast<cuda::Device>(limits), pieces);
+  if (pieces > 1 || at::globalContext().deterministicAlgorithms())
+    planner.sorts = cuda::Sorts::kAlways;
   if (tables) {
     return transposed ? describe_candidates<cuda::TransposeTablesPlan>(planner)
                       : describe_candidates<cuda::ProjectTablesPlan>(planner);
@@ -87,6 +103,12 @@ inline void define_test_hooks(py::module_& module) {
   module.def("_force_plan", cuda::force_plan);
   module.def("_instruction_sets", cpu::instruction_sets);
   module.def("_use_instruction_set", cpu::use_instruction_set);
+#ifdef SJLT_WITH_CUDA
+  module.def("_gpu_limits", [] { return bit_cast<Limits>(CudaBackend::limits_of(0)); });
+  module.def("_pretend_gpu_limits", [](const Limits& limits) {
+    CudaBackend::pretend_limits(bit_cast<cuda::Device>(limits));
+  });
+#endif
 }
 
 }  // namespace sjlt::bindings

@@ -72,6 +72,15 @@ inline Tiling tiling_of(const Job& job, const Seed& seed) {
   return {job.d, job.k, job.c, seed.offset};
 }
 
+template <class T>
+__device__ __forceinline__ T warp_sum(T value) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(~0U, value, distance);
+  }
+  return value;
+}
+
 // Launches a kernel in the shape that the plan gives. Its first parameters are the job and plan.
 // Kernels declare a small plan __grid_constant__. Otherwise the compiler loads all its fields at
 // the start, and registers spill.

@@ -13,7 +13,7 @@ std::atomic<int> forced_index{-1};
 // Searching takes longer than a small call does. A model has some hundreds of shapes at most.
 constexpr size_t kRememberedPlans = 2048;
 
-using PlanKey = std::array<int64_t, 16>;
+using PlanKey = std::array<int64_t, 17>;
 
 // A plan depends on the offset only through the input's tiles, counted from the start of their
 // first sign word. So the chunks of a long stream share a few plans.
@@ -36,6 +36,7 @@ PlanKey key_of(const Planner& planner, int forced) {
           job.out.stride,
           static_cast<int64_t>(reinterpret_cast<uintptr_t>(job.in.data) % 16),
           int64_t{planner.device.num_sms} << 32 | planner.device.shared_per_block,
+          int64_t{planner.device.memory_gb_per_second} << 8 | static_cast<int>(planner.sorts),
           forced};
 }
 

@@ -12,7 +12,7 @@
 
 namespace sjlt::cuda::cost {
 
-constexpr double kMemoryBytesPerCycle = 11.9;  // for each SM
+constexpr double kMemoryEfficiency = 0.928;  // of the device's peak bandwidth
 constexpr double kScratchBytesPerCycle = 5.5;
 constexpr double kCyclesPerIssue = 1.2;
 constexpr double kCyclesPerOpOfOneWarp = 2.3;
@@ -82,6 +82,27 @@ constexpr double kGatherWordBusy = 4.2, kScatterByteBusy = 2.7, kTurnWait = 1200
 constexpr double kCachedEntryBusy = 1.5, kUncachedEntryBusy = 3.8;
 constexpr int kCachedEntries = 8;
 }  // namespace tables_staged
+
+namespace sort {
+constexpr double kRoundCycles = 4000, kSetupWait = 5000, kTileOps = 300;
+constexpr double kEntryOps = 60, kKeyBitOps = 4, kRowOps = 12, kEntryWait = 0.7;
+}  // namespace sort
+
+namespace sorted_staged {
+constexpr double kSetupOps = 300, kStoreOps = 12, kTileOps = 100, kColumnOps = 10, kRowOps = 14;
+constexpr double kEntryOps = 6, kAddOps = 1;
+constexpr double kRowBusy = 3, kWordBusy = 0.9, kCellBusy = 1, kConflictBusy = 1.8;
+constexpr double kInterleaveBusy = 1, kCopiedBytesPerCycle = 100;
+constexpr double kSetupWait = 3000, kTileWait = 1200, kEntryWait = 30;
+constexpr double kWarpSumSteps = 5, kFirstTileBytesPerCycle = 20;
+constexpr double kWaste = 0.05, kRereadWaste = 0.4, kRecordWaste = 0.1;
+}  // namespace sorted_staged
+
+namespace sorted_direct {
+constexpr double kSetupOps = 200, kTileOps = 25, kEntryOps = 40, kLoadBusy = 1.5;
+constexpr double kSetupWait = 1500, kTileWait = 500, kStepWait = 1400, kScatteredStoreBusy = 2;
+constexpr double kWaste = 0.03, kLostBytesPerRead = 16, kRereadWaste = 0.55, kRunsCycles = 5000;
+}  // namespace sorted_direct
 
 namespace sparse {
 // The line kernel hashes a line again for each kRowsPerPass rows of S. Past kFreePasses, that

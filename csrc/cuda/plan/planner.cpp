@@ -10,6 +10,13 @@ double cube(double value) { return value * value * value; }
 
 }  // namespace
 
+bool Planner::has_packs() const {
+  const int pack = 16 / bytes();
+  return pieces == 1 && job.in.sample_stride == 1 && job.samples % pack == 0 &&
+         job.in.stride % pack == 0 && job.in.group_stride % pack == 0 &&
+         reinterpret_cast<uintptr_t>(job.in.data) % 16 == 0;
+}
+
 int Planner::resident_blocks(const Grid& grid, int registers) const {
   if (grid.shared_bytes > device.shared_per_block) return 0;
   const int shared = std::min(grid.shared_bytes + kReservedSharedBytes, device.shared_per_sm);
@@ -37,7 +44,8 @@ double Planner::cycles(const Grid& grid, int resident, const Work& work) const {
     const double warps = rounds(together * grid.threads, kWarp * kSchedulersPerSm);
     const double core = cube(warps * work.ops * kCyclesPerIssue) + cube(together * work.busy) +
                         cube(work.ops * kCyclesPerOpOfOneWarp + work.wait);
-    const double memory = cube(work.memory_bytes * blocks / all / num_sms / kMemoryBytesPerCycle);
+    const double memory =
+        cube(work.memory_bytes * blocks / all / num_sms / memory_bytes_per_cycle());
     return std::cbrt(std::hypot(core, memory));
   };
   const double capacity = resident * num_sms;

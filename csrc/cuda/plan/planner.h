@@ -31,11 +31,15 @@ struct Candidate {
 template <class Plan>
 using Candidates = std::vector<Candidate<Plan>>;
 
+// Under tables, a projection that sorts them repeats bit for bit, but takes more memory.
+enum class Sorts : uint8_t { kIfQuicker, kAlways, kNever };
+
 struct Planner {
   const Job& job;  // for a list, it has the strides of the first piece and the columns of all
   Tiling tiling;
   Device device;
   int pieces;
+  Sorts sorts = Sorts::kIfQuicker;
 
   Planner(const Job& job, uint64_t offset, const Device& device, int pieces = 1)
       : job(job), tiling(job.d, job.k, job.c, offset), device(device), pieces(pieces) {}
@@ -48,11 +52,17 @@ struct Planner {
   double table_bytes() const {
     return static_cast<double>(job.d) * job.c * (sizeof(int64_t) + sizeof(int8_t));
   }
+  double memory_bytes_per_cycle() const {  // for each SM
+    return cost::kMemoryEfficiency * 1e3 * device.memory_gb_per_second / device.clock_mhz /
+           device.num_sms;
+  }
   // To add one element: 16-bit types widen first, and doubles issue at half rate.
   int add_ops() const { return job.dtype == DType::kFloat32 ? 1 : 2; }
 
   // Whether so many samples per thread would mostly be padding.
   bool too_many(int samples) const { return samples >= 2 * job.samples; }
+  // Whether neighbouring samples can move as aligned packs of 16 bytes.
+  bool has_packs() const;
   // The blocks that fit on one SM, with so many registers for each thread.
   int resident_blocks(const Grid& grid, int registers) const;
   // Covers the input with tiles, from a multiple of `alignment` on, in steps of `step`.
@@ -93,6 +103,10 @@ void add_candidates(const Planner& planner, Candidates<ProjectPlan>& all);
 void add_candidates(const Planner& planner, Candidates<TransposePlan>& all);
 void add_candidates(const Planner& planner, Candidates<ProjectTablesPlan>& all);
 void add_candidates(const Planner& planner, Candidates<TransposeTablesPlan>& all);
+
+void add_sorted(const Planner& planner, Candidates<ProjectTablesPlan>& all);
+// Whether a list of such tensors can be projected together under tables.
+bool stages_sorted(const Planner& planner);
 
 // The quickest candidate. It depends only on the job's sizes, strides and alignment.
 template <class Plan>

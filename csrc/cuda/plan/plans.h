@@ -15,6 +15,8 @@ struct Device {
   int threads_per_sm;
   int shared_per_sm;  // bytes
   int shared_per_block;
+  int clock_mhz;
+  int memory_gb_per_second;  // at its peak
 };
 
 // What every plan has. Plans are kernel parameters, and the compiler loads neighbouring ints in
@@ -119,10 +121,56 @@ struct GatherStagedPlan : Grid {
   int64_t columns_per_split = 0;
 };
 
+// How the tables are sorted by row, a tile of columns at a time. tables/sorted.cuh has a diagram.
+struct Sorting {
+  static constexpr int kMaxEntries = 1 << 15;  // of a tile, so that 16 bits serve
+  static constexpr int kMaxRows = 1 << 16;
+  static constexpr int kHeaderBytes = 16;
+  static constexpr int kScanBytes = 4 * kWarp;
+
+  int columns;      // of a tile
+  int start_bytes;  // of the rows' starts
+  int word_bytes;
+  int even_limit;        // the most entries that a row of an even tile has
+  bool numbers_entries;  // also in even tiles
+
+  SJLT_INLINE int record_bytes() const { return kHeaderBytes + start_bytes + word_bytes; }
+  int shared_bytes() const { return record_bytes() + kScanBytes; }
+};
+
+// A projection that sorts the tables and then gathers, in rounds that bound the scratch space. That
+// holds the partial sums, and then the round's sorted tiles.
+struct SortedGrid : Grid {
+  Sorting sorting{};
+  int64_t columns_per_round = 0;
+  int64_t partial_bytes = 0;
+};
+
+// Its shared memory holds the input as it is copied, then the cells, a sorted tile and two
+// barriers.
+struct SortedStagedPlan : SortedGrid {
+  int parts = 1;  // blocks that share the k rows of a sample
+  int part_rows = 0;
+  int lanes = kWarp;     // of a warp, that own rows
+  int sample_pitch = 0;  // bytes from one sample's copy to the next, or 0 if they are interleaved
+  int cells_offset = 0;
+  int record_offset = 0;
+};
+
+struct SortedDirectPlan : SortedGrid {
+  // Each aligned run of so many sorted entries that lies within one row is summed beforehand.
+  static constexpr int kRun = 256;
+
+  int lanes = 1;            // threads side by side on the samples
+  bool is_wide = false;     // a round is one tile, which the caller sorts
+  int64_t runs_offset = 0;  // of the runs' sums in the scratch space, or 0 for none
+};
+
 // The kernels that can run each operation.
 using ProjectPlan = std::variant<ProjectDirectPlan, ProjectStagedPlan>;
 using TransposePlan = std::variant<ColumnPlan, TransposeStagedPlan, TransposeSpreadPlan>;
-using ProjectTablesPlan = std::variant<ColumnPlan, ScatterStagedPlan>;
+using ProjectTablesPlan =
+    std::variant<ColumnPlan, ScatterStagedPlan, SortedStagedPlan, SortedDirectPlan>;
 using TransposeTablesPlan = std::variant<ColumnPlan, GatherStagedPlan>;
 
 inline const Grid& grid_of(const Grid& plan) { return plan; }
@@ -133,5 +181,7 @@ const Grid& grid_of(const std::variant<Kinds...>& plan) {
 
 // A list's pieces travel among the kernel's parameters, which have room for 32 KB.
 constexpr int kMaxPieces = 256;
+// Under tables a lone tensor takes the same kernel, whose launch must stay cheap.
+constexpr int kMaxPiecesPerRound = 64;
 
 }  // namespace sjlt::cuda

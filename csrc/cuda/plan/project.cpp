@@ -177,13 +177,9 @@ Work work_of(const Planner& planner, const ProjectDirectPlan& plan, int resident
 }
 
 bool serves(const Planner& planner, Variant variant) {
-  const Job& job = planner.job;
   const int pack = variant.pack(planner.bytes());
   if (variant.samples > 1 && planner.too_many(variant.samples * pack)) return false;
-  return !variant.packed ||
-         (planner.pieces == 1 && job.in.sample_stride == 1 && job.samples % pack == 0 &&
-          job.in.stride % pack == 0 && job.in.group_stride % pack == 0 &&
-          reinterpret_cast<uintptr_t>(job.in.data) % 16 == 0);
+  return !variant.packed || planner.has_packs();
 }
 
 void add_staged(const Planner& planner, Candidates<ProjectPlan>& all) {

@@ -1,4 +1,4 @@
-// Plans for tables: the projection is a scatter, and the transpose a gather.
+// Plans for tables as they are: the projection is a scatter, and the transpose a gather.
 #include "cuda/plan/columns.h"
 
 namespace sjlt::cuda {
@@ -97,6 +97,8 @@ void add_staged_gather(const Planner& planner, Variant variant,
 void add_candidates(const Planner& planner, Candidates<ProjectTablesPlan>& all) {
   using namespace cost::scatter_direct;
   const Job& job = planner.job;
+  if (planner.sorts != Sorts::kNever) add_sorted(planner, all);
+  if (planner.sorts == Sorts::kAlways) return;
   ColumnPlan plan = column_plan(job, Variant{1});
   plan.scratch_bytes = job.projected_elements() * int64_t{sizeof(double)};
   const Work work{kOps, kAtomicBusy * kDirectThreads * job.c * (1 + kContendedRows / job.k), kWait,

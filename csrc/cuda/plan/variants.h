@@ -72,7 +72,19 @@ constexpr int transpose_threads(Variant variant, int element_bytes) {
 
 inline constexpr std::array kTransposeSpread{Variant{1, 16}, Variant{4, 8}};
 
-// Both directions under tables.
+// The gathers from sorted tables. A staged thread has 32 registers of sums.
+inline constexpr std::array kSortedStaged{Variant{1}, Variant{2}, Variant{4}, Variant{8}};
+constexpr bool fits_cell(Variant variant, int element_bytes) {
+  return variant.samples * element_bytes <= 16;
+}
+constexpr int sorted_rows(Variant variant, int element_bytes) {
+  return 32 / sum_registers(variant, element_bytes);
+}
+inline constexpr std::array kSortedDirect{Variant{1, 8}, Variant{1, 4, true}};
+// The sort's block for so many entries.
+constexpr int kSmallSortEntries = 16 * kStagedThreads;
+
+// The scatter, and the transpose under tables.
 inline constexpr std::array kTablesStaged{Variant{1, 2}, Variant{1, 4}, Variant{2, 2},
                                           Variant{4, 1}, Variant{8, 1}};
 

@@ -179,8 +179,14 @@ cudaError_t scatter(const Launch& launch, const ScatterStagedPlan& plan,
 
 }  // namespace
 
-cudaError_t run(const Launch& launch, const ProjectTablesPlan& chosen, const Tables& tables) {
-  return with_plan(launch, chosen, [&](auto element, const auto& plan) {
+cudaError_t run(const Launch& launch, const ColumnPlan& plan, const Tables& tables) {
+  return with_dtype(launch.job.dtype, [&](auto element) {
+    return scatter<decltype(element)>(launch, plan, TableSource{tables, launch.job.k});
+  });
+}
+
+cudaError_t run(const Launch& launch, const ScatterStagedPlan& plan, const Tables& tables) {
+  return with_dtype(launch.job.dtype, [&](auto element) {
     return scatter<decltype(element)>(launch, plan, TableSource{tables, launch.job.k});
   });
 }

@@ -1,0 +1,284 @@
+// Plans for the projections that sort the tables.
+#include "cuda/plan/planner.h"
+
+namespace sjlt::cuda {
+namespace {
+
+constexpr int64_t kMaxRoundBytes = 64 << 20;  // of records and runs' sums
+constexpr int kMaxRoundEntries = 1 << 30;
+constexpr int kMaxWideEntries = 1 << 21;
+constexpr int kRegisters = kRegistersPerSm / kWideThreads;
+constexpr int kReservedBytes = 1024;
+constexpr int kSectorBytes = 32;
+// Interleaved samples are copied whole if a column has at most so many bytes.
+constexpr int kMaxNarrowBytes = 64;
+// So many threads fill a GPU even if they all work on one row.
+constexpr int64_t kSamplesThatFill = 1 << 17;
+
+Sorting sorting_of(const Job& job, int64_t columns) {
+  // A pair of words may be read past the last.
+  return {static_cast<int>(columns), round_up(2 * (job.k + 1), 16),
+          static_cast<int>(round_up(2 * columns * job.c + 8, 16)), SortedDirectPlan::kRun - 1,
+          true};
+}
+
+// The most columns that a tile can have, or 0.
+int64_t widest_tile(const Planner& planner) {
+  const Job& job = planner.job;
+  if (job.k > Sorting::kMaxRows) return 0;
+  const int room = planner.device.shared_per_block - sorting_of(job, 0).shared_bytes();
+  return clamp(room / 2, 0, Sorting::kMaxEntries) / job.c;
+}
+
+// Cuts the columns into even rounds, in which each tile takes so many bytes. Returns their number.
+int64_t lay_out_rounds(const Planner& planner, int64_t tile_bytes, SortedGrid& plan) {
+  const int columns = plan.sorting.columns;
+  const int64_t tiles = ceil_div(planner.job.d, columns);
+  const int64_t most = clamp(kMaxRoundBytes / tile_bytes, 1,
+                             std::max(1, kMaxRoundEntries / columns / planner.job.c));
+  const int64_t count = ceil_div(tiles, most);
+  plan.columns_per_round = ceil_div(tiles, count) * columns;
+  return std::max<int64_t>(count, ceil_div(planner.pieces, kMaxPiecesPerRound));
+}
+
+double sort_cycles(const Planner& planner, const SortedGrid& plan, int64_t count) {
+  using namespace cost::sort;
+  const Job& job = planner.job;
+  const double entries = 1.0 * plan.sorting.columns * job.c;
+  Grid grid{{},
+            entries <= kSmallSortEntries ? kStagedThreads : kWideThreads,
+            plan.sorting.shared_bytes()};
+  grid.blocks = ceil_div(job.d, plan.sorting.columns * count);
+  const Work work{
+      kTileOps +
+          (entries * (kEntryOps + kKeyBitOps * std::log2(job.k)) + job.k * kRowOps) / grid.threads,
+      0, kSetupWait + kEntryWait * entries,
+      planner.table_bytes() / static_cast<double>(count) +
+          static_cast<double>(grid.blocks * plan.sorting.record_bytes())};
+  return planner.cycles(grid, planner.resident_blocks(grid, kRegisters), work) -
+         cost::kLaunchCycles + kRoundCycles;
+}
+
+template <class Plan>
+void offer_rounds(Plan plan, int64_t count, int64_t round_bytes, double cycles,
+                  Candidates<ProjectTablesPlan>& all) {
+  if (plan.blocks > INT32_MAX) return;
+  plan.scratch_bytes = plan.partial_bytes + round_bytes;
+  all.push_back({plan, static_cast<double>(count) * cycles});
+}
+
+void reserve_partial_sums(const Planner& planner, int64_t count, SortedGrid& plan) {
+  const Job& job = planner.job;
+  // A list's gaps may add rounds.
+  if (plan.splits > 1 || count > 1 || planner.pieces > 1) {
+    plan.scratch_bytes = plan.splits * job.projected_elements() * sum_bytes(job.dtype);
+  }
+  plan.partial_bytes = round_up(plan.scratch_bytes, 128);
+}
+
+// The expected largest of a warp's counts.
+double longest_row(double mean) { return mean + 2.07 * std::sqrt(mean) + 0.5; }
+
+bool is_narrow(const Planner& planner) {
+  const View& in = planner.job.in;
+  return in.stride > 1 && (in.sample_stride == 1 || planner.job.samples == 1) &&
+         in.stride * planner.bytes() <= kMaxNarrowBytes;
+}
+
+Work work_of(const Planner& planner, const SortedStagedPlan& plan, double visits, int64_t count) {
+  using namespace cost::sorted_staged;
+  const Job& job = planner.job;
+  const int samples = plan.variant.samples;
+  const double columns = plan.sorting.columns;
+  const double mean = columns * job.c / job.k;
+  const double groups = rounds(plan.part_rows, plan.lanes);
+  const double own_rows = rounds(groups, ratio(plan.threads, kWarp));
+  // Where few lanes own rows, whole warps add them.
+  const double steps = std::min(longest_row(mean), plan.lanes * (mean / kWarp + kWarpSumSteps));
+  const double loads = std::max(1, samples * planner.bytes() / 4);
+  const double cell_busy = loads * (kCellBusy + kConflictBusy * share(mean, steps));
+  const double record = plan.sorting.word_bytes + 2.0 * plan.part_rows;
+  const double copied = plan.cells_offset;
+  const double reads = plan.parts * copied / (columns * samples * planner.bytes());
+  Work work;
+  work.ops = kSetupOps + kStoreOps * own_rows * samples +
+             visits * (kTileOps + rounds(columns, plan.threads) * (kColumnOps + 2 * samples) +
+                       groups * kWarp / plan.threads *
+                           (kRowOps + steps * (kEntryOps + kAddOps * samples * planner.add_ops())));
+  work.busy = visits * (groups * (kRowBusy + steps * (kWordBusy + cell_busy)) +
+                        kInterleaveBusy * columns / kWarp * (samples + loads) +
+                        (record + copied) / kCopiedBytesPerCycle);
+  work.wait = kSetupWait + copied / kFirstTileBytesPerCycle +
+              visits * (kTileWait + kEntryWait * own_rows * steps);
+  work.memory_bytes = planner.short_bytes() +
+                      planner.long_bytes() / static_cast<double>(count) *
+                          (1 + kWaste + kRereadWaste * (reads - 1)) +
+                      kRecordWaste * record * visits * static_cast<double>(plan.blocks);
+  return work;
+}
+
+// Sizes the tile for so much shared memory. Returns false if none fits.
+bool lay_out_stage(const Planner& planner, int shared_bytes, SortedStagedPlan& plan) {
+  const Job& job = planner.job;
+  const int samples = plan.variant.samples;
+  const int cell = samples * planner.bytes();
+  const bool narrow = job.in.stride > 1;
+  const int copied = narrow ? static_cast<int>(job.in.stride) * planner.bytes() : cell;
+  // A copy starts up to 15 bytes early, ends up to 15 late, and keeps its address modulo 16.
+  constexpr int kCopySlack = 32;
+  const int start_bytes = 2 * plan.part_rows + 16;
+  const int fixed = samples * (kCopySlack + 32) + 128 + start_bytes + 128;
+  int64_t columns =
+      std::min<int64_t>(widest_tile(planner), (shared_bytes - fixed) / (copied + cell + 2 * job.c));
+  if (columns < 1) return false;
+  columns = ceil_div(job.d, ceil_div(job.d, columns));
+  plan.sorting = sorting_of(job, columns);
+  const double mean = static_cast<double>(columns) * job.c / job.k;
+  plan.sorting.numbers_entries = false;
+  plan.sorting.even_limit =
+      plan.lanes < kWarp
+          ? 16
+          : static_cast<int>(std::min(3 * mean + 12, mean + 5 * std::sqrt(mean) + 12));
+  plan.sample_pitch =
+      narrow ? 0 : round_up(plan.sorting.columns * planner.bytes(), 16) + kCopySlack;
+  plan.cells_offset = round_up(narrow ? plan.sorting.columns * copied + cell + kCopySlack
+                                      : samples * (plan.sample_pitch + 16),
+                               128);
+  plan.record_offset = plan.cells_offset + round_up(plan.sorting.columns * cell, 16);
+  plan.shared_bytes = plan.record_offset + Sorting::kHeaderBytes + plan.sorting.word_bytes +
+                      start_bytes + 2 * kBarrierBytes;
+  return true;
+}
+
+void add_staged(const Planner& planner, Variant variant, int threads,
+                Candidates<ProjectTablesPlan>& all) {
+  const Job& job = planner.job;
+  SortedStagedPlan plan{variant, threads};
+  plan.parts = ceil_div(job.k, threads * sorted_rows(variant, planner.bytes()));
+  if (plan.parts > (threads == kWideThreads ? 8 : 1)) return;
+  plan.part_rows = round_up(ceil_div(job.k, plan.parts), 8);
+  // With few rows, every warp gets some.
+  if (job.k < threads / 4) plan.lanes = ceil_div(job.k, threads / kWarp);
+  const Device& device = planner.device;
+  const int shared_bytes = device.shared_per_sm / (kWideThreads / threads) - kReservedBytes;
+  if (!lay_out_stage(planner, std::min(shared_bytes, device.shared_per_block), plan)) return;
+  plan.sample_blocks = ceil_div(job.samples, variant.samples);
+  const int64_t count = lay_out_rounds(planner, plan.sorting.record_bytes(), plan);
+  const int64_t record_bytes =
+      plan.columns_per_round / plan.sorting.columns * plan.sorting.record_bytes();
+  const int64_t visits =
+      ceil_div(ceil_div(job.d, plan.sorting.columns) + planner.pieces - 1, count);
+  const int resident = planner.resident_blocks(plan, kRegisters);
+  const double sorting = sort_cycles(planner, plan, count);
+  const auto offer = [&](SortedStagedPlan split, int64_t size) {
+    reserve_partial_sums(planner, count, split);
+    const Work work = work_of(planner, split, static_cast<double>(size), count);
+    offer_rounds(split, count, record_bytes, sorting + planner.cycles(split, resident, work), all);
+  };
+  planner.for_each_split(plan, visits, 1, plan.parts * plan.sample_blocks * job.groups, resident,
+                         true, offer);
+}
+
+Work work_of(const Planner& planner, const SortedDirectPlan& plan, double tiles, int64_t count) {
+  using namespace cost::sorted_direct;
+  const Job& job = planner.job;
+  const int pack = plan.variant.pack(planner.bytes());
+  const double element = pack * planner.bytes();
+  const double stretch = element * (job.in.sample_stride == 1 ? plan.lanes : 1);
+  const double mean = 1.0 * plan.sorting.columns * job.c / job.k;
+  const double entries = plan.lanes == kWarp ? mean : longest_row(mean);
+  const double steps = tiles * (entries / plan.variant.items + 0.5);
+  const double lines = kWarp * element / std::min(stretch, 128.0);
+  const double sectors = std::max(1.0, kSectorBytes / stretch);
+  Work work;
+  work.ops = kSetupOps + kTileOps * tiles +
+             steps * plan.variant.items * (kEntryOps + pack * planner.add_ops());
+  work.busy = ratio(kDirectThreads, kWarp) *
+              (kLoadBusy * tiles * mean * lines +
+               (job.out.stride == 1 ? kScatteredStoreBusy * pack * plan.lanes : 0));
+  work.wait = kSetupWait + kTileWait * tiles + kStepWait * steps;
+  work.memory_bytes =
+      planner.short_bytes() + planner.long_bytes() / static_cast<double>(count) * sectors *
+                                  (1 + kWaste + kLostBytesPerRead / (stretch * sectors)) *
+                                  (1 + kRereadWaste * (job.c - 1));
+  return work;
+}
+
+void add_direct(const Planner& planner, SortedDirectPlan plan, Candidates<ProjectTablesPlan>& all) {
+  const Job& job = planner.job;
+  const int64_t sample_threads = ceil_div(job.samples, plan.variant.pack(planner.bytes()));
+  plan.lanes = static_cast<int>(std::min<int64_t>(sample_threads, kWarp));
+  plan.sample_blocks = ceil_div(sample_threads, plan.lanes);
+  const int64_t record_bytes = plan.is_wide ? 0 : plan.sorting.record_bytes();
+  const int64_t runs = job.groups * job.samples < kSamplesThatFill
+                           ? int64_t{plan.sorting.columns} * job.c / SortedDirectPlan::kRun
+                           : 0;
+  const int64_t run_bytes = runs * job.groups * job.samples * sum_bytes(job.dtype);
+  const int64_t count =
+      lay_out_rounds(planner, plan.is_wide ? kMaxRoundBytes : record_bytes + run_bytes, plan);
+  const int64_t tiles = plan.columns_per_round / plan.sorting.columns;
+  const int64_t threads = job.groups * plan.sample_blocks * plan.lanes * job.k;
+  const int resident = planner.resident_blocks(plan, kRegisters);
+  // A wide plan is offered only where no other sorts.
+  const double sorting =
+      plan.is_wide ? 0 : sort_cycles(planner, plan, count) + cost::sorted_direct::kRunsCycles;
+  const auto offer = [&](SortedDirectPlan split, int64_t size) {
+    split.blocks = ceil_div(threads * split.splits, kDirectThreads);
+    reserve_partial_sums(planner, count, split);
+    const int64_t runs_offset = split.partial_bytes + round_up(tiles * record_bytes + 1, 128);
+    split.runs_offset = runs > 0 ? runs_offset : 0;
+    const Work work = work_of(planner, split, static_cast<double>(size), count);
+    offer_rounds(split, count, runs_offset - split.partial_bytes + tiles * run_bytes,
+                 sorting + planner.cycles(split, resident, work), all);
+  };
+  planner.for_each_split(plan, tiles, 1, threads, resident * kDirectThreads, true, offer);
+}
+
+void add_direct(const Planner& planner, Candidates<ProjectTablesPlan>& all) {
+  const Job& job = planner.job;
+  const int64_t widest = widest_tile(planner);
+  for (const Variant variant : kSortedDirect) {
+    if (variant.packed && !planner.has_packs()) continue;
+    SortedDirectPlan plan{variant, kDirectThreads};
+    plan.is_wide = widest == 0;
+    if (plan.is_wide) {
+      // The runs' sums must fit too.
+      const int64_t entries = std::min<int64_t>(
+          kMaxWideEntries, kMaxRoundBytes / sum_bytes(job.dtype) * SortedDirectPlan::kRun /
+                               std::min(job.groups * job.samples, kSamplesThatFill));
+      plan.sorting.columns = static_cast<int>(clamp(entries / job.c, 1, job.d));
+      if (planner.sorts == Sorts::kAlways) add_direct(planner, plan, all);
+      continue;
+    }
+    for (const int64_t most : {widest, std::min<int64_t>(widest, kSmallSortEntries / job.c)}) {
+      if (most == 0) continue;
+      // Tiles that fill the GPU a whole number of times are sorted soonest.
+      int64_t tiles = ceil_div(job.d, most);
+      if (tiles > planner.device.num_sms) tiles = round_up(tiles, planner.device.num_sms);
+      plan.sorting = sorting_of(job, ceil_div(job.d, tiles));
+      add_direct(planner, plan, all);
+      if (plan.sorting.columns * job.c <= kSmallSortEntries) break;
+    }
+  }
+}
+
+}  // namespace
+
+void add_sorted(const Planner& planner, Candidates<ProjectTablesPlan>& all) {
+  for (const Variant variant : kSortedStaged) {
+    if (!fits_cell(variant, planner.bytes()) || planner.too_many(variant.samples)) continue;
+    if (widest_tile(planner) == 0 || (planner.job.in.stride != 1 && !is_narrow(planner))) continue;
+    for (const int threads : {kWideThreads / 4, kWideThreads / 2, kWideThreads}) {
+      add_staged(planner, variant, threads, all);
+    }
+  }
+  if (planner.pieces == 1) add_direct(planner, all);
+}
+
+bool stages_sorted(const Planner& planner) {
+  Candidates<ProjectTablesPlan> all;
+  if (widest_tile(planner) > 0) add_staged(planner, Variant{1}, kWideThreads, all);
+  return !all.empty();
+}
+
+}  // namespace sjlt::cuda

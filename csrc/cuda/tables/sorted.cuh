@@ -1,0 +1,52 @@
+// Tables that are sorted by row, so that a thread can gather its rows' terms in a fixed order.
+//
+// Every call sorts them again. That takes little longer than reading them, which any check for
+// changes would also have to do, and it leaves nothing that could go stale.
+//
+// Each tile of columns becomes one record of 16-bit numbers:
+//
+//   | flags | starts: where each row's words begin, and the last one's end | words, by row |
+//
+// A row's words keep the tables' order. Bit 0 of a word is set for a negative sign. The other bits
+// are the entry's column within the tile. In an uneven tile they are the entry's number instead,
+// which is its column times c plus its slot.
+#pragma once
+
+#include "cuda/common/sink.cuh"
+
+namespace sjlt::cuda {
+
+constexpr uint32_t kUneven = 1;      // a row has more entries than the even_limit, or:
+constexpr uint32_t kOtherSigns = 2;  // a sign is neither 1 nor -1, so read them from the tables
+
+// Finds the column of a word in an uneven tile. A product is exact for numbers so small.
+class ColumnOfWord {
+ public:
+  explicit ColumnOfWord(int c) : reciprocal_(ceil_div(int64_t{1} << 31, c)) {}
+  __device__ uint32_t operator()(uint32_t word) const { return __umulhi(word & ~1U, reciprocal_); }
+
+ private:
+  uint32_t reciprocal_;
+};
+
+inline Tables from_column(const Tables& tables, int64_t column) {
+  return {tables.indices + column * tables.c, tables.signs + column * tables.c, tables.c};
+}
+
+inline char* records_in(const Launch& launch, const SortedGrid& plan) {
+  return static_cast<char*>(launch.scratch) + plan.partial_bytes;
+}
+
+// Writes the records of the tables' first columns.
+cudaError_t sort_tiles(const Launch& launch, const SortedGrid& plan, const Tables& tables,
+                       int64_t columns);
+
+// Calls rounds(sink), and then adds up any partial sums. Later rounds add to those of the first.
+template <class T, class Rounds>
+cudaError_t with_sink(const Launch& launch, const SortedGrid& plan, const Rounds& rounds) {
+  if (plan.partial_bytes == 0) return rounds(Sink<T>::output(launch.job));
+  const cudaError_t error = rounds(Sink<T>::partial_sums(launch));
+  return error == cudaSuccess ? finish<T>(launch, plan.splits) : error;
+}
+
+}  // namespace sjlt::cuda
