@@ -13,12 +13,20 @@ from benchmarks.cases import Case
 from benchmarks.legacy import legacy_seconds
 from benchmarks.measure import SUITES, Record, measure
 from benchmarks.report import LEGACY, report
-from benchmarks.workloads import comparisons, gradients, least_squares, models, sparse
+from benchmarks.workloads import (
+    awkward_lists,
+    comparisons,
+    gradients,
+    least_squares,
+    models,
+    sparse,
+)
 from sjlt import _C
 
-SUITES_WITH_LEGACY = ("forward", "transpose", "small", "tables")
+SUITES_WITH_LEGACY = ("forward", "transpose", "small", "tables", "deterministic", "dattri")
 COMPARISONS = {
     "lists": gradients.lists,
+    "awkward-lists": awkward_lists.awkward_lists,
     "training": gradients.training,
     "llama": models.llamas,
     "compiled": models.compiled,
@@ -63,12 +71,17 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def as_legacy(case: Case) -> Case:
+    """0.1.7 always has tables and has no deterministic mode, so suites share its times."""
+    tables = case.tables if case.tables == "dattri" else ""
+    return replace(case, target=None, tables=tables, deterministic=False)
+
+
 def legacy_times(folder: Path | None, suites: list[str]) -> dict[Case, float]:
     wanted = [suite for suite in suites if suite in SUITES_WITH_LEGACY]
     if folder is None or not wanted:
         return {}
-    # Suites share shapes under different targets, and each shape is timed once.
-    cases = list({replace(case, target=None) for suite in wanted for case in SUITES[suite]})
+    cases = list({as_legacy(case) for suite in wanted for case in SUITES[suite] if case.dim == 1})
     return dict(zip(cases, legacy_seconds(folder, cases), strict=True))
 
 
@@ -99,7 +112,8 @@ def main() -> None:
             ]
             if legacy and suite in SUITES_WITH_LEGACY:
                 for case, record in zip(SUITES[suite], records, strict=True):
-                    record["times"][LEGACY] = legacy[replace(case, target=None)]
+                    if as_legacy(case) in legacy:
+                        record["times"][LEGACY] = legacy[as_legacy(case)]
             text = report(suite, records)
         measured[suite] = records
         print(f"\n## {suite}\n\n{text}", flush=True)

@@ -1,11 +1,15 @@
 """The shapes that are measured, and their targets as multiples of the floor."""
 
+import functools
 import math
 import random
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+
+TABLE_ENTRY_BYTES = 9
+HEADS = 32
 
 
 @dataclass(frozen=True)
@@ -18,9 +22,13 @@ class Case:
     dtype: str
     target: float | None = None
     # "rows": (batch, d). "unaligned": the same, as x[:, 1:]. "dim=0": (d, batch). "x.T": that
-    # memory seen as (batch, d).
+    # memory seen as (batch, d). "list": (batch, d), cut into a list. "permuted": the batch in three
+    # dimensions, of which the last two are swapped, as the heads and tokens of attention are.
     layout: str = "rows"
     transposed: bool = False
+    # Empty for a seed. Else the rows of the tables: "random", "one row", "labels" or "dattri".
+    tables: str = ""
+    deterministic: bool = False
 
     @property
     def dim(self) -> int:
@@ -32,7 +40,16 @@ class Case:
 
     @property
     def bytes(self) -> int:
-        return self.batch * (self.d + self.k) * self.element_bytes
+        table_bytes = TABLE_ENTRY_BYTES * self.d * self.c if self.tables else 0
+        return self.batch * (self.d + self.k) * self.element_bytes + table_bytes
+
+    @property
+    def list_widths(self) -> list[int]:
+        """Those of a model's parameters: a few large ones, and many small."""
+        generator = random.Random(self.d)
+        shares = [generator.random() ** 4 for _ in range(min(self.d, generator.randint(2, 200)))]
+        widths = [1 + int(share / sum(shares) * (self.d - len(shares))) for share in shares[1:]]
+        return [self.d - sum(widths), *widths]
 
     def random_input(self, device: str) -> Tensor:
         width = self.k if self.transposed else self.d
@@ -45,7 +62,9 @@ class Case:
 
         if self.layout == "unaligned":
             return normal(self.batch, width + 1)[:, 1:]
-        if self.layout == "rows":
+        if self.layout == "permuted":
+            return normal(8, self.batch // (8 * HEADS), HEADS, width).transpose(1, 2)
+        if self.layout in ("rows", "list"):
             return normal(self.batch, width)
         columns = normal(width, self.batch)
         return columns if self.layout == "dim=0" else columns.T
@@ -87,7 +106,66 @@ COLUMNS = [
     if case.dtype == "float32" and case.batch > 1
 ]
 
-TABLES = [replace(case, target=None) for case in FORWARD + TRANSPOSE]
+TABLE_TARGETS = {
+    (128, 4096, 1, "float32"): 1.3,
+    (128, 4096, 1, "bfloat16"): 1.5,
+    (128, 4096, 4, "float32"): 1.8,
+    (128, 4096, 4, "bfloat16"): 2.5,
+    (128, 4096, 8, "float32"): 2.5,
+    (128, 16_384, 4, "float32"): 2.5,
+    (4096, 4096, 1, "bfloat16"): 1.5,
+    (4096, 65_536, 1, "bfloat16"): 2.5,
+    (16, 8192, 1, "bfloat16"): 1.6,
+}
+
+TABLES_FORWARD = [
+    *(
+        replace(
+            case,
+            tables="random",
+            target=TABLE_TARGETS.get((case.batch, case.k, case.c, case.dtype)),
+        )
+        for case in [*FORWARD, Case("ResNet-9", 128, 4_825_154, 4096, 1, "bfloat16")]
+    ),
+    *(
+        Case("ResNet-9", 128, 4_825_154, 4096, c, "float32", target, "dim=0", tables="random")
+        for c, target in ((1, 1.1), (4, 2.5))
+    ),
+]
+
+TABLES = TABLES_FORWARD + [replace(case, target=None, tables="random") for case in TRANSPOSE]
+
+DETERMINISTIC = [replace(case, deterministic=True) for case in TABLES_FORWARD]
+
+SKEWED = [
+    Case("ResNet-9", 128, 4_825_154, 4096, c, "float32", None, layout, tables=tables)
+    for layout in ("rows", "dim=0")
+    for c in (1, 4)
+    for tables in ("random", "one row", "labels")
+]
+
+DATTRI = [
+    Case("dattri", batch, d, 4096, 1, "float32", tables="dattri")
+    for d in (4_825_154, 124_439_808, 16_384)
+    for batch in (4, 64)
+    if batch * d < 2**32
+]
+
+SHORT_ROWS = [
+    Case("short rows", 10**6, 768, 128, 4, "bfloat16", 1.4),
+    Case("short rows", 8192, 4096, 256, 4, "bfloat16", 1.4),
+]
+
+AWKWARD = [
+    Case("huge k", 1, 10**9, 2**20, 4, "bfloat16", 3.0, transposed=True),
+    Case("narrow", 3, 50_000_000, 1024, 8, "float32", 2.5, "dim=0"),
+    Case("attention", 8 * 1024 * HEADS, 128, 32, 1, "bfloat16", 2.0, "permuted"),
+    Case("ResNet-9", 128, 4_825_154, 16_384, 4, "float32", 2.0, "dim=0"),
+    Case("ResNet-9", 128, 4_825_154, 4096, 4, "bfloat16", 1.8, "dim=0"),
+    Case("ResNet-9", 128, 4_825_154, 4096, 4, "float32", 1.3, "dim=0"),
+    *SHORT_ROWS,
+    *(replace(case, transposed=True) for case in SHORT_ROWS),
+]
 
 EXTRA = [
     Case("embeddings", 16_384, 768, 32, 1, "float32"),
@@ -101,6 +179,8 @@ SMALL = [
     Case("small", 4, 16_384, 4096, 1, "float32", 2.0),
 ]
 
+SMALL += [replace(case, target=None, tables="random") for case in SMALL]
+
 CPU = [
     Case("CPU", 64, 2**20, 4096, c, dtype, target if dtype == "float32" else None, layout)
     for dtype in ("float32", "bfloat16", "float16")
@@ -109,12 +189,15 @@ CPU = [
 ]
 
 
+def _log_uniform(generator: random.Random, low: float, high: float) -> int:
+    return round(math.exp(generator.uniform(math.log(low), math.log(high))))
+
+
 def sweep(count: int = 100, seed: int = 0) -> list[Case]:
     """Random shapes of 256 MB to 1 GB. Batch, k and size are uniform on a logarithmic scale."""
     generator = random.Random(seed)
 
-    def log_uniform(low: float, high: float) -> int:
-        return round(math.exp(generator.uniform(math.log(low), math.log(high))))
+    log_uniform = functools.partial(_log_uniform, generator)
 
     cases: list[Case] = []
     while len(cases) < count:
@@ -125,4 +208,37 @@ def sweep(count: int = 100, seed: int = 0) -> list[Case]:
         layout = generator.choice(["rows", "unaligned"])
         if k <= d:
             cases.append(Case("sweep", batch, d, k, generator.randint(1, 4), dtype, 2.0, layout))
+    return cases
+
+
+def wide_sweep(count: int = 200, seed: int = 0) -> list[Case]:
+    """Like `sweep`, but over every layout. A third are transposes, and a third are under tables."""
+    generator = random.Random(seed)
+    log_uniform = functools.partial(_log_uniform, generator)
+    cases: list[Case] = []
+    while len(cases) < count:
+        kind = generator.choice(
+            ["rows", "unaligned", "dim=0", "list", "permuted", "short", "narrow"]
+        )
+        dtype = generator.choice(["float16", "bfloat16", "float32", "float64"])
+        element_bytes = getattr(torch, dtype).itemsize
+        c, size = generator.randint(1, 4), log_uniform(2**28, 2**30)
+        tables = generator.choice(["", "", "random"])
+        transposed = generator.random() < 1 / 3 and kind != "list"
+
+        def round_or_not(low: int, high: int) -> int:
+            drawn = log_uniform(low, high)
+            return generator.choice([drawn, 2 ** round(math.log2(drawn))])
+
+        if kind in ("short", "permuted"):
+            d = round_or_not(64, 8192)
+            k = round_or_not(16, d // 2)
+            batch = (size // (d * element_bytes) // (8 * HEADS) + 1) * 8 * HEADS
+        else:
+            batch = generator.randint(2, 16) if kind == "narrow" else round_or_not(1, 16_384)
+            d = size // (batch * element_bytes + (TABLE_ENTRY_BYTES * c if tables else 0)) + 1
+            k = round_or_not(16, 262_144)
+        layout = {"short": "rows", "narrow": "dim=0"}.get(kind, kind)
+        if k <= d:
+            cases.append(Case(kind, batch, d, k, c, dtype, 3.0, layout, transposed, tables))
     return cases

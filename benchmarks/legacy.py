@@ -9,11 +9,12 @@ from pathlib import Path
 
 from benchmarks import timing
 from benchmarks.cases import Case
+from benchmarks.clients import dattri_projector
 
 
 def legacy_seconds(folder: Path, cases: list[Case]) -> list[float]:
     """`folder` is where `pip install --target` put the package."""
-    search_path = os.pathsep.join([str(folder.resolve()), str(Path(__file__).parents[1])])
+    search_path = os.pathsep.join([str(folder.resolve()), *sys.path])
     child = subprocess.run(
         [sys.executable, "-m", "benchmarks.legacy"],
         input=json.dumps([asdict(case) for case in cases]),
@@ -31,8 +32,11 @@ def _time_in_this_process(case: Case) -> float:
 
     if hasattr(sjlt, "project"):
         raise SystemExit(f"expected sjlt 0.1.7, but found {sjlt.__version__} at {sjlt.__file__}")
-    proj = sjlt.SJLTProjection(case.d, case.k, case.c, device="cuda")
-    call = proj.transpose if case.transposed else proj
+    if case.tables == "dattri":
+        _, call = dattri_projector(case)
+    else:
+        proj = sjlt.SJLTProjection(case.d, case.k, case.c, device="cuda")
+        call = proj.transpose if case.transposed else proj
     return timing.seconds(call, timing.rotating_inputs(case, "cuda"))
 
 

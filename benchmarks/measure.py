@@ -9,6 +9,7 @@ from torch import Tensor
 
 from benchmarks import cases, timing
 from benchmarks.cases import Case
+from benchmarks.clients import dattri_projector
 from benchmarks.peers import PEERS, Call
 from sjlt import SJLTProjection
 from sjlt._backend import plain
@@ -19,18 +20,34 @@ SUITES = {
     "transpose": cases.TRANSPOSE,
     "columns": cases.COLUMNS,
     "sweep": cases.sweep(),
+    "wide": cases.wide_sweep(),
+    "awkward": cases.AWKWARD,
     "extra": cases.EXTRA,
     "small": cases.SMALL,
     "tables": cases.TABLES,
+    "deterministic": cases.DETERMINISTIC,
+    "skewed": cases.SKEWED,
+    "dattri": cases.DATTRI,
     "cpu": cases.CPU,
 }
-SUITES_WITH_PEERS = ("forward", "columns", "cpu")
+SUITES_WITH_PEERS = ("forward", "columns", "awkward", "tables", "cpu")
 CHECKED_COLUMNS = 2**18
 
 Record = dict[str, Any]
 
 
+def module_for(case: Case, device: str) -> SJLTProjection:
+    proj = SJLTProjection(case.d, case.k, case.c, device=device, seed=0)
+    if case.tables:
+        proj.rand_indices.random_({"random": case.k, "one row": 1, "labels": 10}[case.tables])
+    return proj
+
+
 def operation(proj: SJLTProjection, case: Case) -> Call:
+    if case.layout == "list":
+        widths = case.list_widths
+        pieces = functools.cache(lambda x: x.split(widths, 1))
+        return lambda x: proj(pieces(x))
     method = proj.transpose if case.transposed else proj
     return method if case.dim == 1 else functools.partial(method, dim=case.dim)
 
@@ -46,32 +63,39 @@ def check(proj: SJLTProjection, case: Case, x: Tensor) -> None:
     rows, signs = entries(columns)
     values = signs.double() * case.c**-0.5
 
-    sample = x.select(1 - case.dim, -1)
+    def last_sample(tensor: Tensor) -> Tensor:
+        return tensor[:, -1] if case.dim == 0 else tensor[(-1,) * (tensor.dim() - 1)]
+
+    sample = last_sample(x)
     if case.transposed:
         expected = (sample[rows] * values).sum(1)
-        result = operation(proj, case)(x).select(1 - case.dim, -1)[columns]
+        result = last_sample(operation(proj, case)(x))[columns]
     else:
         kept = sample[columns]
         sample.zero_()[columns] = kept
         terms = (kept[:, None] * values).flatten()
         expected = values.new_zeros(case.k).index_add_(0, rows.flatten(), terms)
-        result = operation(proj, case)(x).select(1 - case.dim, -1)
+        result = last_sample(operation(proj, case)(x))
         sample.normal_()  # zeros could flatter the timing
     error = float((result - expected).norm() / expected.norm())
     # One rounding of the result, and a random walk of roundings in each sum.
     sum_epsilon = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
-    bound = torch.finfo(x.dtype).eps + 2 * sum_epsilon * (rows.numel() / len(result)) ** 0.5
+    terms = case.c if case.transposed else int(rows.flatten().bincount().max())
+    bound = torch.finfo(x.dtype).eps + 2 * sum_epsilon * terms**0.5
     if not error <= bound:
         raise AssertionError(f"{case} is wrong: relative error {error:.3g}")
 
 
 def measure(case: Case, device: str, suite: str, peers: bool = True, zeros: float = 0) -> Record:
     """Times in seconds. `zeros` is the share of the input that is set to zero."""
-    proj = SJLTProjection(case.d, case.k, case.c, device=device, seed=0)
-    if suite == "tables":
-        proj.rand_indices.random_(case.k)
+    if case.tables == "dattri":
+        proj, own_call = dattri_projector(case)
+    else:
+        proj = module_for(case, device)
+        own_call = operation(proj, case)
     inputs = timing.rotating_inputs(case, device)
-    check(proj, case, inputs[0])
+    with timing.determinism(case.deterministic):
+        check(proj, case, inputs[0])
     for x in inputs if zeros else []:
         x.masked_fill_(torch.rand_like(x) < zeros, 0)
 
@@ -80,8 +104,10 @@ def measure(case: Case, device: str, suite: str, peers: bool = True, zeros: floa
         floor = timing.seconds(lambda x: x + 1, inputs, span)
     else:
         floor = timing.floor_seconds(case, inputs)
-    times = {"sjlt": timing.seconds(operation(proj, case), inputs, span)}
-    for name, set_up in PEERS.items() if peers and suite in SUITES_WITH_PEERS else []:
+    with timing.determinism(case.deterministic):
+        times = {"sjlt": timing.seconds(own_call, inputs, span)}
+    has_peers = suite in SUITES_WITH_PEERS and case.layout != "permuted" and not case.transposed
+    for name, set_up in PEERS.items() if peers and has_peers else []:
         if call := set_up(case, proj):
             times[name] = timing.seconds(call, inputs)
         del call

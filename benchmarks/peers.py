@@ -23,7 +23,10 @@ def scatter_add(case: Case, proj: SJLTProjection) -> Call | None:
     if not fits(proj, 32 * case.d * case.c):
         return None
     dtype = getattr(torch, case.dtype)
-    indices, signs = torch.ops.sjlt.tables(proj.sizes_and_seed, case.d, case.k, case.c)
+    if case.tables:
+        indices, signs = proj.rand_indices, proj.rand_signs
+    else:
+        indices, signs = torch.ops.sjlt.tables(proj.sizes_and_seed, case.d, case.k, case.c)
     indices = indices.T.contiguous()
     values = signs.T.contiguous().to(dtype) * proj.normalization_factor
 

@@ -13,7 +13,8 @@ def ratio(record: Record, name: str = "sjlt") -> float:
 
 def table(records: list[Record]) -> str:
     names = list(dict.fromkeys(name for record in records for name in record["times"]))
-    varying = [key for key in ("layout", "transposed") if len({each[key] for each in records}) > 1]
+    kinds = "layout", "transposed", "tables"
+    varying = [key for key in kinds if len({each[key] for each in records}) > 1]
     shape = ["name", "batch", "d", "k", "c", "dtype", *varying]
     rows = [[*shape, "µs", "target", *names]]
     rows.append(["---"] * len(rows[0]))
@@ -29,7 +30,7 @@ def table(records: list[Record]) -> str:
 
 
 def report(suite: str, records: list[Record]) -> str:
-    if suite == "sweep":
+    if suite in ("sweep", "wide"):
         ordered = sorted(records, key=ratio, reverse=True)
         over = sum(ratio(record) > record["target"] for record in records)
         return (
@@ -38,7 +39,8 @@ def report(suite: str, records: list[Record]) -> str:
         )
     lines = [table(records)]
     for transposed in (False, True) if suite == "tables" and LEGACY in records[0]["times"] else ():
-        gains = [ratio(r, LEGACY) / ratio(r) for r in records if r["transposed"] == transposed]
+        timed = [each for each in records if LEGACY in each["times"]]
+        gains = [ratio(r, LEGACY) / ratio(r) for r in timed if r["transposed"] == transposed]
         lines.append(
             f"{'Transpose' if transposed else 'Forward'}: {statistics.geometric_mean(gains):.1f} "
             f"times as fast as {LEGACY} (geometric mean), and at least {min(gains):.1f} times."

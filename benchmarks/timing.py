@@ -1,10 +1,11 @@
 """How time is measured, and the floor that it is compared with."""
 
+import contextlib
 import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -19,6 +20,15 @@ def rotating_inputs(case: Case, device: str) -> list[Tensor]:
     first = case.random_input(device)
     count = min(64, int(ROTATED_BYTES // (first.numel() * first.element_size())) + 1)
     return [first] + [case.random_input(device) for _ in range(count - 1)]
+
+
+@contextlib.contextmanager
+def determinism(wanted: bool) -> Iterator[None]:
+    torch.use_deterministic_algorithms(wanted)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def seconds(
@@ -56,7 +66,7 @@ def copy_bandwidth() -> float:
 
 
 def floor_seconds(case: Case, inputs: Sequence[Tensor]) -> float:
-    """On a GPU, input and output at the speed of a copy. On the CPU, one `x.sum()`."""
+    """On a GPU, input, output and tables at the speed of a copy. On the CPU, one `x.sum()`."""
     if inputs[0].is_cuda:
         return case.bytes / copy_bandwidth()
     return seconds(torch.sum, inputs, span=0.3)

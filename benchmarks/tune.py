@@ -1,11 +1,10 @@
-"""Times every candidate plan of some shapes, to check and refit the CUDA planner's cost model.
+"""Times the candidate plans of some shapes, to check the CUDA planner and for benchmarks.fit.
 
 python -m benchmarks.tune forward sweep --json plans.jsonl
 """
 
 import argparse
 import json
-import random
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,23 +13,38 @@ import torch
 
 from benchmarks import timing
 from benchmarks.cases import Case
-from benchmarks.measure import SUITES, operation
-from sjlt import _C, SJLTProjection
+from benchmarks.measure import SUITES, module_for, operation
+from sjlt import _C
+
+KIND = "kernel", "interleaved", "samples", "items", "packed", "lanes"
+HOPELESS = 4  # times the cheapest plan's cost
 
 
-def time_plans(case: Case, tables: bool, count: int) -> list[dict[str, Any]]:
-    """Up to `count` candidates, cheapest first: half the cheapest, and half drawn from the next."""
-    proj = SJLTProjection(case.d, case.k, case.c, seed=0)
-    if tables:
-        proj.rand_indices.random_(case.k)
+def describe_call(case: Case, x: torch.Tensor) -> dict[str, Any]:
+    """What the planner sees beside the case."""
+    return {
+        "sample_stride": x.stride(1 - case.dim) if case.batch > 1 else 0,
+        "stride": x.stride(case.dim),
+        "address": x.data_ptr() % 16,
+        "pieces": len(case.list_widths) if case.layout == "list" else 1,
+        "limits": _C._gpu_limits(),
+    }
+
+
+def time_plans(case: Case, count: int) -> dict[str, Any]:
+    """Up to `count` candidates, cheapest first: the cheapest of each kind, and then of all."""
+    proj = module_for(case, "cuda")
     inputs = timing.rotating_inputs(case, "cuda")
     size = case.d if case.transposed else case.k
-    plans = _C._plans(
-        inputs[0], size, case.dim, case.c, 0, case.transposed, tables, _C._gpu_limits(), 1
-    )
+    seen = describe_call(case, inputs[0])
+    arguments = case.dim, case.c, 0, case.transposed, bool(case.tables), seen["limits"]
+    plans = _C._plans(inputs[0], size, *arguments, seen["pieces"])
     order = sorted(range(len(plans)), key=lambda index: plans[index]["cost"])
-    cheapest, others = order[: count // 2], order[count // 2 : 4 * count]
-    chosen = cheapest + random.Random(0).sample(others, min(len(others), count // 2))
+    order = [index for index in order if plans[index]["cost"] < HOPELESS * plans[order[0]]["cost"]]
+    kinds: dict[tuple[Any, ...], int] = {}
+    for index in order:
+        kinds.setdefault(tuple(plans[index].get(key) for key in KIND), index)
+    chosen = list(dict.fromkeys([*order[: count // 3], *kinds.values(), *order]))[:count]
     call, floor = operation(proj, case), timing.floor_seconds(case, inputs)
     calls = max(1, min(8, round(2e-4 / floor)))
     timed = []
@@ -38,29 +52,36 @@ def time_plans(case: Case, tables: bool, count: int) -> list[dict[str, Any]]:
         _C._force_plan(index)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         call(inputs[-1])
-        torch.cuda._sleep(50_000 * (calls + 1))  # a head start keeps the host out of the time
+        # A head start keeps the host out of the time.
+        torch.cuda._sleep(100_000 * (calls + 1) + 2_000 * seen["pieces"])
         start.record()
         for turn in range(calls):
             call(inputs[turn % len(inputs)])
         end.record()
         end.synchronize()
-        timed.append({**plans[index], "ratio": start.elapsed_time(end) / 1e3 / calls / floor})
+        ratio = start.elapsed_time(end) / 1e3 / calls / floor
+        timed.append({**plans[index], "index": index, "ratio": ratio})
     _C._force_plan(-1)
-    return sorted(timed, key=lambda plan: plan["cost"])
+    timed.sort(key=lambda plan: plan["cost"])
+    return {**asdict(case), **seen, "floor": floor, "plans": timed}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="+", choices=SUITES)
-    parser.add_argument("--count", type=int, default=100, help="plans to time for each shape")
+    parser.add_argument("--count", type=int, default=30, help="plans to time for each shape")
     parser.add_argument("--json", type=Path, required=True)
     arguments = parser.parse_args()
     arguments.json.write_text("")
     for suite in arguments.suites:
         for case in SUITES[suite]:
-            plans = time_plans(case, suite == "tables", arguments.count)
+            if case.layout == "permuted":  # its kernels are those of short rows
+                continue
+            with timing.determinism(case.deterministic):
+                record = time_plans(case, arguments.count)
             with arguments.json.open("a") as lines:
-                print(json.dumps({"suite": suite, **asdict(case), "plans": plans}), file=lines)
+                print(json.dumps({"suite": suite, **record}), file=lines)
+            plans = record["plans"]
             best = min(plan["ratio"] for plan in plans)
             print(f"{case}: chosen {plans[0]['ratio']:.2f}, best of {len(plans)} {best:.2f}")
 

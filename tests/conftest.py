@@ -1,12 +1,18 @@
+import os
+
 import hypothesis
 import pytest
 import torch
-from support import DEVICES, DTYPES
+from support import DEVICES, DTYPES, GPUS
 
+from sjlt import _C
 from sjlt._backend import fallback, plain
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+if pretended := os.environ.get("SJLT_PRETEND_GPU"):
+    _C._pretend_gpu_limits(GPUS[pretended])
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,15 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
+# Multiprocessors, threads and shared memory for each, shared memory for a block, MHz and GB/s.
+GPUS = {
+    "T4": (40, 1024, 65536, 65536, 1590, 320),
+    "A100": (108, 2048, 167936, 166912, 1410, 1555),
+    "RTX 4090": (128, 1536, 102400, 101376, 2520, 1008),
+    "H100": (132, 2048, 233472, 232448, 1980, 3352),
+}
+
+
 def make(form, d, k, c, device, seed=7):
     """A module and its oracle. The tables are independent draws, so rows repeat in a column."""
     if form == "seeded":
@@ -78,7 +87,9 @@ LAYOUTS = ["contiguous", "unaligned", "strided", "transposed", "transposed_unali
 
 def kind_of(plan):
     counts = [plan.get(key, 0) > 1 for key in ("splits", "windows", "teams", "replicas")]
-    return *(plan.get(key) for key in ("kernel", "samples", "items", "packed", "stages")), *counts
+    return *(
+        plan.get(key) for key in ("kernel", "interleaved", "samples", "items", "packed", "stages")
+    ), *counts
 
 
 def each_plan(call, seen, pieces=1):

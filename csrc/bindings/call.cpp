@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/WrapDimMinimal.h>
 
+#include <numeric>
+
 namespace sjlt::bindings {
 namespace {
 
@@ -25,6 +27,12 @@ Axes merged_axes(const at::Tensor& tensor, int64_t begin, int64_t end) {
     }
   }
   return axes;
+}
+
+// Whether two strides reach all samples, of which only one lies behind `dim`.
+bool has_two_axes(const at::Tensor& input, int64_t dim) {
+  const size_t inner = merged_axes(input, dim + 1, input.dim()).size();
+  return inner <= 1 && merged_axes(input, 0, dim).size() + inner <= 2;
 }
 
 // Fills in the job's groups, samples and views. Returns false if two axes are not enough.
@@ -86,6 +94,12 @@ std::optional<View> view_as_rows(const at::Tensor& tensor) {
               columns.empty() ? 1 : columns[0].stride};
 }
 
+std::optional<std::pair<View, int64_t>> view_as_matrices(const at::Tensor& tensor) {
+  const Axes axes = merged_axes(tensor, 1, tensor.dim());
+  if (axes.size() != 2) return std::nullopt;
+  return {{{view_of(tensor).data, tensor.stride(0), axes[0].stride, axes[1].stride}, axes[1].size}};
+}
+
 void check_matrix_sizes(int64_t d, int64_t k, int64_t c, int64_t offset) {
   TORCH_CHECK_VALUE(
       1 <= c && c <= k && k <= INT32_MAX && d >= 1 && offset >= 0 && d - 1 <= INT64_MAX - offset,
@@ -134,6 +148,30 @@ Tables TableTensors::view() const {
   const int64_t c = indices_.size(1);
   return {indices_.const_data_ptr<int64_t>() + offset_ * c,
           signs_.const_data_ptr<int8_t>() + offset_ * c, static_cast<int32_t>(c)};
+}
+
+std::optional<at::DimVector> better_order(const at::Tensor& input, int64_t dim) {
+  if (input.dim() < 3 || input.numel() == 0 || has_two_axes(input, dim)) return std::nullopt;
+  at::DimVector order(input.dim());
+  std::iota(order.begin(), order.end(), 0);
+  std::rotate(order.begin() + dim, order.begin() + dim + 1, order.end());
+  std::stable_sort(order.begin(), order.end() - 1,
+                   [&](int64_t a, int64_t b) { return input.stride(a) > input.stride(b); });
+  if (!has_two_axes(input.permute(order), input.dim() - 1)) return std::nullopt;
+  return order;
+}
+
+at::Tensor in_original_order(const at::Tensor& tensor, at::IntArrayRef order) {
+  at::DimVector sizes(order.size());
+  for (int64_t i = 0; i < tensor.dim(); ++i) sizes[order[i]] = tensor.size(i);
+  at::Tensor result = at::empty(sizes, tensor.options());
+  const at::Tensor target = result.permute(order);
+  // PyTorch copies a view element by element, so wide elements move several times as fast.
+  const bool has_words =
+      order.back() == tensor.dim() - 1 && tensor.size(-1) * tensor.element_size() % 16 == 0;
+  has_words ? target.view(at::kComplexDouble).copy_(tensor.view(at::kComplexDouble))
+            : target.copy_(tensor);
+  return result;
 }
 
 Call prepare_call(const at::Tensor& input, int64_t size, int64_t dim, int64_t c, int64_t offset,

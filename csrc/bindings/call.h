@@ -33,6 +33,9 @@ View view_of(const at::Tensor& tensor);
 // Of a tensor flattened behind its first dimension, if that needs no copy.
 std::optional<View> view_as_rows(const at::Tensor& tensor);
 
+// Of a tensor as (first dimension, rows, columns), if that needs no copy. Also gives the columns.
+std::optional<std::pair<View, int64_t>> view_as_matrices(const at::Tensor& tensor);
+
 // Keeps a direct call of an operator within its memory. sjlt/_checks.py words the errors for users.
 void check_matrix_sizes(int64_t d, int64_t k, int64_t c, int64_t offset);
 void check_same_device(const char* name, const at::Tensor& tensor, const at::Tensor& input);
@@ -53,6 +56,12 @@ class TableTensors {
   at::Tensor signs_;
   int64_t offset_;
 };
+
+// The order of the input's dimensions in memory, with `dim` last, if that order spares a copy of
+// the input.
+std::optional<at::DimVector> better_order(const at::Tensor& input, int64_t dim);
+// A contiguous tensor whose dimension order[i] is dimension i of this one.
+at::Tensor in_original_order(const at::Tensor& tensor, at::IntArrayRef order);
 
 // Checks the input and allocates the output. It copies the input only if its other dimensions
 // cannot be described by two strides.

@@ -236,6 +236,10 @@ void CudaBackend::project_list(const Job& job, const std::vector<Piece>& pieces,
   launch(job, device, cuda::choose_plan<cuda::ProjectPlan>(planner), pieces, seed);
 }
 
+void CudaBackend::copy_matrices(const std::vector<Copy>& copies, DType dtype) {
+  check_launch(cuda::copy_matrices(copies, dtype, current_device().queue()));
+}
+
 void CudaBackend::gather_columns(const std::vector<Piece>& pieces, const at::Tensor& columns,
                                  int64_t width, const at::Tensor& out) {
   check_launch(cuda::gather_columns(pieces, columns.const_data_ptr<int64_t>(), columns.numel(),
@@ -307,8 +311,7 @@ at::Tensor CudaBackend::as_operand(const at::Tensor& rows) {
   at::DimVector sizes(rows.sizes());
   sizes.back() = round_up(inner, word);
   at::Tensor packed = at::empty({groups, rows.size(-2), sizes.back()}, rows.options());
-  check_launch(cuda::pack_rows(in, view_of(packed), groups, rows.size(-2), inner, dtype_of(rows),
-                               current_device().queue()));
+  copy_matrices({{in, view_of(packed), groups, rows.size(-2), inner}}, dtype_of(rows));
   return rows.dim() == 3 && groups == 1 ? packed.expand(sizes) : packed;
 }
 

@@ -13,15 +13,26 @@
 namespace sjlt::bindings {
 namespace {
 
+// Calls apply(input, dim). A permuted view goes in the order of its memory, if the result is the
+// smaller tensor to copy.
+template <class Apply>
+at::Tensor in_best_order(const at::Tensor& input, int64_t size, int64_t dim, const Apply& apply) {
+  dim = c10::maybe_wrap_dim(dim, input.dim(), /*wrap_scalar=*/false);
+  const auto order = size < input.size(dim) ? better_order(input, dim) : std::nullopt;
+  return order ? in_original_order(apply(input.permute(*order), -1), *order) : apply(input, dim);
+}
+
 template <class Backend, bool kTransposed>
 at::Tensor apply_seeded(const at::Tensor& input, int64_t size, int64_t dim, int64_t c, int64_t seed,
                         const std::optional<at::Tensor>& seed_tensor, int64_t offset,
                         bool unrounded) {
   const c10::DeviceGuard guard(input.device());
-  const Call call = prepare_call(input, size, dim, c, offset, kTransposed, unrounded);
   const Seed matrix = checked_seed(input, seed, seed_tensor, offset);
-  if (call.output.numel() > 0) Backend::run(call.job, matrix, kTransposed);
-  return call.output;
+  return in_best_order(input, size, dim, [&](const at::Tensor& view, int64_t along) {
+    const Call call = prepare_call(view, size, along, c, offset, kTransposed, unrounded);
+    if (call.output.numel() > 0) Backend::run(call.job, matrix, kTransposed);
+    return call.output;
+  });
 }
 
 template <class Backend, bool kTransposed>
@@ -30,12 +41,15 @@ at::Tensor apply_tables(const at::Tensor& input, int64_t size, int64_t dim,
                         bool unrounded) {
   const c10::DeviceGuard guard(input.device());
   const TableTensors tables(input, indices, signs, offset, kTransposed ? size : input.size(dim));
-  const Call call = prepare_call(input, size, dim, indices.size(1), offset, kTransposed, unrounded);
-  if (call.output.numel() == 0) return call.output;
+  return in_best_order(input, size, dim, [&](const at::Tensor& view, int64_t along) {
+    const Call call =
+        prepare_call(view, size, along, indices.size(1), offset, kTransposed, unrounded);
+    if (call.output.numel() == 0) return call.output;
 
-  Backend::check_rows(indices, call.job.k);
-  Backend::run(call.job, tables.view(), kTransposed);
-  return call.output;
+    Backend::check_rows(indices, call.job.k);
+    Backend::run(call.job, tables.view(), kTransposed);
+    return call.output;
+  });
 }
 
 template <class Backend>
@@ -74,8 +88,9 @@ TORCH_LIBRARY(sjlt, library) {
   for (const std::string& schema :
        {"project" + seeded, "transpose" + seeded, "project_tables" + tables,
         "transpose_tables" + tables, "project_tables_in_order" + tables,
-        std::string("project_list(Tensor[] inputs, SymInt[] offsets, SymInt size, int c, "
-                    "SymInt seed, Tensor? spec) -> Tensor"),
+        std::string(
+            "project_list(Tensor[] inputs, SymInt[] offsets, SymInt size, int c, "
+            "SymInt seed, Tensor? spec, Tensor? indices=None, Tensor? signs=None) -> Tensor"),
         std::string("tables(Tensor spec, int d, int k, int c) -> (Tensor, Tensor)")}) {
     library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
   }

@@ -51,6 +51,16 @@ struct Piece {
   uint64_t offset;
 };
 
+// A copy of a (groups, rows, columns) view. The output's rows are contiguous, and are filled up
+// with zeros to its sample stride.
+struct Copy {
+  View in;
+  View out;
+  int64_t groups;
+  int64_t rows;
+  int64_t columns;
+};
+
 // Partial sums never take more memory than this.
 constexpr int64_t kMaxPartialBytes = 30 << 20;
 

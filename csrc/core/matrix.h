@@ -22,6 +22,7 @@ struct Tables {
   SJLT_INLINE Entry entry(int64_t column, int32_t slot) const {
     return {indices[column * c + slot], signs[column * c + slot]};
   }
+  Tables from_column(int64_t column) const { return {indices + column * c, signs + column * c, c}; }
 };
 
 struct Seed {
@@ -151,12 +152,17 @@ class SeededMatrix : public Tiling {
   }
 
   SJLT_INLINE Landing landing(uint64_t tile, int32_t band) const {
-    const int64_t first = first_column(tile);
-    if (first >= 0 && first + width <= d) return {first, width, shift(tile, band)};
-    const int64_t begin = clamp(first, 0, d);
-    const auto count = static_cast<int32_t>(clamp(first + width, 0, d) - begin);
+    return landing_in(*this, tile, band);
+  }
+  template <class Seeded>
+  SJLT_INLINE static Landing landing_in(const Seeded& matrix, uint64_t tile, int32_t band) {
+    const int64_t first = matrix.first_column(tile);
+    if (first >= 0 && first + matrix.width <= matrix.d)
+      return {first, matrix.width, matrix.shift(tile, band)};
+    const int64_t begin = clamp(first, 0, matrix.d);
+    const auto count = static_cast<int32_t>(clamp(first + matrix.width, 0, matrix.d) - begin);
     const auto skipped = static_cast<uint32_t>(count > 0 ? begin - first : 0);
-    return {begin, count, rotate(skipped, shift(tile, band), height(band))};
+    return {begin, count, rotate(skipped, matrix.shift(tile, band), matrix.height(band))};
   }
 
  private:

@@ -62,6 +62,8 @@ cudaError_t token_sums(const View& terms, const std::optional<View>& factors, in
 // above, in both the input and the output.
 cudaError_t project_short_rows(const Job& job, const Seed& seed, const Queue& queue);
 
+cudaError_t copy_matrices(const std::vector<Copy>& copies, DType dtype, const Queue& queue);
+
 // Writes the seeded matrix as (d, c) tables.
 cudaError_t write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs,
                          const Queue& queue);
@@ -78,8 +80,5 @@ cudaError_t scatter_entries(const SparseJob& job, const Matrix& matrix, const Sc
 // Operands have unit stride, and rows that are aligned to 16 bytes and padded to that with zeros.
 cudaError_t sample_product(const SampledJob& job, const std::optional<PanelPlan>& panels,
                            const Queue& queue);
-// Copies a (groups, rows, inner) view into that form.
-cudaError_t pack_rows(const View& in, const View& out, int64_t groups, int64_t rows, int64_t inner,
-                      DType dtype, const Queue& queue);
 
 }  // namespace sjlt::cuda

@@ -54,17 +54,11 @@ class Matrix(NamedTuple):
     def project_pieces(self, pieces: list[Tensor], starts: list[int]) -> Tensor:
         """The unrounded sum over (batch, ...) tensors, each flattened and put at its start."""
         k, c, seed, seed_tensor, tables, offset = self
-        if tables is not None:
-            terms = (
-                self.shifted(start).project(piece[..., None].flatten(1), 1, True)
-                for piece, start in zip(pieces, starts, strict=True)
-            )
-            return sum(terms, next(terms))
         if seed_tensor is not None:
             device = seed_tensor.device
             pieces = [piece if piece.device == device else piece.to(device) for piece in pieces]
         offsets = [offset + start for start in starts]
-        return project_list(pieces, offsets, k, c, seed, seed_tensor)
+        return project_list(pieces, offsets, k, c, seed, seed_tensor, *tables or ())
 
     def entries(self, device: torch.device) -> plain.Entries:
         """A function from columns to their rows and signs."""

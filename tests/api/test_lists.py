@@ -40,6 +40,17 @@ def test_views_and_mixed_dtypes(device):
     assert sjlt.project([base, base.double()], 8, seed=1).dtype == torch.float64
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+def test_many_permuted_tensors(device, dtype, form, batch):
+    shapes = [(70, 131), (3, 2000), (5, 7), (16, 16)] * 70
+    grads = [each.mT for each in gradients(batch, dtype, device, shapes).values()]
+    grads.insert(9, integers(batch, 50, dtype=dtype, device=device))
+    grads.append(integers(batch, 5, 3, 3, 4, dtype=dtype, device=device).movedim(-1, 2))
+    whole = concatenated(grads)
+    proj, matrix = make(form, whole.shape[1], 300, 2, device)
+    matrix.project(whole, parts=len(grads)).check(proj(grads))
+
+
 def test_more_tensors_than_one_launch_takes(device, dtype):
     grads = [integers(3, 8 * (1 + i % 7), dtype=dtype, device=device) for i in range(600)]
     whole = concatenated(grads)

@@ -51,6 +51,7 @@ VIEWS = {
     "gradient of a sum": lambda x: x[0, 0, 0].expand(9, 40),
     "sliced samples": lambda x: x[:, 1:-1],
     "permuted": lambda x: x.permute(2, 0, 1),
+    "heads before tokens": lambda x: x.view(8, 4, 6, 40).transpose(1, 2),
     "too many strides": lambda x: x.view(2, 4, 24, 2, 20)[:, :3, ::5, :, :19],
     "windows": lambda x: x[0, 0].unfold(0, 20, 1),
     "lazily negated": lambda x: torch._neg_view(x),
@@ -62,8 +63,11 @@ def test_views_along_every_dimension(device, dtype, form, view):
     x = VIEWS[view](integers(8, 24, 40, dtype=dtype, device=device))
     for dim in range(-1, x.dim() - 1):
         size = x.shape[dim]
-        proj, matrix = make(form, size, 7, 2, device)
-        matrix.project(x, dim).check(proj(x, dim=dim))
+        for k in (7, 8):
+            proj, matrix = make(form, size, k, 2, device)
+            y = proj(x, dim=dim)
+            assert y.is_contiguous()
+            matrix.project(x, dim).check(y)
         proj, matrix = make(form, 37, size, 2, device)
         matrix.transpose(x, dim).check(proj.transpose(x, dim=dim))
 

@@ -7,17 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import Matrix
-from support import DTYPES, check_and_poison, each_plan, guarded, integers, make, needs_cuda
+from support import DTYPES, GPUS, check_and_poison, each_plan, guarded, integers, make, needs_cuda
 
 import sjlt
 from sjlt import _C, SJLTProjection
-
-# Multiprocessors, and threads and shared memory for each, and shared memory for a block.
-GPUS = {
-    "T4": (40, 1024, 65536, 65536),
-    "RTX 4090": (128, 1536, 102400, 101376),
-    "H100": (132, 2048, 233472, 232448),
-}
 
 
 def powers(most):
@@ -45,7 +38,9 @@ def test_plans_respect_the_limits(gpu, batch, d, k, c, element, dim, transposed,
         assert 1 <= plan["blocks"] < 2**31
         assert plan["threads"] in range(32, 1025, 32)
         assert plan["shared_bytes"] <= gpu[3]
-        assert plan["scratch_bytes"] <= max(32e6, 8 * batch * k * tables)
+        sorted_bytes = plan["scratch_bytes"] - plan.get("partial_bytes", plan["scratch_bytes"])
+        assert sorted_bytes <= 2**26 + 256
+        assert plan["scratch_bytes"] - sorted_bytes <= max(32e6, (8 * batch * k + 128) * tables)
         assert 0 < plan["cost"] < float("inf")
 
 
@@ -92,6 +87,9 @@ SHAPES = [  # batch, d, k, c, offset
     (5, 150_001, 40_001, 2, 77_777),
     (40, 70_000, 5_003, 5, 0),
     (3, 3, 9_000, 1, 8_999),
+    (3, 100_003, 2_051, 4, 2**62 + 1),
+    (301, 5_000, 70, 3, 11),
+    (2, 300_001, 70_001, 3, 1),
 ]
 LAYOUTS = [("contiguous", 1), ("unaligned", 1), ("transposed", 1), ("transposed", 0)]
 
@@ -132,5 +130,26 @@ def test_one_plan_of_each_kind(form, dtype):
     seen = set()
     for shape in [(9, 3001, 50, 3, 123), (9, 9001, 600, 1, 0), (5, 70_001, 17_000, 1, 77)]:
         check_plans(form, dtype, shape, "contiguous", 1, seen)
-    check_plans(form, dtype, (24, 9001, 1100, 4, 5), "transposed", 0, seen)
+    for shape in [(24, 9001, 1100, 4, 5), (3, 20_001, 1100, 3, 5), (3, 9001, 600, 1, 7)]:
+        check_plans(form, dtype, shape, "transposed", 0, seen)
+    check_plans(form, dtype, (11, 901, 100, 2, 0), "transposed", 0, set())
     assert SJLTProjection(1001, 50, 3).to_dense().count_nonzero() == 3003
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [
+        ((1, 10_000_000, 300_001, 3, 2**33), 1),  # the signs of more tiles than one round holds
+        ((3, 4_000_000, 100_001, 3, 5), 0),
+        ((37, 300_001, 300_001, 2, 0), 1),  # more samples than one round holds
+        ((37, 300_001, 300_001, 2, 0), 0),
+    ],
+    ids=str,
+)
+def test_transposes_of_several_rounds(shape, dim):
+    batch, d, k, c, offset = shape
+    y = integers(*((batch, k) if dim else (k, batch)), device="cuda")
+    expected = Matrix.seeded(d, k, c, 5, offset).transpose(y, dim).to("cuda")
+    for plan in each_plan((y, d, dim, c, offset, True, False), set()):
+        check_and_poison(expected, sjlt.transpose(y, d, c, seed=5, offset=offset, dim=dim), plan)

@@ -1,6 +1,7 @@
 """What release 0.2.0 stored still opens. Never write the files in release_0_2/ again."""
 
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,10 @@ def test_the_operators_schemas():
     """Exported programs name the arguments."""
     for schema in (FOLDER / "schemas.txt").read_text().splitlines():
         name = schema.removeprefix("sjlt::").partition("(")[0]
-        assert str(getattr(torch.ops.sjlt, name).default._schema) == schema
+        arguments, _, result = schema.partition(") -> ")
+        # Arguments may be added, each with a default.
+        pattern = rf"{re.escape(arguments)}(, [^,]+=[^,]+)*\) -> {re.escape(result)}"
+        assert re.fullmatch(pattern, str(getattr(torch.ops.sjlt, name).default._schema))
 
 
 def test_pickled_functions():

@@ -7,7 +7,7 @@ from support import guarded, normal, sparse_matrix
 
 from sjlt import _C, sampled_matmul
 
-H100 = (132, 2048, 233472, 232448)
+H100 = (132, 2048, 233472, 232448, 1980, 3352)
 
 
 def random_pattern(kind, shape, density, device, index_dtype=torch.int64):

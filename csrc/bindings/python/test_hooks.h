@@ -36,6 +36,14 @@ inline py::dict describe(const cuda::TransposeSpreadPlan& plan) {
   return py::dict("kernel"_a = "spread", "parts"_a = plan.parts,
                   "tiles_per_split"_a = plan.tiles_per_split);
 }
+inline py::dict describe(const cuda::TransposeStreamedPlan& plan) {
+  return py::dict("kernel"_a = "streamed", "parts"_a = plan.parts, "turns"_a = plan.turns,
+                  "tiles_per_split"_a = plan.tiles_per_split);
+}
+inline py::dict describe(const cuda::TransposePackedPlan& plan) {
+  return py::dict("kernel"_a = "packed", "lanes"_a = plan.lanes, "columns"_a = plan.columns,
+                  "samples_per_round"_a = plan.samples_per_round);
+}
 inline py::dict describe(const cuda::ScatterStagedPlan& plan) {
   return py::dict("kernel"_a = "staged", "parts"_a = plan.parts, "replicas"_a = plan.replicas,
                   "columns_per_split"_a = plan.columns_per_split);
@@ -56,6 +64,9 @@ inline py::dict describe(const cuda::GatherStagedPlan& plan) {
   return py::dict("kernel"_a = "staged", "columns_per_split"_a = plan.columns_per_split);
 }
 
+inline bool is_interleaved(const cuda::TiledGrid& grid) { return grid.interleaved > 1; }
+inline bool is_interleaved(const cuda::Grid& /*grid*/) { return false; }
+
 template <class Plan>
 py::list describe_candidates(const cuda::Planner& planner) {
   cuda::Candidates<Plan> all;
@@ -68,6 +79,8 @@ py::list describe_candidates(const cuda::Planner& planner) {
         "packed"_a = grid.variant.packed, "threads"_a = grid.threads, "blocks"_a = grid.blocks,
         "splits"_a = grid.splits, "shared_bytes"_a = grid.shared_bytes,
         "scratch_bytes"_a = grid.scratch_bytes, "cost"_a = each.cycles,
+        "interleaved"_a =
+            std::visit([](const auto& plan) { return is_interleaved(plan); }, each.plan),
         **std::visit([](const auto& plan) { return describe(plan); }, each.plan)));
   }
   return described;

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "core/interleaved.h"
 #include "cuda/common/intrinsics.cuh"
 #include "cuda/kernels.h"
 

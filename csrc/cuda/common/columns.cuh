@@ -9,8 +9,11 @@
 
 namespace sjlt::cuda {
 
+template <class AnyTiling>
 struct SeededSource {
-  Tiling tiling;
+  static constexpr bool kIsInterleaved = std::is_same_v<AnyTiling, InterleavedTiling>;
+
+  AnyTiling tiling;
   Seed seed;
 
   __device__ SeededMatrix open() const { return {tiling, seed}; }

@@ -35,6 +35,7 @@ constexpr double kLostBytesPerRead = 6.5;
 namespace project_staged {
 constexpr double kSetupOps = 450, kStepOps = 145, kTileOps = 19, kRouteOps = 128;
 constexpr double kRowOps = 1.4, kWrappedRowOps = 6.2, kHashOps = 30, kStoreOps = 19;
+constexpr double kDivisionOps = 20, kScatteredStoreBusy = 2, kApartWaste = 0.8;
 constexpr double kLoadBusy = 0.24, kRouteBusy = 4, kCopyBusy = 14;
 constexpr double kCopiedBytesPerCycle = 32, kPackedBytesPerCycle = 9.4;
 // Bank conflicts, where bands do not have whole warps: extra loads for each byte of an element.
@@ -68,6 +69,19 @@ constexpr double kSetupOps = 410, kRowOps = 25, kLoadOps = 6.4, kTileOps = 26;
 constexpr double kStoreOps = 3, kWrappedStoreOps = 12;
 constexpr double kSetupWait = 750, kTileWaste = 0.003, kLostBytesPerStore = 5;
 }  // namespace transpose_spread
+
+namespace transpose_streamed {
+constexpr double kSetupOps = 220, kTurnOps = 90, kBandOps = 100, kWrappedOps = 80, kLoadBusy = 1.5;
+constexpr double kSetupWait = 900, kBandWait = 600, kRereadWaste = 0.5, kWaste = 0.1;
+constexpr double kRoundCycles = 6000, kSignCycles = 0.4;
+}  // namespace transpose_streamed
+
+namespace transpose_packed {
+constexpr double kSetupOps = 120, kSeededEntryOps = 130, kTableEntryOps = 45, kTurnOps = 30;
+constexpr double kEntryOps = 6, kStoreOps = 5, kUnalignedStoreOps = 12, kLineBusy = 1.2;
+constexpr double kSetupWait = 1800, kTurnWait = 600, kRereadWaste = 0.5, kWaste = 0.05;
+constexpr double kLostBytesPerStore = 8, kRoundCycles = 3000, kCopyWaste = 2;
+}  // namespace transpose_packed
 
 namespace scatter_direct {
 constexpr double kOps = 200, kAtomicBusy = 3.3, kWait = 900;

@@ -26,6 +26,7 @@ int Planner::resident_blocks(const Grid& grid, int registers) const {
 
 void Planner::cover_tiles(TiledGrid& grid, int alignment, int step) const {
   const TileRange tiles = tiling.cover(alignment);
+  grid.interleaved = interleaved;
   grid.first_tile = tiles.first;
   grid.tiles = tiles.count;
   // At most: each piece starts aligned, and ends with a whole step.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/interleaved.h"
 #include "cuda/plan/costs.h"
 #include "cuda/plan/plans.h"
 
@@ -17,6 +18,9 @@ struct Work {
   double wait = 0;
   double memory_bytes = 0;  // of the whole launch, with waste
 };
+
+// Data of this size stays in the L2 cache while other data streams past.
+constexpr int64_t kCachedBytes = 12 << 20;
 
 // Real-valued helpers for the estimates.
 inline double ratio(double numerator, double denominator) { return numerator / denominator; }
@@ -40,10 +44,13 @@ struct Planner {
   Device device;
   int pieces;
   Sorts sorts = Sorts::kIfQuicker;
+  int interleaved = 1;  // samples that `job` takes as one, while `tiling` is still that of each
 
   Planner(const Job& job, uint64_t offset, const Device& device, int pieces = 1)
       : job(job), tiling(job.d, job.k, job.c, offset), device(device), pieces(pieces) {}
 
+  int width() const { return tiling.width * interleaved; }
+  int tallest_band() const { return tiling.height(0) * interleaved; }
   int bytes() const { return element_bytes(job.dtype); }
   double long_bytes() const {
     return static_cast<double>(job.groups * job.samples * job.d) * bytes();
@@ -63,6 +70,19 @@ struct Planner {
   bool too_many(int samples) const { return samples >= 2 * job.samples; }
   // Whether neighbouring samples can move as aligned packs of 16 bytes.
   bool has_packs() const;
+  // If the input's samples are interleaved, calls body with a planner that takes them as one.
+  template <class Body>
+  void as_interleaved(const Body& body) const {
+    constexpr int64_t kMaxRows = 1 << 30;
+    if (pieces > 1 || job.samples == 1 || job.in.sample_stride != 1 ||
+        job.in.stride != job.samples || job.samples > kMaxRows / job.k)
+      return;
+    const Job joined = as_one_sample(job);
+    Planner planner(joined, 0, device);
+    planner.tiling = tiling;
+    planner.interleaved = static_cast<int>(job.samples);
+    body(planner);
+  }
   // The blocks that fit on one SM, with so many registers for each thread.
   int resident_blocks(const Grid& grid, int registers) const;
   // Covers the input with tiles, from a multiple of `alignment` on, in steps of `step`.

@@ -36,6 +36,8 @@ struct TiledGrid : Grid {
   uint64_t first_tile = 0;  // of the first split
   int64_t tiles = 0;        // from first_tile to the end of the input
   int64_t tiles_per_split = 0;
+  // If above 1, so many interleaved samples are taken as one. See core/interleaved.h.
+  int64_t interleaved = 1;
 };
 
 // A direct kernel works straight on global memory, and takes any job.
@@ -110,6 +112,29 @@ struct TransposeSpreadPlan : TiledGrid {
   int parts = 1;  // warps that share the k rows of a sample
 };
 
+// It runs in rounds. The scratch space holds the signs of a round's tiles, a bit for each row.
+struct TransposeStreamedPlan : TiledGrid {
+  static constexpr int kColumns = 16;  // that a thread takes at a time
+  static constexpr int kChunkRows = kWarp * 32;
+
+  int parts = 1;   // warps that share a tile
+  int turns = 1;   // of a warp
+  int chunks = 1;  // of kChunkRows signs, for each tile and band
+
+  SJLT_INLINE int64_t words_per_tile(int c) const { return int64_t{c} * chunks * kWarp; }
+};
+
+// A transpose that reads y as packs of neighbouring samples. It runs in rounds of so many samples
+// that the cache holds them. Unless y has that form already, they are copied to the scratch space.
+struct TransposePackedPlan : Grid {
+  static constexpr int kThreads = 256;
+  static constexpr int kEntryBytes = 8;
+
+  int lanes = 1;    // threads side by side on the packs
+  int columns = 0;  // of a block
+  int64_t samples_per_round = 0;
+};
+
 struct ScatterStagedPlan : Grid {
   int parts = 1;  // blocks that share the k rows of a sample
   int64_t columns_per_split = 0;
@@ -168,10 +193,11 @@ struct SortedDirectPlan : SortedGrid {
 
 // The kernels that can run each operation.
 using ProjectPlan = std::variant<ProjectDirectPlan, ProjectStagedPlan>;
-using TransposePlan = std::variant<ColumnPlan, TransposeStagedPlan, TransposeSpreadPlan>;
+using TransposePlan = std::variant<ColumnPlan, TransposePackedPlan, TransposeStagedPlan,
+                                   TransposeSpreadPlan, TransposeStreamedPlan>;
 using ProjectTablesPlan =
     std::variant<ColumnPlan, ScatterStagedPlan, SortedStagedPlan, SortedDirectPlan>;
-using TransposeTablesPlan = std::variant<ColumnPlan, GatherStagedPlan>;
+using TransposeTablesPlan = std::variant<ColumnPlan, TransposePackedPlan, GatherStagedPlan>;
 
 inline const Grid& grid_of(const Grid& plan) { return plan; }
 template <class... Kinds>

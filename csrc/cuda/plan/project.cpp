@@ -18,7 +18,7 @@ constexpr int kMaxStageBytes = 320;
 bool lay_out_rows(const Planner& planner, int max_threads, ProjectStagedPlan& plan) {
   const int c = planner.job.c;
   const int band_lanes =
-      static_cast<int>(ceil_div(int64_t{planner.tiling.height(0)}, plan.variant.items));
+      static_cast<int>(ceil_div(int64_t{planner.tallest_band()}, plan.variant.items));
   Staging& layout = plan.staging;
   layout.windows = ceil_div(band_lanes, max_threads);
   if (layout.windows > 1) {
@@ -36,7 +36,7 @@ bool lay_out_rows(const Planner& planner, int max_threads, ProjectStagedPlan& pl
   layout.teams = max_threads / (plan.lanes * layout.bands);
   if (layout.windows > 1) layout.teams = 1;
   plan.threads = round_up(layout.teams * layout.bands * plan.lanes, kWarp);
-  return planner.tiling.height(0) >= plan.variant.items || plan.variant.items <= 4;
+  return planner.tallest_band() >= plan.variant.items || plan.variant.items <= 4;
 }
 
 void lay_out_buffer(const Planner& planner, ProjectStagedPlan& plan) {
@@ -44,7 +44,7 @@ void lay_out_buffer(const Planner& planner, ProjectStagedPlan& plan) {
   const int element = planner.bytes() * plan.variant.pack(planner.bytes());
   layout.tile_pitch = layout.windows > 1
                           ? plan.lanes * plan.variant.items * element + kLeadBytes + kWindowSlack
-                          : planner.tiling.width * element;
+                          : planner.width() * element;
   const int bytes = kZeroBytes + layout.tiles() * layout.tile_pitch + kLeadBytes + kOverrunBytes;
   // Packs of neighbouring samples go to different banks. Otherwise the pitch keeps each sample's
   // address modulo 16.
@@ -64,7 +64,7 @@ Work work_of(const Planner& planner, const ProjectStagedPlan& plan, int resident
   const Variant variant = plan.variant;
   const int pack = variant.pack(planner.bytes());
   const double element = planner.bytes() * pack;
-  const double width = planner.tiling.width;
+  const double width = planner.width();
   const auto blocks = static_cast<double>(plan.blocks);
   const double steps =
       rounds(static_cast<double>(std::min(plan.tiles_per_split, plan.tiles)), layout.tiles());
@@ -91,13 +91,21 @@ Work work_of(const Planner& planner, const ProjectStagedPlan& plan, int resident
   const double waste = variant.packed
                            ? (layout.teams > 1 ? kPackedTeamsWaste : kPackedWaste) + drift
                            : kFlightWaste * flight + kLostBytesPerCopy * copies / bytes;
-  const double rereads = (reads - 1) * (kRereadWaste + kFlightRereadWaste * flight);
+  // Parts that do not run at the same time share nothing.
+  const double apart = 1 - share(1.0 * resident * planner.device.num_sms, plan.parts);
+  const double rereads =
+      (reads - 1) * (kRereadWaste + kFlightRereadWaste * flight + kApartWaste * apart);
+  const bool is_interleaved = planner.interleaved > 1;
+  const double division_ops = is_interleaved ? kDivisionOps : 0;
 
   Work work;
   work.ops = kSetupOps + kStepOps * steps +
              tiles * (kTileOps + kRouteOps / plan.lanes + variant.items * row_ops) +
-             variant.items * (kHashOps * hashes + kStoreOps * variant.samples * pack);
+             variant.items * ((kHashOps + division_ops) * hashes + division_ops +
+                              kStoreOps * variant.samples * pack);
   work.busy = copying + tiles * ratio(plan.threads, kWarp) * tile_busy;
+  if (is_interleaved && planner.job.out.stride == 1)
+    work.busy += kScatteredStoreBusy * plan.threads * variant.items;
   work.wait = kSetupWait + steps * (kStepWait + kBufferWait / (layout.stages - 1)) +
               bytes / steps / kFirstStepBytesPerCycle +
               (variant.packed && layout.stages == 2 ? kPackedWaitPerBusy * copying : 0);
@@ -140,7 +148,7 @@ void offer_stage_sizes(const Planner& planner, ProjectStagedPlan plan,
   for (layout.run = 1;; layout.run *= 2) {
     lay_out_buffer(planner, plan);
     const bool last = layout.run == sign_bits(plan.variant.items) ||
-                      int64_t{layout.tiles()} * planner.tiling.width >= planner.job.d;
+                      int64_t{layout.tiles()} * planner.width() >= planner.job.d;
     if (layout.buffer_bytes >= kMinStageBytes * plan.threads || last) {
       for (layout.stages = 2; layout.stages <= 3; ++layout.stages) offer_splits(planner, plan, all);
     }
@@ -233,6 +241,7 @@ void add_direct(const Planner& planner, Candidates<ProjectPlan>& all) {
 void add_candidates(const Planner& planner, Candidates<ProjectPlan>& all) {
   add_direct(planner, all);
   add_staged(planner, all);
+  planner.as_interleaved([&](const Planner& joined) { add_staged(joined, all); });
 }
 
 }  // namespace sjlt::cuda

@@ -111,6 +111,7 @@ void add_candidates(const Planner& planner, Candidates<ProjectTablesPlan>& all) 
 
 void add_candidates(const Planner& planner, Candidates<TransposeTablesPlan>& all) {
   add_direct_transposes(planner, true, all);
+  add_packed_transposes(planner, true, all);
   for (const Variant variant : kTablesStaged) {
     if (!planner.too_many(variant.samples)) add_staged_gather(planner, variant, all);
   }

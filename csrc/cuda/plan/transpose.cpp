@@ -18,7 +18,7 @@ Work work_of(const Planner& planner, const TransposeStagedPlan& plan) {
   const double rows =
       columns > 1 ? job.c * rounds(plan.band_pitch, plan.threads) : rounds(job.k, plan.threads);
   const double loads = 1 + std::max(1, row_bytes / 4) * (row_bytes > 16 ? kWideRowConflicts : 1);
-  const bool ragged = (job.d | planner.tiling.width) * planner.bytes() % kSectorBytes != 0;
+  const bool ragged = (job.d | planner.width()) * planner.bytes() % kSectorBytes != 0;
   const double waste = ragged ? kLostBytesPerRaggedStore / (columns * planner.bytes()) : 0;
   const double band_ops = kBandOps + columns * (kEntryOps + samples * planner.add_ops());
   Work work;
@@ -34,8 +34,8 @@ Work work_of(const Planner& planner, const TransposeStagedPlan& plan) {
 
 void add_staged(const Planner& planner, Candidates<TransposePlan>& all) {
   const Job& job = planner.job;
-  const int width = planner.tiling.width;
-  if (job.out.stride != 1 || job.k > planner.device.shared_per_block) return;
+  const int width = planner.width();
+  if (job.k > planner.device.shared_per_block) return;
   for (const Variant variant : kTransposeStaged) {
     const bool repeats = variant.items > 1;
     if (planner.too_many(variant.samples) || (repeats && width < kWarp * variant.items)) continue;
@@ -43,7 +43,7 @@ void add_staged(const Planner& planner, Candidates<TransposePlan>& all) {
     for (const int threads : {most_threads / 4, most_threads / 2, most_threads}) {
       TransposeStagedPlan plan{variant, threads};
       plan.lanes = repeats ? round_up(ceil_div(width, variant.items), kWarp) : width;
-      plan.band_pitch = planner.tiling.height(0) + kWarp * (variant.items - 1);
+      plan.band_pitch = planner.tallest_band() + kWarp * (variant.items - 1);
       plan.staged_rows = repeats ? job.c * plan.band_pitch : job.k;
       plan.chunk_words = repeats ? 1 : ceil_div(threads, job.k);
       plan.shared_bytes = round_up(plan.staged_rows * variant.samples * planner.bytes(), 16) +
@@ -74,7 +74,7 @@ Work work_of(const Planner& planner, const TransposeSpreadPlan& plan) {
 
 void add_spread(const Planner& planner, Candidates<TransposePlan>& all) {
   const Job& job = planner.job;
-  if (job.c > 1 || job.out.stride != 1) return;
+  if (job.c > 1) return;
   for (const Variant variant : kTransposeSpread) {
     if (planner.too_many(variant.samples) || job.k < 2 * kWarp * variant.items) continue;
     TransposeSpreadPlan plan{variant, kDirectThreads};
@@ -93,12 +93,65 @@ void add_spread(const Planner& planner, Candidates<TransposePlan>& all) {
   }
 }
 
+Work work_of(const Planner& planner, const TransposeStreamedPlan& plan, double count) {
+  using namespace cost::transpose_streamed;
+  const int c = planner.job.c;
+  const double wrapping = share(kWarp * plan.kColumns, planner.width());
+  return {kSetupOps + plan.turns * (kTurnOps + c * (kBandOps + kWrappedOps * wrapping)),
+          ratio(kDirectThreads, kWarp) * plan.turns * plan.kColumns * (c + 1) * kLoadBusy,
+          kSetupWait + kBandWait * plan.turns * c,
+          planner.short_bytes() +
+              planner.long_bytes() / count *
+                  (kWaste + std::max(1.0, c * (planner.job.k * planner.bytes() > kCachedBytes
+                                                   ? 1
+                                                   : kRereadWaste)))};
+}
+
+void add_streamed(const Planner& planner, Candidates<TransposePlan>& all) {
+  using namespace cost::transpose_streamed;
+  constexpr int kStretch = kWarp * TransposeStreamedPlan::kColumns;
+  const Job& job = planner.job;
+  if (job.in.stride != 1 || job.c > kWarp || planner.width() < kStretch) return;
+  TransposeStreamedPlan plan{Variant{1, TransposeStreamedPlan::kColumns}, kDirectThreads};
+  plan.chunks = (planner.tallest_band() - 1) / plan.kChunkRows + 2;
+  plan.sample_blocks = job.samples;
+  planner.cover_tiles(plan, 1);
+  const int64_t tile_bytes = 4 * plan.words_per_tile(job.c);
+  plan.tiles_per_split =
+      std::max<int64_t>(1, kCachedBytes / tile_bytes / kTilesPerSignWord) * kTilesPerSignWord;
+  const int64_t tiles = std::min(plan.tiles, plan.tiles_per_split);
+  plan.scratch_bytes = tiles * tile_bytes;
+  if (plan.scratch_bytes > kMaxPartialBytes) return;
+  const double count = ratio(static_cast<double>(plan.tiles), static_cast<double>(tiles));
+  const double hashing =
+      kRoundCycles + kSignCycles * rounds(static_cast<double>(tiles), kTilesPerSignWord) * 8 *
+                         static_cast<double>(tile_bytes) / planner.device.num_sms;
+  for (const int most_turns : {1, 4, 16}) {
+    plan.parts = ceil_div(planner.width(), most_turns * kStretch);
+    plan.turns = ceil_div(planner.width(), plan.parts * kStretch);
+    plan.blocks = ceil_div(job.groups * job.samples * tiles * plan.parts * kWarp, kDirectThreads);
+    Grid round = plan;
+    round.scratch_bytes = 0;
+    const double cycles = planner.cycles(round, planner.resident_blocks(plan, kStreamedRegisters),
+                                         work_of(planner, plan, count));
+    if (plan.blocks <= INT32_MAX / 4) all.push_back({plan, count * (hashing + cycles)});
+    if (plan.parts == 1) break;
+  }
+}
+
+void add_tiled(const Planner& planner, Candidates<TransposePlan>& all) {
+  add_staged(planner, all);
+  add_spread(planner, all);
+  add_streamed(planner, all);
+}
+
 }  // namespace
 
 void add_candidates(const Planner& planner, Candidates<TransposePlan>& all) {
   add_direct_transposes(planner, false, all);
-  add_staged(planner, all);
-  add_spread(planner, all);
+  add_packed_transposes(planner, false, all);
+  if (planner.job.out.stride == 1) return add_tiled(planner, all);
+  planner.as_interleaved([&](const Planner& joined) { add_tiled(joined, all); });
 }
 
 }  // namespace sjlt::cuda

@@ -15,6 +15,7 @@ struct Variant {
   constexpr bool operator==(const Variant& other) const {
     return samples == other.samples && items == other.items && packed == other.packed;
   }
+  constexpr bool has_one_sample() const { return samples == 1 && !packed; }
   constexpr int pack(int element_bytes) const { return packed ? 16 / element_bytes : 1; }
 };
 
@@ -60,6 +61,8 @@ constexpr int staged_occupancy(Variant variant, int element_bytes) {
 // The registers per thread that the planner expects of these kernels.
 constexpr int kColumnRegisters = 40;
 constexpr int kSpreadRegisters = 80;
+constexpr int kStreamedRegisters = 64;
+constexpr int kPackedRegisters = 64;
 
 inline constexpr std::array kTransposeDirect{Variant{1}, Variant{8}};
 

@@ -8,10 +8,12 @@
 
 namespace sjlt::cuda {
 
+template <class AnyTiling>
 struct WholeInput {
   static constexpr bool kIsList = false;
+  static constexpr bool kIsInterleaved = std::is_same_v<AnyTiling, InterleavedTiling>;
 
-  Tiling tiling;
+  AnyTiling tiling;
 
   template <class Body>
   __device__ __forceinline__ void read(const Job& job, const TiledGrid& plan, int64_t split,
@@ -27,6 +29,7 @@ struct WholeInput {
 class ListInput {
  public:
   static constexpr bool kIsList = true;
+  static constexpr bool kIsInterleaved = false;
 
   Tiling tiling;
 

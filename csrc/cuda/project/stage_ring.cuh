@@ -73,13 +73,13 @@ struct RingPosition {
 };
 
 // Step n of a block uses buffer n mod stages. Step n of a ring uses table n mod tables.
-template <class T, int kPack, int kSamples>
+template <class T, int kPack, int kSamples, class Seeded>
 class StageRing {
  public:
   static constexpr int kBytes = sizeof(T) * kPack;
 
   // Starts the first copies.
-  __device__ StageRing(const Job& job, const ProjectStagedPlan& plan, const SeededMatrix& matrix,
+  __device__ StageRing(const Job& job, const ProjectStagedPlan& plan, const Seeded& matrix,
                        const Slice& slice, const Owner& owner, const TileRange& tiles,
                        RingPosition position)
       : job_(job),
@@ -292,7 +292,7 @@ class StageRing {
   const Job& job_;
   const ProjectStagedPlan& plan_;
   const Staging& layout_;
-  const SeededMatrix& matrix_;
+  const Seeded& matrix_;
   const Owner& owner_;
   const T* source_;  // the sample that this thread helps to copy
   int sample_offset_;

@@ -13,8 +13,9 @@ class RowSigns {
  public:
   static constexpr int kBits = sign_bits(kRows);
 
-  __device__ void load(const SeededMatrix& matrix, uint64_t tile, uint32_t row, uint32_t step) {
-    matrix.sign_words<kRows>(tile, row, step, [&](int r, uint32_t word) {
+  template <class Seeded>
+  __device__ void load(const Seeded& matrix, uint64_t tile, uint32_t row, uint32_t step) {
+    matrix.template sign_words<kRows>(tile, row, step, [&](int r, uint32_t word) {
       if (kBits == 32 || r % 2 == 0) {
         words_[r * kBits / 32] = word;
       } else {
@@ -81,9 +82,10 @@ __global__ void __launch_bounds__(kStagedThreads, kOccupancy)
 
   Pack<Sum<T>, kPack> sums[kRows][kSamples] = {};
   RingPosition position;
-  input.read(job, plan, slice.split, [&](const Job& piece, const Tiling& tiling, TileRange tiles) {
-    const SeededMatrix matrix(tiling, seed);
-    StageRing<T, kPack, kSamples> ring(piece, plan, matrix, slice, owner, tiles, position);
+  input.read(job, plan, slice.split, [&](const Job& piece, const auto& tiling, TileRange tiles) {
+    using Seeded = MatrixOver<decltype(Input::tiling)>;
+    const Seeded matrix(tiling, seed);
+    StageRing<T, kPack, kSamples, Seeded> ring(piece, plan, matrix, slice, owner, tiles, position);
     RowSigns<kRows> signs;
     for (int step = 0; step < ring.steps(); ++step) {
       const uint64_t tile = ring.tile(step) + owner.team * layout.run;
@@ -127,6 +129,16 @@ __global__ void __launch_bounds__(kStagedThreads, kOccupancy)
   merge_teams(sums, plan, owner.team);
   if (!owner.active || owner.team > 0) return;
   const int rows_left = input.tiling.height(owner.band) - owner.first - owner.row;
+  if constexpr (Input::kIsInterleaved) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      if (r * layout.row_step >= rows_left) break;
+      uint32_t row = first_row + r * layout.row_step;
+      const int sample = peel(row, input.tiling.samples);
+      sink.store(slice.split, job.out.index(slice.group, sample, row), sums[r][0]);
+    }
+    return;
+  }
   sink.open(slice.split, [&](auto* out, auto store) {
     out += job.out.index(slice.group, slice.sample, first_row);
 #pragma unroll
@@ -146,7 +158,8 @@ cudaError_t project(const Launch& launch, const ProjectStagedPlan& plan, const I
                     const Seed& seed) {
   return with_variant<kProjectStaged>(plan.variant, [&](auto constant) {
     constexpr Variant v = decltype(constant)::value;
-    if constexpr (fits_registers(v, sizeof(T)) && !(v.packed && Input::kIsList)) {
+    if constexpr (fits_registers(v, sizeof(T)) && !(v.packed && Input::kIsList) &&
+                  !(Input::kIsInterleaved && !v.has_one_sample())) {
       constexpr int kOccupancy = staged_occupancy(v, sizeof(T));
       return run_projection<T>(
           project_staged_kernel<T, v.pack(sizeof(T)), v.samples, v.items, kOccupancy, Input>,

@@ -7,7 +7,16 @@ namespace sjlt::cuda {
 
 cudaError_t run(const Launch& launch, const ProjectPlan& chosen, const Seed& seed) {
   return with_plan(launch, chosen, [&](auto element, const auto& plan) {
-    return project<decltype(element)>(launch, plan, WholeInput{tiling_of(launch.job, seed)}, seed);
+    using T = decltype(element);
+    const Tiling tiling = tiling_of(launch.job, seed);
+    if constexpr (std::is_same_v<decltype(plan), const ProjectStagedPlan&>) {
+      if (plan.interleaved > 1) {
+        const WholeInput<InterleavedTiling> input{{tiling, static_cast<int32_t>(plan.interleaved)}};
+        return project<T>({as_one_sample(launch.job), launch.scratch, launch.queue}, plan, input,
+                          seed);
+      }
+    }
+    return project<T>(launch, plan, WholeInput<Tiling>{tiling}, seed);
   });
 }
 

@@ -29,7 +29,7 @@ __device__ int64_t find_line(const Pattern& pattern, int64_t entry) {
 
 // Each opens the matrix, and synchronises the block. Keys that come from shared memory are ones
 // that the compiler cannot derive again for every term, as it otherwise does to save registers.
-__device__ __forceinline__ SeededMatrix open_together(const SeededSource& source) {
+__device__ __forceinline__ SeededMatrix open_together(const SeededSource<Tiling>& source) {
   __shared__ uint64_t words[sizeof(SeededMatrix) / 8];
   auto* matrix = reinterpret_cast<SeededMatrix*>(words);
   if (threadIdx.x == kLineThreads - 1) *matrix = source.open();
@@ -157,7 +157,7 @@ template <class Body>
 cudaError_t with_types(const SparseJob& job, const Matrix& matrix, const Body& body) {
   return with_dtype(job.dtype, [&](auto element) {
     if (const Seed* seed = std::get_if<Seed>(&matrix)) {
-      return body(element, SeededSource{{job.d, job.k, job.c, seed->offset}, *seed});
+      return body(element, SeededSource<Tiling>{{job.d, job.k, job.c, seed->offset}, *seed});
     }
     return body(element, TableSource{std::get<Tables>(matrix), job.k});
   });

@@ -171,39 +171,6 @@ __global__ void __launch_bounds__(kPanelThreads, 1)
   }
 }
 
-constexpr int kPackSide = 64;
-constexpr int kPackThreads = 256;
-
-// Moves a square through shared memory, so that reads and writes each run along memory.
-template <class T>
-__global__ void __launch_bounds__(kPackThreads)
-    pack_rows_kernel(View in, View out, int64_t rows, int64_t inner) {
-  __shared__ T square[kPackSide][kPackSide + (sizeof(T) == 2 ? 2 : 1)];
-  wait_for_earlier_kernels();
-  uint32_t group = blockIdx.x;
-  const int64_t first = peel(group, ceil_div(out.sample_stride, kPackSide)) * kPackSide;
-  const int64_t first_row = peel(group, ceil_div(rows, kPackSide)) * kPackSide;
-  const int fast = threadIdx.x % kPackSide;
-  const bool down_rows = in.sample_stride < in.stride;
-  constexpr int kStep = kPackThreads / kPackSide;
-#pragma unroll
-  for (int turn = 0; turn < kPackSide / kStep; ++turn) {
-    const int slow = turn * kStep + threadIdx.x / kPackSide;
-    const int row = down_rows ? fast : slow;
-    const int i = down_rows ? slow : fast;
-    const bool inside = first_row + row < rows && first + i < inner;
-    square[row][i] = inside ? *in.at<T>(group, first_row + row, first + i) : T{};
-  }
-  __syncthreads();
-#pragma unroll
-  for (int turn = 0; turn < kPackSide / kStep; ++turn) {
-    const int row = turn * kStep + threadIdx.x / kPackSide;
-    if (first_row + row < rows && first + fast < out.sample_stride) {
-      *out.at<T>(group, first_row + row, first + fast) = square[row][fast];
-    }
-  }
-}
-
 }  // namespace
 
 cudaError_t sample_product(const SampledJob& job, const std::optional<PanelPlan>& panels,
@@ -223,16 +190,6 @@ cudaError_t sample_product(const SampledJob& job, const std::optional<PanelPlan>
         words < 2 * kWarp ? sample_panel_kernel<T, kOctet> : sample_panel_kernel<T, kWarp>,
         job.groups * blocks, kPanelThreads, 16 * words * panels->width, queue, job, *panels,
         static_cast<int>(words));
-  });
-}
-
-cudaError_t pack_rows(const View& in, const View& out, int64_t groups, int64_t rows, int64_t inner,
-                      DType dtype, const Queue& queue) {
-  const int64_t blocks =
-      groups * ceil_div(rows, kPackSide) * ceil_div(out.sample_stride, kPackSide);
-  return with_dtype(dtype, [&](auto element) {
-    return enqueue(pack_rows_kernel<decltype(element)>, blocks, kPackThreads, 0, queue, in, out,
-                   rows, inner);
   });
 }
 

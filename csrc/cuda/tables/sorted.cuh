@@ -29,10 +29,6 @@ class ColumnOfWord {
   uint32_t reciprocal_;
 };
 
-inline Tables from_column(const Tables& tables, int64_t column) {
-  return {tables.indices + column * tables.c, tables.signs + column * tables.c, tables.c};
-}
-
 inline char* records_in(const Launch& launch, const SortedGrid& plan) {
   return static_cast<char*>(launch.scratch) + plan.partial_bytes;
 }

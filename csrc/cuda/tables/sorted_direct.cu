@@ -161,7 +161,7 @@ cudaError_t run_round(Launch launch, const SortedDirectPlan& plan, const Tables&
                       const WideSort& sort, int64_t first, const Sink<T>& sink) {
   Job& job = launch.job;
   const int64_t columns = std::min(plan.columns_per_round, job.d - first);
-  const Tables own = from_column(tables, first);
+  const Tables own = tables.from_column(first);
   job.in.data = job.in.at<T>(0, 0, first);
   const Round round{
       records_in(launch, plan),

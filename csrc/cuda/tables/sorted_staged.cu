@@ -348,7 +348,7 @@ cudaError_t run_rounds(Kernel kernel, const Launch& launch, const SortedStagedPl
     Round round{records_in(launch, plan), nullptr, ColumnOfWord(tables.c), true};
     cudaError_t error = cudaSuccess;
     for (; error == cudaSuccess && !waiting.empty(); round.is_first = false) {
-      const Tables own = from_column(tables, waiting.back().offset);
+      const Tables own = tables.from_column(waiting.back().offset);
       round.signs = own.signs;
       error = sort_tiles(launch, plan, own, fill_round<T>(round, waiting, plan));
       if (error == cudaSuccess) error = run_plan(kernel, launch, plan, round, sink);

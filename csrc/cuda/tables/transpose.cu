@@ -1,6 +1,7 @@
 // The transpose under tables. Rows are read at random, so the staged kernel keeps them in shared
 // memory.
 #include "cuda/transpose/direct.cuh"
+#include "cuda/transpose/packed.cuh"
 
 namespace sjlt::cuda {
 namespace {

@@ -17,10 +17,10 @@ __device__ __forceinline__ T flip_by_top_bit(T value, uint32_t bits) {
 }
 
 // A split is a power of two of tiles, and lies within one sign word.
-template <class T, int kSamples, int kRows>
+template <class T, int kSamples, int kRows, class AnyTiling>
 __global__ void __launch_bounds__(kDirectThreads)
     transpose_spread_kernel(Job job, const __grid_constant__ TransposeSpreadPlan plan,
-                            Tiling tiling, Seed seed) {
+                            AnyTiling tiling, Seed seed) {
   wait_for_earlier_kernels();
   const int lane = threadIdx.x % kWarp;
   uint64_t warp = global_thread() / kWarp;
@@ -40,12 +40,12 @@ __global__ void __launch_bounds__(kDirectThreads)
     }
   }
 
-  const SeededMatrix matrix(tiling, seed);
+  const MatrixOver<AnyTiling> matrix(tiling, seed);
   const int64_t done = slice.split * plan.tiles_per_split;
   const uint64_t tile = plan.first_tile + done;
   uint32_t signs[kRows];
-  matrix.sign_words<kRows>(tile, first_row + lane, kWarp,
-                           [&](int r, uint32_t word) { signs[r] = word; });
+  matrix.template sign_words<kRows>(tile, first_row + lane, kWarp,
+                                    [&](int r, uint32_t word) { signs[r] = word; });
   const Landing own = matrix.landing(tile + lane, 0);
   T* out = job.out.at<T>(slice.group, slice.sample);
 
@@ -53,8 +53,8 @@ __global__ void __launch_bounds__(kDirectThreads)
   for (int i = 0; i < tiles; ++i) {
     const Landing landing{__shfl_sync(~0U, own.column, i), __shfl_sync(~0U, own.count, i),
                           __shfl_sync(~0U, own.start, i)};
-    const uint32_t sign_shift = matrix.sign_shift(tile + i);
-    const uint32_t position = matrix.rotate(first_row, k - landing.start, k);
+    const uint32_t sign_shift = SeededMatrix::sign_shift(tile + i);
+    const uint32_t position = SeededMatrix::rotate(first_row, k - landing.start, k);
     const bool whole = position + kWarp * kRows <= landing.count && first_row + kWarp * kRows <= k;
     T* target = out + landing.column;
 #pragma unroll
@@ -70,20 +70,23 @@ __global__ void __launch_bounds__(kDirectThreads)
       }
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        const int at = matrix.rotate(position, lane + r * kWarp, k);
+        const int at = SeededMatrix::rotate(position, lane + r * kWarp, k);
         if (first_row + lane + r * kWarp < k && at < landing.count) target[at] = values[r];
       }
     }
   }
 }
 
-template <class T>
+template <class T, class AnyTiling>
 cudaError_t transpose(const Launch& launch, const TransposeSpreadPlan& plan,
-                      const SeededSource& source) {
+                      const SeededSource<AnyTiling>& source) {
   return with_variant<kTransposeSpread>(plan.variant, [&](auto constant) {
     constexpr Variant v = decltype(constant)::value;
-    return run_plan(transpose_spread_kernel<T, v.samples, v.items>, launch, plan, source.tiling,
-                    source.seed);
+    if constexpr (v.has_one_sample() || !SeededSource<AnyTiling>::kIsInterleaved) {
+      return run_plan(transpose_spread_kernel<T, v.samples, v.items, AnyTiling>, launch, plan,
+                      source.tiling, source.seed);
+    }
+    return cudaErrorInvalidConfiguration;
   });
 }
 

@@ -10,8 +10,8 @@
 namespace sjlt::cuda {
 
 // Calls visit(place, row) for every row in shared memory, shared out among the block's threads.
-template <int kColumns, class Visit>
-__device__ __forceinline__ void for_staged_rows(const Tiling& tiling,
+template <int kColumns, class Seeded, class Visit>
+__device__ __forceinline__ void for_staged_rows(const Seeded& tiling,
                                                 const TransposeStagedPlan& plan, Visit&& visit) {
   const int bands = kColumns > 1 ? tiling.c : 1;
   const int pitch = kColumns > 1 ? plan.band_pitch : tiling.k;
@@ -24,13 +24,13 @@ __device__ __forceinline__ void for_staged_rows(const Tiling& tiling,
   }
 }
 
-template <class T, int kSamples, int kColumns, int kThreads>
+template <class T, int kSamples, int kColumns, int kThreads, class AnyTiling>
 __global__ void __launch_bounds__(kThreads, 1)
     transpose_staged_kernel(Job job, const __grid_constant__ TransposeStagedPlan plan,
-                            Tiling tiling, Seed seed, Sum<T> scale) {
+                            AnyTiling tiling, Seed seed, Sum<T> scale) {
   wait_for_earlier_kernels();
   const Slice slice(blockIdx.x, job, plan, kSamples);
-  const SeededMatrix matrix(tiling, seed);
+  const MatrixOver<AnyTiling> matrix(tiling, seed);
   auto* rows = reinterpret_cast<Pack<T, kSamples>*>(shared_memory());
   auto* signs =
       reinterpret_cast<uint32_t*>(shared_memory() + round_up(plan.staged_rows * sizeof(*rows), 16));
@@ -73,13 +73,13 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int place = first_place, lane = first_lane; place < tiles;) {
       const int position = lane / kWarp * kWarp * kColumns + lane % kWarp;
       const uint32_t* tile_signs = signs + (skipped + place) / kTilesPerSignWord * plan.staged_rows;
-      const uint32_t sign_shift = matrix.sign_shift(skipped + place);
+      const uint32_t sign_shift = SeededMatrix::sign_shift(skipped + place);
       Pack<Sum<T>, kSamples> sums[kColumns] = {};
 #pragma unroll 1
       for (int band = 0; band < job.c; ++band) {
         const int first =
             (kColumns > 1 ? band * plan.band_pitch : matrix.first_row(band)) +
-            matrix.rotate(position, shifts[place * job.c + band], matrix.height(band));
+            SeededMatrix::rotate(position, shifts[place * job.c + band], matrix.height(band));
 #pragma unroll
         for (int i = 0; i < kColumns; ++i) {
           sums[i].add_from(rows + first + i * kWarp,
@@ -116,14 +116,18 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-template <class T>
+template <class T, class AnyTiling>
 cudaError_t transpose(const Launch& launch, const TransposeStagedPlan& plan,
-                      const SeededSource& source) {
+                      const SeededSource<AnyTiling>& source) {
   return with_variant<kTransposeStaged>(plan.variant, [&](auto constant) {
     constexpr Variant v = decltype(constant)::value;
-    return run_plan(transpose_staged_kernel<T, v.samples, v.items, transpose_threads(v, sizeof(T))>,
-                    launch, plan, source.tiling, source.seed,
-                    static_cast<Sum<T>>(launch.job.scale()));
+    if constexpr (v.has_one_sample() || !SeededSource<AnyTiling>::kIsInterleaved) {
+      return run_plan(transpose_staged_kernel<T, v.samples, v.items,
+                                              transpose_threads(v, sizeof(T)), AnyTiling>,
+                      launch, plan, source.tiling, source.seed,
+                      static_cast<Sum<T>>(launch.job.scale()));
+    }
+    return cudaErrorInvalidConfiguration;
   });
 }
 

@@ -1,0 +1,44 @@
+// Lets fit.py ask the planner for its estimates. That script supplies a costs.h with variables.
+#include "cuda/plan/planner.h"
+
+namespace {
+
+using namespace sjlt;
+using namespace sjlt::cuda;
+
+template <class Plan>
+void write_costs(const Planner& planner, const int64_t* indices, int64_t count, double* cycles) {
+  Candidates<Plan> all;
+  add_candidates(planner, all);
+  for (int64_t i = 0; i < count; ++i) cycles[i] = all.at(indices[i]).cycles;
+}
+
+}  // namespace
+
+struct Call {
+  int64_t batch, d, k, c, dtype, dim, transposed, tables, deterministic;
+  int64_t sample_stride, stride, address, pieces;
+};
+
+extern "C" void estimate(const Call* call, const Device* device, const int64_t* indices,
+                         int64_t count, double* cycles) {
+  const int64_t size = call->transposed ? call->d : call->k;
+  const bool along_rows = call->dim == 1 || call->batch == 1;
+  const Job job{{reinterpret_cast<void*>(call->address), 0, call->sample_stride, call->stride},
+                nullptr,
+                {nullptr, size * call->batch, along_rows ? size : 1, along_rows ? 1 : call->batch},
+                1,
+                call->batch,
+                call->d,
+                static_cast<int32_t>(call->k),
+                static_cast<int32_t>(call->c),
+                static_cast<DType>(call->dtype),
+                false};
+  Planner planner(job, 0, *device, static_cast<int>(call->pieces));
+  if (call->pieces > 1 || call->deterministic) planner.sorts = Sorts::kAlways;
+  const auto write =
+      call->tables
+          ? (call->transposed ? write_costs<TransposeTablesPlan> : write_costs<ProjectTablesPlan>)
+          : (call->transposed ? write_costs<TransposePlan> : write_costs<ProjectPlan>);
+  write(planner, indices, count, cycles);
+}
