@@ -37,7 +37,7 @@ COMPARISONS = {
     "cpu-sparse": sparse.sparse_input,
     "cpu-lstsq": least_squares.least_squares,
 }
-ALL_SUITES = [*SUITES, *COMPARISONS]
+ALL_SUITES = [suite for suite in [*SUITES, *COMPARISONS] if suite != "fitting"]
 GPU_SUITES = [suite for suite in ALL_SUITES if not suite.startswith("cpu")]
 
 

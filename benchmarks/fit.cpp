@@ -17,7 +17,7 @@ void write_costs(const Planner& planner, const int64_t* indices, int64_t count, 
 
 struct Call {
   int64_t batch, d, k, c, dtype, dim, transposed, tables, deterministic;
-  int64_t sample_stride, stride, address, pieces;
+  int64_t sample_stride, stride, address;
 };
 
 extern "C" void estimate(const Call* call, const Device* device, const int64_t* indices,
@@ -34,8 +34,8 @@ extern "C" void estimate(const Call* call, const Device* device, const int64_t* 
                 static_cast<int32_t>(call->c),
                 static_cast<DType>(call->dtype),
                 false};
-  Planner planner(job, 0, *device, static_cast<int>(call->pieces));
-  if (call->pieces > 1 || call->deterministic) planner.sorts = Sorts::kAlways;
+  Planner planner(job, 0, *device);
+  if (call->deterministic) planner.sorts = Sorts::kAlways;
   const auto write =
       call->tables
           ? (call->transposed ? write_costs<TransposeTablesPlan> : write_costs<ProjectTablesPlan>)

@@ -68,7 +68,7 @@ class Shape:
         fields = [record[key] for key in ("batch", "d", "k", "c")]
         fields += [DTYPES.index(record["dtype"]), record["layout"] != "dim=0", record["transposed"]]
         fields += [bool(record["tables"]), record["deterministic"]]
-        fields += [record[key] for key in ("sample_stride", "stride", "address", "pieces")]
+        fields += [record[key] for key in ("sample_stride", "stride", "address")]
         self.call = np.array(fields, np.int64)
         self.limits = np.array(record["limits"], np.int32)
         self.indices = np.array([plan["index"] for plan in record["plans"]], np.int64)

@@ -21,6 +21,7 @@ SUITES = {
     "columns": cases.COLUMNS,
     "sweep": cases.sweep(),
     "wide": cases.wide_sweep(),
+    "fitting": cases.wide_sweep(300, seed=1),  # so that the planner is not fitted to what judges it
     "awkward": cases.AWKWARD,
     "extra": cases.EXTRA,
     "small": cases.SMALL,

@@ -26,7 +26,6 @@ def describe_call(case: Case, x: torch.Tensor) -> dict[str, Any]:
         "sample_stride": x.stride(1 - case.dim) if case.batch > 1 else 0,
         "stride": x.stride(case.dim),
         "address": x.data_ptr() % 16,
-        "pieces": len(case.list_widths) if case.layout == "list" else 1,
         "limits": _C._gpu_limits(),
     }
 
@@ -38,7 +37,7 @@ def time_plans(case: Case, count: int) -> dict[str, Any]:
     size = case.d if case.transposed else case.k
     seen = describe_call(case, inputs[0])
     arguments = case.dim, case.c, 0, case.transposed, bool(case.tables), seen["limits"]
-    plans = _C._plans(inputs[0], size, *arguments, seen["pieces"])
+    plans = _C._plans(inputs[0], size, *arguments, 1)
     order = sorted(range(len(plans)), key=lambda index: plans[index]["cost"])
     order = [index for index in order if plans[index]["cost"] < HOPELESS * plans[order[0]]["cost"]]
     kinds: dict[tuple[Any, ...], int] = {}
@@ -53,7 +52,7 @@ def time_plans(case: Case, count: int) -> dict[str, Any]:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         call(inputs[-1])
         # A head start keeps the host out of the time.
-        torch.cuda._sleep(100_000 * (calls + 1) + 2_000 * seen["pieces"])
+        torch.cuda._sleep(100_000 * (calls + 1))
         start.record()
         for turn in range(calls):
             call(inputs[turn % len(inputs)])
@@ -75,7 +74,7 @@ def main() -> None:
     arguments.json.write_text("")
     for suite in arguments.suites:
         for case in SUITES[suite]:
-            if case.layout == "permuted":  # its kernels are those of short rows
+            if case.layout in ("permuted", "list"):  # these take several calls
                 continue
             with timing.determinism(case.deterministic):
                 record = time_plans(case, arguments.count)

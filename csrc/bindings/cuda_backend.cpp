@@ -102,7 +102,8 @@ class WideSorter {
         at::from_blob(const_cast<int64_t*>(tables_.indices) + first * tables_.c,
                       {columns * tables_.c}, at::TensorOptions(at::kCUDA).dtype(at::kLong));
     at::Tensor sorted;
-    std::tie(sorted, entries_) = at::sort(rows.clamp(-1, k_).to(at::kInt), /*stable=*/true);
+    std::tie(sorted, entries_) =
+        at::sort(rows.clamp(-1, k_).to(at::kInt), /*stable=*/true, /*dim=*/0);
     starts_ = at::searchsorted(sorted, at::arange(int64_t{k_} + 1, sorted.options()));
     at::_assert_async(starts_[k_].sub(starts_[0]).eq(rows.numel()),
                       "sjlt: rand_indices holds an index outside [0, proj_dim)");
@@ -124,6 +125,8 @@ void project_under_tables(const cuda::Planner& planner, const Tables& tables) {
       launch(job, current_device(), plan, tables, std::vector{Piece{job.in, job.d, 0}});
     } else if constexpr (std::is_same_v<Plan, cuda::SortedDirectPlan>) {
       launch(job, current_device(), plan, tables, WideSorter(tables, job.k));
+    } else if constexpr (std::is_same_v<Plan, cuda::SmallPlan>) {
+      launch(job, current_device(), plan, Matrix{tables});
     } else {
       launch(job, current_device(), plan, tables);
     }
@@ -311,7 +314,8 @@ at::Tensor CudaBackend::as_operand(const at::Tensor& rows) {
   at::DimVector sizes(rows.sizes());
   sizes.back() = round_up(inner, word);
   at::Tensor packed = at::empty({groups, rows.size(-2), sizes.back()}, rows.options());
-  copy_matrices({{in, view_of(packed), groups, rows.size(-2), inner}}, dtype_of(rows));
+  copy_matrices({{in, view_of(packed), groups, rows.size(-2), inner, sizes.back()}},
+                dtype_of(rows));
   return rows.dim() == 3 && groups == 1 ? packed.expand(sizes) : packed;
 }
 

@@ -16,12 +16,24 @@ class CudaList {
       : options_(first.options()), samples_(first.size(0)), k_(k), c_(c), matrix_(matrix) {}
 
   at::Tensor project(at::TensorList inputs, at::IntArrayRef offsets) {
+    // Each piece costs about as much as so many more columns. If that adds up, thinner ones are
+    // joined.
+    const int64_t thin = std::max<int64_t>(k_, 512);
+    int64_t width = 0;
+    int64_t thin_count = 0;
+    for (const at::Tensor& input : inputs) {
+      width += input.numel() / samples_;
+      thin_count += input.numel() / samples_ < thin ? 1 : 0;
+    }
+    const bool joins = thin_count > 1 && 2 * thin_count * thin > width;
     for (size_t i = 0; i < inputs.size(); ++i) {
       const at::Tensor& input = inputs[i];
       const auto offset = static_cast<uint64_t>(offsets[i]);
       const std::optional<View> view = view_as_rows(input);
-      if (view && (view->stride == 1 || std::holds_alternative<Seed>(matrix_))) {
-        add({*view, input.numel() / samples_, offset}, dtype_of(input));
+      const int64_t d = input.numel() / samples_;
+      if (view && (view->stride == 1 || std::holds_alternative<Seed>(matrix_)) &&
+          !(joins && d < thin)) {
+        add({*view, d, offset}, dtype_of(input));
       } else {
         add_view(input, offset);
       }
@@ -32,7 +44,8 @@ class CudaList {
   }
 
  private:
-  // Views that no kernel reads in place are copied, so many bytes at a time unless one is larger.
+  // Views that no kernel reads in place are copied, so many bytes at a time unless one is larger
+  // or the sums, which each launch writes anew, are large too.
   static constexpr int64_t kCopiedBytes = 128 << 20;
 
   // Pieces share a launch if they have one dtype and, under a seed, their samples are aligned
@@ -55,7 +68,8 @@ class CudaList {
 
   void add_view(const at::Tensor& input, uint64_t offset) {
     Views& views = views_[dtype_of(input)];
-    if ((views.width * samples_ + input.numel()) * input.element_size() > kCopiedBytes ||
+    if ((views.width * samples_ + input.numel()) * input.element_size() >
+            std::max(kCopiedBytes, 4 * sum_bytes(dtype_of(input)) * samples_ * k_) ||
         views.tensors.size() == cuda::kMaxPieces)
       launch(views);
     views.tensors.emplace_back(input, offset);
@@ -73,10 +87,17 @@ class CudaList {
       View target = view_of(flat);
       target.data = static_cast<char*>(target.data) + column * flat.element_size();
       if (const auto matrices = view_as_matrices(tensor);
-          matrices && copies_well(d / matrices->second, matrices->second)) {
+          matrices && copies_well(d / matrices->second, matrices->second, tensor.numel())) {
         const auto& [view, columns] = *matrices;
-        copies.push_back(
-            {view, {target.data, views.width, columns, 1}, samples_, d / columns, columns});
+        copies.push_back({view,
+                          {target.data, views.width, columns, 1},
+                          samples_,
+                          d / columns,
+                          columns,
+                          columns});
+      } else if (const auto rows = view_as_rows(tensor);
+                 rows && copies_well(samples_, d, samples_ * d)) {
+        copies.push_back({*rows, target, 1, samples_, d, d});
       } else {
         flat.narrow(1, column, d).view(tensor.sizes()).copy_(tensor);
       }
@@ -93,8 +114,8 @@ class CudaList {
   }
 
   // The kernel moves squares, of which a thin matrix fills little.
-  static bool copies_well(int64_t rows, int64_t columns) {
-    return std::min(rows, columns) >= 16 || rows * columns <= 4096;
+  static bool copies_well(int64_t rows, int64_t columns, int64_t elements) {
+    return std::min(rows, columns) >= 16 || elements <= 1 << 16;
   }
 
   void launch(std::vector<Piece>& pieces, DType dtype) {

@@ -41,6 +41,7 @@ struct Job {
     const int64_t last = in.index(groups - 1, samples - 1, width - 1);
     return static_cast<const char*>(in.data) + (last + 1) * element_bytes(dtype);
   }
+  bool widens() const { return unrounded && element_bytes(dtype) == 2; }
   double scale() const { return 1 / std::sqrt(static_cast<double>(c)); }
 };
 
@@ -51,14 +52,15 @@ struct Piece {
   uint64_t offset;
 };
 
-// A copy of a (groups, rows, columns) view. The output's rows are contiguous, and are filled up
-// with zeros to its sample stride.
+// A copy of a (groups, rows, columns) view. The output's rows are contiguous, and zeros fill them
+// up to their width.
 struct Copy {
   View in;
   View out;
   int64_t groups;
   int64_t rows;
   int64_t columns;
+  int64_t width;
 };
 
 // Partial sums never take more memory than this.

@@ -44,6 +44,7 @@ cudaError_t run(const Launch& launch, const SortedStagedPlan& plan, const Tables
 cudaError_t run(const Launch& launch, const SortedDirectPlan& plan, const Tables& tables,
                 const WideSort& sort);
 cudaError_t run(const Launch& launch, const TransposeTablesPlan& chosen, const Tables& tables);
+cudaError_t run(const Launch& launch, const SmallPlan& plan, const Matrix& matrix);
 cudaError_t run(const Launch& launch, const FactoredPlan& plan, const FactoredJob& factors,
                 const Seed& seed);
 

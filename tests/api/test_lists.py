@@ -105,7 +105,7 @@ def test_bad_lists(x, error, message):
 @pytest.mark.parametrize(("batch", "k", "c"), [(9, 50, 3), (8, 600, 1), (3, 17_000, 1)])
 def test_one_plan_of_each_kind(dtype, batch, k, c):
     # Sizes differ by multiples of 8, so all share a launch, and none is aligned to 16 bytes.
-    sizes = [3, 8003, 11, 803, 3, 40_003, 1003]
+    sizes = [3, 8003, 11, 803, 3, 40_003, 1003, 200_003]
     grads = [integers(batch, size, dtype=dtype, device="cuda") for size in sizes]
     whole = concatenated(grads)
     expected = Matrix.seeded(sum(sizes), k, c, 5, 12_345).project(whole).to("cuda")

@@ -89,6 +89,7 @@ SHAPES = [  # batch, d, k, c, offset
     (3, 3, 9_000, 1, 8_999),
     (3, 100_003, 2_051, 4, 2**62 + 1),
     (301, 5_000, 70, 3, 11),
+    (131, 777, 301, 5, 1_000),
     (2, 300_001, 70_001, 3, 1),
 ]
 LAYOUTS = [("contiguous", 1), ("unaligned", 1), ("transposed", 1), ("transposed", 0)]
@@ -128,7 +129,12 @@ def test_every_plan(form, dtype, shape, layout, dim):
 def test_one_plan_of_each_kind(form, dtype):
     """Small enough to run under compute-sanitizer."""
     seen = set()
-    for shape in [(9, 3001, 50, 3, 123), (9, 9001, 600, 1, 0), (5, 70_001, 17_000, 1, 77)]:
+    for shape in [
+        (9, 3001, 50, 3, 123),
+        (9, 9001, 600, 1, 0),
+        (70, 333, 45, 5, 9),
+        (5, 70_001, 17_000, 1, 77),
+    ]:
         check_plans(form, dtype, shape, "contiguous", 1, seen)
     for shape in [(24, 9001, 1100, 4, 5), (3, 20_001, 1100, 3, 5), (3, 9001, 600, 1, 7)]:
         check_plans(form, dtype, shape, "transposed", 0, seen)

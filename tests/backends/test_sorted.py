@@ -28,9 +28,11 @@ def tables(kind, d, k, c):
 
 @pytest.mark.parametrize("kind", ["one row", "labels", "sorted", "skewed", "other signs"])
 @pytest.mark.parametrize("dim", [0, 1])
-@pytest.mark.parametrize(("batch", "k", "c"), [(8, 1000, 1), (5, 9001, 3), (2, 70_001, 2)])
-def test_one_plan_of_each_kind(dtype, kind, dim, batch, k, c):
-    d = 40_003
+@pytest.mark.parametrize(
+    ("batch", "d", "k", "c"),
+    [(8, 40_003, 1000, 1), (5, 40_003, 9001, 3), (2, 40_003, 70_001, 2), (67, 300, 20, 3)],
+)
+def test_one_plan_of_each_kind(dtype, kind, dim, batch, d, k, c):
     indices, signs = tables(kind, d, k, c)
     x = integers(*((batch, d) if dim else (d, batch)), dtype=dtype, device="cuda")
     if dtype == torch.float16:
@@ -38,7 +40,7 @@ def test_one_plan_of_each_kind(dtype, kind, dim, batch, k, c):
     expected = Matrix(indices, signs, k).project(x, dim).to("cuda")
     arguments = x, k, dim, indices.cuda(), signs.cuda(), 0, False
     for plan in each_plan((x, k, dim, c, 0, False, True), set()):
-        assert plan["kernel"].startswith("sorted")
+        assert plan["kernel"].startswith(("sorted", "small"))
         check_and_poison(expected, torch.ops.sjlt.project_tables(*arguments), plan)
 
 
@@ -57,7 +59,8 @@ def test_several_rounds_repeat_bit_for_bit(k, dim):
 
 @pytest.mark.parametrize(("batch", "k", "c"), [(9, 50, 3), (3, 17_000, 1)])
 def test_one_plan_of_each_kind_for_a_list(dtype, batch, k, c):
-    sizes = [3, 8001, 11, 800, 1, 40_003, 1002] + [7] * 70
+    # Few are thin, or they would be joined.
+    sizes = [3, 8001, 11, 800, 1, 40_003, 1002] + [k + 513] * 70
     grads = [integers(batch, size, dtype=dtype, device="cuda") for size in sizes]
     whole = concatenated(grads)
     proj, matrix = make("tables", sum(sizes), k, c, "cuda")

@@ -83,6 +83,7 @@ MAY_INCLUDE = {
     "cuda/project": KERNEL_BASE,
     "cuda/transpose": KERNEL_BASE,
     "cuda/tables": [*KERNEL_BASE, "cuda/transpose"],  # its direct kernel serves both forms
+    "cuda/small": KERNEL_BASE,
     "cuda/sparse": KERNEL_BASE,
     "cuda/gradients": KERNEL_BASE,
     "bindings": ["cpu", "cuda/plan", "cuda"],

@@ -44,6 +44,9 @@ inline py::dict describe(const cuda::TransposePackedPlan& plan) {
   return py::dict("kernel"_a = "packed", "lanes"_a = plan.lanes, "columns"_a = plan.columns,
                   "samples_per_round"_a = plan.samples_per_round);
 }
+inline py::dict describe(const cuda::SmallPlan& plan) {
+  return py::dict("kernel"_a = "small", "outputs_per_split"_a = plan.outputs_per_split);
+}
 inline py::dict describe(const cuda::ScatterStagedPlan& plan) {
   return py::dict("kernel"_a = "staged", "parts"_a = plan.parts, "replicas"_a = plan.replicas,
                   "columns_per_split"_a = plan.columns_per_split);

@@ -94,10 +94,16 @@ cudaError_t run_plan(void (*kernel)(Parameters...), const Launch& launch, const 
 
 // Calls body(element, plan) with the job's element type, and the plan as its own type.
 template <class Chosen, class Body>
-cudaError_t with_plan(const Launch& launch, const Chosen& chosen, const Body& body) {
-  return with_dtype(launch.job.dtype, [&](auto element) {
-    return std::visit([&](const auto& plan) { return body(element, plan); }, chosen);
-  });
+cudaError_t with_plan(const Launch& launch, const Chosen& chosen, const Matrix& matrix,
+                      const Body& body) {
+  const auto run_own = [&](const auto& plan) {
+    if constexpr (std::is_same_v<decltype(plan), const SmallPlan&>) {
+      return run(launch, plan, matrix);  // compiled once for all operations
+    } else {
+      return with_dtype(launch.job.dtype, [&](auto element) { return body(element, plan); });
+    }
+  };
+  return std::visit(run_own, chosen);
 }
 
 // Calls `body` with an object whose type has the wanted variant as the constant `value`.

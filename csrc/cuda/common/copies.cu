@@ -24,9 +24,9 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ T square[kSide][kSide + (sizeof(T) == 2 ? 2 : 1)];
   const int own = first_true(0, copies.count - 1,
                              [&](int i) { return copies.first_blocks[i + 1] > blockIdx.x; });
-  const auto [in, out, groups, rows, columns] = copies.all[own];
+  const auto [in, out, groups, rows, columns, width] = copies.all[own];
   uint32_t group = blockIdx.x - copies.first_blocks[own];
-  const int64_t first_column = peel(group, ceil_div(out.sample_stride, kSide)) * kSide;
+  const int64_t first_column = peel(group, ceil_div(width, kSide)) * kSide;
   const int64_t first_row = peel(group, ceil_div(rows, kSide)) * kSide;
   const int own_rows = min(rows - first_row, int64_t{kSide});
   const int own_columns = clamp(columns - first_column, 0, kSide);
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kSide / kStep; ++i) values[i] = square[slow + i * kStep][fast];
   }
-  if (first_column + fast >= out.sample_stride) return;
+  if (first_column + fast >= width) return;
   T* target = out.template at<T>(group, first_row + slow) + first_column + fast;
 #pragma unroll
   for (int i = 0; i < kSide / kStep; ++i, target += kStep * out.sample_stride) {
@@ -67,7 +67,7 @@ cudaError_t launch_copies(const Copy* first, size_t count, DType dtype, const Qu
   int64_t blocks = 0;
   for (size_t i = 0; i < count; ++i) {
     const Copy& copy = copies.all[i] = first[i];
-    blocks += copy.groups * ceil_div(copy.rows, kSide) * ceil_div(copy.out.sample_stride, kSide);
+    blocks += copy.groups * ceil_div(copy.rows, kSide) * ceil_div(copy.width, kSide);
     copies.first_blocks[i + 1] = static_cast<uint32_t>(blocks);
   }
   const int bytes = element_bytes(dtype);

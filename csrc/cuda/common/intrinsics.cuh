@@ -127,6 +127,17 @@ __device__ __forceinline__ void wait_for_bulk_copies(uint32_t barrier, uint32_t 
   }
 }
 
+// Asks for the aligned part of these bytes to be brought to the L2 cache. Only a hint.
+__device__ __forceinline__ void prefetch(const void* global, int bytes) {
+  if constexpr (kIsHopperOrLater) {
+    const int skipped = -reinterpret_cast<uintptr_t>(global) % 16;
+    if (bytes < skipped + 16) return;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                     static_cast<const char*>(global) + skipped),
+                 "r"((bytes - skipped) / 16 * 16));
+  }
+}
+
 // min(a + b, c), which sm_90 does in one instruction if it is asked by name.
 __device__ __forceinline__ uint32_t add_then_min(uint32_t a, uint32_t b, uint32_t c) {
 #if __CUDA_ARCH__ >= 900

@@ -29,7 +29,7 @@ PlanKey key_of(const Planner& planner, int forced) {
           static_cast<int64_t>(tiling.tile_of(0) - tiles.first),
           tiles.count,
           planner.pieces,
-          static_cast<int64_t>(job.dtype),
+          static_cast<int64_t>(job.dtype) << 1 | (job.widens() ? 1 : 0),
           job.in.stride,
           job.in.sample_stride,
           job.in.group_stride,

@@ -85,21 +85,33 @@ constexpr double kLostBytesPerStore = 8, kRoundCycles = 3000, kCopyWaste = 2;
 
 namespace scatter_direct {
 constexpr double kOps = 200, kAtomicBusy = 3.3, kWait = 900;
+constexpr double kUncachedWaste = 1, kUncachedBytes = 1e9;  // for sums that leave the cache
 constexpr double kContendedRows = 1024;  // with so few, atomics take twice as long
 }  // namespace scatter_direct
 
 namespace tables_staged {
 constexpr double kGatherEntryOps = 20, kGatherAddOps = 2, kGatherStoreOps = 22;
 constexpr double kScatterEntryOps = 68, kScatterAddOps = 25;
+constexpr double kLostBytesPerRaggedStore = 2.6, kTableRereadWaste = 0.1, kStridedByteBusy = 0.05;
 constexpr double kGatherWordBusy = 4.2, kScatterByteBusy = 2.7, kTurnWait = 1200;
 // A thread reads a column's entries one by one, and past kCachedEntries they leave the cache.
 constexpr double kCachedEntryBusy = 1.5, kUncachedEntryBusy = 3.8;
 constexpr int kCachedEntries = 8;
 }  // namespace tables_staged
 
+namespace small {
+constexpr double kListingCycles = 5000, kEntryCycles = 2, kSetupOps = 200, kCellOps = 14,
+                 kLoadOps = 4;
+constexpr double kTurnOps = 35, kStoreOps = 5, kListOps = 12, kTermOps = 5;
+constexpr double kLineBusy = 1.5, kElementBusy = 0.35, kTermBusy = 1.2;
+constexpr double kSetupWait = 800, kLoadWait = 1400, kTurnWait = 250, kListWait = 200;
+constexpr double kWaste = 0.05, kRaggedWaste = 0.3;
+}  // namespace small
+
 namespace sort {
 constexpr double kRoundCycles = 4000, kSetupWait = 5000, kTileOps = 300;
-constexpr double kEntryOps = 60, kKeyBitOps = 4, kRowOps = 12, kEntryWait = 0.7;
+constexpr double kEntryOps = 60, kKeyBitOps = 4, kRowOps = 12, kCopyOps = 2.5;
+constexpr double kEntryBusy = 0.7, kEntryWait = 1.5;
 }  // namespace sort
 
 namespace sorted_staged {
@@ -113,7 +125,7 @@ constexpr double kWaste = 0.05, kRereadWaste = 0.4, kRecordWaste = 0.1;
 }  // namespace sorted_staged
 
 namespace sorted_direct {
-constexpr double kSetupOps = 200, kTileOps = 25, kEntryOps = 40, kLoadBusy = 1.5;
+constexpr double kSetupOps = 200, kTileOps = 25, kEntryOps = 25, kLoadOps = 4, kLoadBusy = 1.5;
 constexpr double kSetupWait = 1500, kTileWait = 500, kStepWait = 1400, kScatteredStoreBusy = 2;
 constexpr double kWaste = 0.03, kLostBytesPerRead = 16, kRereadWaste = 0.55, kRunsCycles = 5000;
 }  // namespace sorted_direct

@@ -157,10 +157,14 @@ struct Sorting {
   int start_bytes;  // of the rows' starts
   int word_bytes;
   int even_limit;        // the most entries that a row of an even tile has
+  int long_row;          // with so many entries in one row, a tile's runs are summed apart
+  int count_copies;      // a power of two; warps that have their own count at the same time
   bool numbers_entries;  // also in even tiles
 
   SJLT_INLINE int record_bytes() const { return kHeaderBytes + start_bytes + word_bytes; }
-  int shared_bytes() const { return record_bytes() + kScanBytes; }
+  int shared_bytes() const {
+    return record_bytes() + kScanBytes + (count_copies - 1) * start_bytes;
+  }
 };
 
 // A projection that sorts the tables and then gathers, in rounds that bound the scratch space. That
@@ -171,19 +175,21 @@ struct SortedGrid : Grid {
   int64_t partial_bytes = 0;
 };
 
-// Its shared memory holds the input as it is copied, then the cells, a sorted tile and two
-// barriers.
+// Its shared memory holds the input as it is copied, then the cells, the runs' sums, a sorted tile
+// and two barriers.
 struct SortedStagedPlan : SortedGrid {
-  int parts = 1;  // blocks that share the k rows of a sample
+  static constexpr int kRun = 128;  // sorted entries that a warp sums for a long row
+  int parts = 1;                    // blocks that share the k rows of a sample
   int part_rows = 0;
   int lanes = kWarp;     // of a warp, that own rows
   int sample_pitch = 0;  // bytes from one sample's copy to the next, or 0 if they are interleaved
   int cells_offset = 0;
+  int runs_offset = 0;
   int record_offset = 0;
 };
 
 struct SortedDirectPlan : SortedGrid {
-  // Each aligned run of so many sorted entries that lies within one row is summed beforehand.
+  // A row with so many entries in a tile is summed beforehand, in aligned runs of that length.
   static constexpr int kRun = 256;
 
   int lanes = 1;            // threads side by side on the samples
@@ -191,13 +197,26 @@ struct SortedDirectPlan : SortedGrid {
   int64_t runs_offset = 0;  // of the runs' sums in the scratch space, or 0 for none
 };
 
+// Either operation, for a matrix whose input fits in shared memory for many samples at once.
+// The scratch space lists the terms of each output, and then has their counts.
+struct SmallPlan : Grid {
+  static constexpr int kLineBytes = 128;
+  static constexpr int kTermsPerLoad = 4;
+  static constexpr int kEntryBytes = 8;
+
+  bool transposed = false;
+  int pitch = 0;  // from one output's terms to the next one's
+  int outputs_per_split = 0;
+};
+
 // The kernels that can run each operation.
-using ProjectPlan = std::variant<ProjectDirectPlan, ProjectStagedPlan>;
+using ProjectPlan = std::variant<ProjectDirectPlan, ProjectStagedPlan, SmallPlan>;
 using TransposePlan = std::variant<ColumnPlan, TransposePackedPlan, TransposeStagedPlan,
-                                   TransposeSpreadPlan, TransposeStreamedPlan>;
+                                   TransposeSpreadPlan, TransposeStreamedPlan, SmallPlan>;
 using ProjectTablesPlan =
-    std::variant<ColumnPlan, ScatterStagedPlan, SortedStagedPlan, SortedDirectPlan>;
-using TransposeTablesPlan = std::variant<ColumnPlan, TransposePackedPlan, GatherStagedPlan>;
+    std::variant<ColumnPlan, ScatterStagedPlan, SortedStagedPlan, SortedDirectPlan, SmallPlan>;
+using TransposeTablesPlan =
+    std::variant<ColumnPlan, TransposePackedPlan, GatherStagedPlan, SmallPlan>;
 
 inline const Grid& grid_of(const Grid& plan) { return plan; }
 template <class... Kinds>

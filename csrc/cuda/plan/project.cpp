@@ -1,5 +1,5 @@
 // Plans for the seeded projection.
-#include "cuda/plan/planner.h"
+#include "cuda/plan/small.h"
 
 namespace sjlt::cuda {
 namespace {
@@ -240,6 +240,7 @@ void add_direct(const Planner& planner, Candidates<ProjectPlan>& all) {
 
 void add_candidates(const Planner& planner, Candidates<ProjectPlan>& all) {
   add_direct(planner, all);
+  add_small(planner, false, false, all);
   add_staged(planner, all);
   planner.as_interleaved([&](const Planner& joined) { add_staged(joined, all); });
 }

@@ -10,23 +10,40 @@ constexpr int kMaxWideEntries = 1 << 21;
 constexpr int kRegisters = kRegistersPerSm / kWideThreads;
 constexpr int kReservedBytes = 1024;
 constexpr int kSectorBytes = 32;
+constexpr int kCountsPerEntry = 3;
 // Interleaved samples are copied whole if a column has at most so many bytes.
 constexpr int kMaxNarrowBytes = 64;
 // So many threads fill a GPU even if they all work on one row.
-constexpr int64_t kSamplesThatFill = 1 << 17;
+constexpr int64_t kSamplesThatFill = 1 << 14;
 
-Sorting sorting_of(const Job& job, int64_t columns) {
+Sorting sorting_of(const Planner& planner, int64_t columns) {
+  const Job& job = planner.job;
   // A pair of words may be read past the last.
-  return {static_cast<int>(columns), round_up(2 * (job.k + 1), 16),
-          static_cast<int>(round_up(2 * columns * job.c + 8, 16)), SortedDirectPlan::kRun - 1,
-          true};
+  Sorting sorting{static_cast<int>(columns),
+                  round_up(2 * (job.k + 1), 16),
+                  static_cast<int>(round_up(2 * columns * job.c + 8, 16)),
+                  SortedDirectPlan::kRun - 1,
+                  SortedDirectPlan::kRun,
+                  1,
+                  true};
+  // Each copy of the counts has to be cleared and merged, and two small blocks should share an SM.
+  const bool is_small = columns * job.c <= kSmallSortEntries;
+  const int warps = (is_small ? kStagedThreads : kWideThreads) / kWarp;
+  const int room = is_small ? planner.device.shared_per_sm / 2 - kReservedBytes
+                            : planner.device.shared_per_block;
+  while (sorting.count_copies < warps &&
+         int64_t{sorting.count_copies} * job.k <= kCountsPerEntry * columns * job.c &&
+         sorting.shared_bytes() + sorting.count_copies * sorting.start_bytes <= room) {
+    sorting.count_copies *= 2;
+  }
+  return sorting;
 }
 
 // The most columns that a tile can have, or 0.
 int64_t widest_tile(const Planner& planner) {
   const Job& job = planner.job;
   if (job.k > Sorting::kMaxRows) return 0;
-  const int room = planner.device.shared_per_block - sorting_of(job, 0).shared_bytes();
+  const int room = planner.device.shared_per_block - sorting_of(planner, 0).shared_bytes();
   return clamp(room / 2, 0, Sorting::kMaxEntries) / job.c;
 }
 
@@ -34,8 +51,9 @@ int64_t widest_tile(const Planner& planner) {
 int64_t lay_out_rounds(const Planner& planner, int64_t tile_bytes, SortedGrid& plan) {
   const int columns = plan.sorting.columns;
   const int64_t tiles = ceil_div(planner.job.d, columns);
-  const int64_t most = clamp(kMaxRoundBytes / tile_bytes, 1,
-                             std::max(1, kMaxRoundEntries / columns / planner.job.c));
+  const int64_t most =
+      clamp(std::min(kMaxRoundBytes, static_cast<int64_t>(planner.table_bytes())) / tile_bytes, 1,
+            std::max(1, kMaxRoundEntries / columns / planner.job.c));
   const int64_t count = ceil_div(tiles, most);
   plan.columns_per_round = ceil_div(tiles, count) * columns;
   return std::max<int64_t>(count, ceil_div(planner.pieces, kMaxPiecesPerRound));
@@ -45,16 +63,18 @@ double sort_cycles(const Planner& planner, const SortedGrid& plan, int64_t count
   using namespace cost::sort;
   const Job& job = planner.job;
   const double entries = 1.0 * plan.sorting.columns * job.c;
+  const double copies = plan.sorting.count_copies;
   Grid grid{{},
             entries <= kSmallSortEntries ? kStagedThreads : kWideThreads,
             plan.sorting.shared_bytes()};
   grid.blocks = ceil_div(job.d, plan.sorting.columns * count);
-  const Work work{
-      kTileOps +
-          (entries * (kEntryOps + kKeyBitOps * std::log2(job.k)) + job.k * kRowOps) / grid.threads,
-      0, kSetupWait + kEntryWait * entries,
-      planner.table_bytes() / static_cast<double>(count) +
-          static_cast<double>(grid.blocks * plan.sorting.record_bytes())};
+  const Work work{kTileOps + (entries * (kEntryOps + kKeyBitOps * std::log2(job.k) *
+                                                         share(kWarp * kWarp / 2, job.k)) +
+                              job.k * (kRowOps + kCopyOps * copies)) /
+                                 grid.threads,
+                  kEntryBusy * entries, kSetupWait + kEntryWait * entries / copies,
+                  planner.table_bytes() / static_cast<double>(count) +
+                      static_cast<double>(grid.blocks * plan.sorting.record_bytes())};
   return planner.cycles(grid, planner.resident_blocks(grid, kRegisters), work) -
          cost::kLaunchCycles + kRoundCycles;
 }
@@ -127,24 +147,30 @@ bool lay_out_stage(const Planner& planner, int shared_bytes, SortedStagedPlan& p
   // A copy starts up to 15 bytes early, ends up to 15 late, and keeps its address modulo 16.
   constexpr int kCopySlack = 32;
   const int start_bytes = 2 * plan.part_rows + 16;
-  const int fixed = samples * (kCopySlack + 32) + 128 + start_bytes + 128;
+  const int run_bytes = samples * sum_bytes(job.dtype);
+  const int fixed = samples * (kCopySlack + 32) + 128 + start_bytes + 160;
+  const double column_bytes = copied + cell + job.c * (2 + ratio(run_bytes, plan.kRun));
   int64_t columns =
-      std::min<int64_t>(widest_tile(planner), (shared_bytes - fixed) / (copied + cell + 2 * job.c));
+      std::min(widest_tile(planner), static_cast<int64_t>((shared_bytes - fixed) / column_bytes));
   if (columns < 1) return false;
   columns = ceil_div(job.d, ceil_div(job.d, columns));
-  plan.sorting = sorting_of(job, columns);
+  plan.sorting = sorting_of(planner, columns);
   const double mean = static_cast<double>(columns) * job.c / job.k;
   plan.sorting.numbers_entries = false;
   plan.sorting.even_limit =
       plan.lanes < kWarp
           ? 16
           : static_cast<int>(std::min(3 * mean + 12, mean + 5 * std::sqrt(mean) + 12));
+  plan.sorting.long_row =
+      std::max({plan.kRun, static_cast<int>(4 * mean), plan.sorting.even_limit + 1});
   plan.sample_pitch =
       narrow ? 0 : round_up(plan.sorting.columns * planner.bytes(), 16) + kCopySlack;
   plan.cells_offset = round_up(narrow ? plan.sorting.columns * copied + cell + kCopySlack
                                       : samples * (plan.sample_pitch + 16),
                                128);
-  plan.record_offset = plan.cells_offset + round_up(plan.sorting.columns * cell, 16);
+  plan.runs_offset = plan.cells_offset + round_up(plan.sorting.columns * cell, 16);
+  plan.record_offset =
+      plan.runs_offset + round_up(plan.sorting.columns * job.c / plan.kRun * run_bytes, 16);
   plan.shared_bytes = plan.record_offset + Sorting::kHeaderBytes + plan.sorting.word_bytes +
                       start_bytes + 2 * kBarrierBytes;
   return true;
@@ -183,37 +209,42 @@ Work work_of(const Planner& planner, const SortedDirectPlan& plan, double tiles,
   using namespace cost::sorted_direct;
   const Job& job = planner.job;
   const int pack = plan.variant.pack(planner.bytes());
+  const int loads = plan.variant.samples;
   const double element = pack * planner.bytes();
   const double stretch = element * (job.in.sample_stride == 1 ? plan.lanes : 1);
   const double mean = 1.0 * plan.sorting.columns * job.c / job.k;
   const double entries = plan.lanes == kWarp ? mean : longest_row(mean);
   const double steps = tiles * (entries / plan.variant.items + 0.5);
   const double lines = kWarp * element / std::min(stretch, 128.0);
-  const double sectors = std::max(1.0, kSectorBytes / stretch);
+  const double read = job.in.sample_stride == 1 ? stretch * loads : stretch;
+  const double sectors = std::max(1.0, kSectorBytes / read);
   Work work;
-  work.ops = kSetupOps + kTileOps * tiles +
-             steps * plan.variant.items * (kEntryOps + pack * planner.add_ops());
+  work.ops =
+      kSetupOps + kTileOps * tiles +
+      steps * plan.variant.items * (kEntryOps + loads * (kLoadOps + pack * planner.add_ops()));
   work.busy = ratio(kDirectThreads, kWarp) *
-              (kLoadBusy * tiles * mean * lines +
-               (job.out.stride == 1 ? kScatteredStoreBusy * pack * plan.lanes : 0));
+              (kLoadBusy * tiles * mean * lines * loads +
+               (job.out.stride == 1 ? kScatteredStoreBusy * pack * loads * plan.lanes : 0));
   work.wait = kSetupWait + kTileWait * tiles + kStepWait * steps;
   work.memory_bytes =
       planner.short_bytes() + planner.long_bytes() / static_cast<double>(count) * sectors *
-                                  (1 + kWaste + kLostBytesPerRead / (stretch * sectors)) *
+                                  (1 + kWaste + kLostBytesPerRead / (read * sectors)) *
                                   (1 + kRereadWaste * (job.c - 1));
   return work;
 }
 
 void add_direct(const Planner& planner, SortedDirectPlan plan, Candidates<ProjectTablesPlan>& all) {
   const Job& job = planner.job;
-  const int64_t sample_threads = ceil_div(job.samples, plan.variant.pack(planner.bytes()));
-  plan.lanes = static_cast<int>(std::min<int64_t>(sample_threads, kWarp));
+  const int held = plan.variant.samples * plan.variant.pack(planner.bytes());
+  const int64_t sample_threads = ceil_div(job.samples, held);
+  plan.lanes = static_cast<int>(ceil_div(sample_threads, ceil_div(sample_threads, kWarp)));
   plan.sample_blocks = ceil_div(sample_threads, plan.lanes);
   const int64_t record_bytes = plan.is_wide ? 0 : plan.sorting.record_bytes();
   const int64_t runs = job.groups * job.samples < kSamplesThatFill
-                           ? int64_t{plan.sorting.columns} * job.c / SortedDirectPlan::kRun
+                           ? ceil_div(int64_t{plan.sorting.columns} * job.c, SortedDirectPlan::kRun)
                            : 0;
-  const int64_t run_bytes = runs * job.groups * job.samples * sum_bytes(job.dtype);
+  const int64_t run_bytes =
+      2 * runs * job.groups * plan.sample_blocks * plan.lanes * held * sum_bytes(job.dtype);
   const int64_t count =
       lay_out_rounds(planner, plan.is_wide ? kMaxRoundBytes : record_bytes + run_bytes, plan);
   const int64_t tiles = plan.columns_per_round / plan.sorting.columns;
@@ -238,13 +269,13 @@ void add_direct(const Planner& planner, Candidates<ProjectTablesPlan>& all) {
   const Job& job = planner.job;
   const int64_t widest = widest_tile(planner);
   for (const Variant variant : kSortedDirect) {
-    if (variant.packed && !planner.has_packs()) continue;
+    if (variant.packed ? !planner.has_packs() : planner.too_many(variant.samples)) continue;
     SortedDirectPlan plan{variant, kDirectThreads};
     plan.is_wide = widest == 0;
     if (plan.is_wide) {
       // The runs' sums must fit too.
       const int64_t entries = std::min<int64_t>(
-          kMaxWideEntries, kMaxRoundBytes / sum_bytes(job.dtype) * SortedDirectPlan::kRun /
+          kMaxWideEntries, kMaxRoundBytes / (8 * sum_bytes(job.dtype)) * SortedDirectPlan::kRun /
                                std::min(job.groups * job.samples, kSamplesThatFill));
       plan.sorting.columns = static_cast<int>(clamp(entries / job.c, 1, job.d));
       if (planner.sorts == Sorts::kAlways) add_direct(planner, plan, all);
@@ -255,7 +286,7 @@ void add_direct(const Planner& planner, Candidates<ProjectTablesPlan>& all) {
       // Tiles that fill the GPU a whole number of times are sorted soonest.
       int64_t tiles = ceil_div(job.d, most);
       if (tiles > planner.device.num_sms) tiles = round_up(tiles, planner.device.num_sms);
-      plan.sorting = sorting_of(job, ceil_div(job.d, tiles));
+      plan.sorting = sorting_of(planner, ceil_div(job.d, tiles));
       add_direct(planner, plan, all);
       if (plan.sorting.columns * job.c <= kSmallSortEntries) break;
     }

@@ -1,5 +1,6 @@
 // Plans for tables as they are: the projection is a scatter, and the transpose a gather.
 #include "cuda/plan/columns.h"
+#include "cuda/plan/small.h"
 
 namespace sjlt::cuda {
 namespace {
@@ -67,7 +68,14 @@ void add_staged_scatter(const Planner& planner, Variant variant,
     if (split.splits == 1 && job.d > split.flush_columns) {
       split.scratch_bytes = job.projected_elements() * sum_bytes(job.dtype);
     }
-    planner.offer(all, split, resident, work_of(planner, split, own));
+    Work work = work_of(planner, split, own);
+    // Strided input is read a sector for each element.
+    const double sector = std::min(32.0, static_cast<double>(job.in.stride) * planner.bytes());
+    if (job.in.stride > 1)
+      work.busy += kStridedByteBusy * sector * static_cast<double>(size) * variant.samples;
+    work.memory_bytes += kTableRereadWaste * planner.table_bytes() *
+                         static_cast<double>(split.parts * split.sample_blocks - 1);
+    planner.offer(all, split, resident, work);
   };
   const int64_t blocks = plan.parts * plan.sample_blocks * job.groups;
   planner.for_each_split(plan, job.d, kWideThreads, blocks, resident, true, offer);
@@ -86,7 +94,13 @@ void add_staged_gather(const Planner& planner, Variant variant,
   const int resident = planner.resident_blocks(plan, kRegisters);
   const auto offer = [&](GatherStagedPlan split, int64_t size) {
     split.columns_per_split = size;
-    planner.offer(all, split, resident, work_of(planner, split, own));
+    Work work = work_of(planner, split, own);
+    if (job.d * planner.bytes() % 32 != 0)
+      work.memory_bytes +=
+          planner.long_bytes() * kLostBytesPerRaggedStore / (variant.items * planner.bytes());
+    work.memory_bytes +=
+        kTableRereadWaste * planner.table_bytes() * static_cast<double>(split.sample_blocks - 1);
+    planner.offer(all, split, resident, work);
   };
   const int64_t blocks = plan.sample_blocks * job.groups;
   planner.for_each_split(plan, job.d, kWideThreads, blocks, resident, false, offer);
@@ -97,14 +111,19 @@ void add_staged_gather(const Planner& planner, Variant variant,
 void add_candidates(const Planner& planner, Candidates<ProjectTablesPlan>& all) {
   using namespace cost::scatter_direct;
   const Job& job = planner.job;
-  if (planner.sorts != Sorts::kNever) add_sorted(planner, all);
+  if (planner.sorts != Sorts::kNever) {
+    add_sorted(planner, all);
+    add_small(planner, true, false, all);
+  }
   if (planner.sorts == Sorts::kAlways) return;
   ColumnPlan plan = column_plan(job, Variant{1});
   plan.scratch_bytes = job.projected_elements() * int64_t{sizeof(double)};
   const Work work{kOps, kAtomicBusy * kDirectThreads * job.c * (1 + kContendedRows / job.k), kWait,
-                  planner.long_bytes() + planner.table_bytes()};
+                  planner.long_bytes() + planner.table_bytes() +
+                      kUncachedWaste * job.c * planner.long_bytes() *
+                          share(static_cast<double>(plan.scratch_bytes), kUncachedBytes)};
   planner.offer(all, plan, planner.resident_blocks(plan, kColumnRegisters), work);
-  for (const Variant variant : kTablesStaged) {
+  for (const Variant variant : kScatterStaged) {
     if (!planner.too_many(variant.samples)) add_staged_scatter(planner, variant, all);
   }
 }
@@ -112,8 +131,10 @@ void add_candidates(const Planner& planner, Candidates<ProjectTablesPlan>& all) 
 void add_candidates(const Planner& planner, Candidates<TransposeTablesPlan>& all) {
   add_direct_transposes(planner, true, all);
   add_packed_transposes(planner, true, all);
-  for (const Variant variant : kTablesStaged) {
-    if (!planner.too_many(variant.samples)) add_staged_gather(planner, variant, all);
+  add_small(planner, true, true, all);
+  for (const Variant variant : kGatherStaged) {
+    if (!planner.too_many(variant.samples) && fits_gather(variant, planner.bytes()))
+      add_staged_gather(planner, variant, all);
   }
 }
 

@@ -1,5 +1,6 @@
 // Plans for the seeded transpose.
 #include "cuda/plan/columns.h"
+#include "cuda/plan/small.h"
 
 namespace sjlt::cuda {
 namespace {
@@ -150,6 +151,7 @@ void add_tiled(const Planner& planner, Candidates<TransposePlan>& all) {
 void add_candidates(const Planner& planner, Candidates<TransposePlan>& all) {
   add_direct_transposes(planner, false, all);
   add_packed_transposes(planner, false, all);
+  add_small(planner, false, true, all);
   if (planner.job.out.stride == 1) return add_tiled(planner, all);
   planner.as_interleaved([&](const Planner& joined) { add_tiled(joined, all); });
 }

@@ -39,9 +39,9 @@ constexpr int direct_registers(Variant variant, int element_bytes) {
 }
 
 inline constexpr std::array kProjectStaged{
-    Variant{1, 4}, Variant{1, 16},       Variant{2, 4},       Variant{2, 16},     Variant{2, 32},
-    Variant{4, 4}, Variant{4, 8},        Variant{4, 16},      Variant{8, 2},      Variant{8, 4},
-    Variant{8, 8}, Variant{1, 16, true}, Variant{2, 4, true}, Variant{2, 8, true}};
+    Variant{1, 4},  Variant{1, 8}, Variant{1, 16},       Variant{2, 4},       Variant{2, 16},
+    Variant{2, 32}, Variant{4, 4}, Variant{4, 8},        Variant{4, 16},      Variant{8, 2},
+    Variant{8, 4},  Variant{8, 8}, Variant{1, 16, true}, Variant{2, 4, true}, Variant{2, 8, true}};
 
 // Registers that a thread of the staged projection spends on sums, and on sums and signs.
 constexpr int sum_registers(Variant variant, int element_bytes) {
@@ -83,12 +83,17 @@ constexpr bool fits_cell(Variant variant, int element_bytes) {
 constexpr int sorted_rows(Variant variant, int element_bytes) {
   return 32 / sum_registers(variant, element_bytes);
 }
-inline constexpr std::array kSortedDirect{Variant{1, 8}, Variant{1, 4, true}};
+inline constexpr std::array kSortedDirect{Variant{1, 8}, Variant{8, 2}, Variant{1, 4, true}};
 // The sort's block for so many entries.
 constexpr int kSmallSortEntries = 16 * kStagedThreads;
 
-// The scatter, and the transpose under tables.
-inline constexpr std::array kTablesStaged{Variant{1, 2}, Variant{1, 4}, Variant{2, 2},
-                                          Variant{4, 1}, Variant{8, 1}};
+inline constexpr std::array kGatherStaged{Variant{1, 4}, Variant{2, 4}, Variant{4, 4},
+                                          Variant{8, 1}, Variant{8, 4}};
+constexpr bool fits_gather(Variant variant, int element_bytes) {
+  return sum_registers(variant, element_bytes) <= 32;
+}
+
+inline constexpr std::array kScatterStaged{Variant{1, 2}, Variant{1, 4}, Variant{2, 2},
+                                           Variant{4, 1}, Variant{8, 1}};
 
 }  // namespace sjlt::cuda

@@ -7,7 +7,7 @@ namespace sjlt::cuda {
 
 cudaError_t run(const Launch& launch, const ProjectPlan& chosen, const std::vector<Piece>& pieces,
                 const Seed& seed) {
-  return with_plan(launch, chosen, [&](auto element, const auto& plan) {
+  return with_plan(launch, chosen, seed, [&](auto element, const auto& plan) {
     return project<decltype(element)>(launch, plan, ListInput(launch.job, plan, pieces), seed);
   });
 }

@@ -6,7 +6,7 @@
 namespace sjlt::cuda {
 
 cudaError_t run(const Launch& launch, const ProjectPlan& chosen, const Seed& seed) {
-  return with_plan(launch, chosen, [&](auto element, const auto& plan) {
+  return with_plan(launch, chosen, seed, [&](auto element, const auto& plan) {
     using T = decltype(element);
     const Tiling tiling = tiling_of(launch.job, seed);
     if constexpr (std::is_same_v<decltype(plan), const ProjectStagedPlan&>) {

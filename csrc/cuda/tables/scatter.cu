@@ -171,7 +171,7 @@ cudaError_t scatter(const Launch& launch, const ColumnPlan& plan, const TableSou
 template <class T>
 cudaError_t scatter(const Launch& launch, const ScatterStagedPlan& plan,
                     const TableSource& tables) {
-  return with_variant<kTablesStaged>(plan.variant, [&](auto constant) {
+  return with_variant<kScatterStaged>(plan.variant, [&](auto constant) {
     constexpr Variant v = decltype(constant)::value;
     return run_projection<T>(scatter_staged_kernel<T, v.samples, v.items>, launch, plan, tables);
   });

@@ -1,6 +1,4 @@
 // A stable counting sort of each tile of the tables. A block builds one record in shared memory.
-#include <cstdlib>
-
 #include "cuda/common/columns.cuh"
 #include "cuda/tables/sorted.cuh"
 
@@ -11,28 +9,38 @@ namespace {
 constexpr int kRowShift = 16;
 constexpr uint32_t kPlaceMask = (1 << kRowShift) - 2;
 
-// For each of the rows, the lanes that hold the same one.
-template <int kCount>
-__device__ __forceinline__ void find_peers(const uint32_t (&rows)[kCount], int k, int mode,
-                                           uint32_t (&peers)[kCount]) {
-  if (mode == 1) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) peers[i] &= __match_any_sync(~0U, rows[i]);
-    return;
-  }
-  if (mode == 2) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) peers[i] &= 1U << threadIdx.x % kWarp;
-    return;
-  }
-#pragma unroll 1
+// The later lanes that hold the same row.
+__device__ __noinline__ int later_peers(uint32_t row, int k, bool is_real) {
+  uint32_t peers = __ballot_sync(~0U, is_real);
   for (uint32_t bit = 1; bit < static_cast<uint32_t>(k); bit *= 2) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const bool is_set = (rows[i] & bit) != 0;
-      const uint32_t votes = __ballot_sync(~0U, is_set);
-      peers[i] &= is_set ? votes : ~votes;
+    const uint32_t votes = __ballot_sync(~0U, (row & bit) != 0);
+    peers &= (row & bit) != 0 ? votes : ~votes;
+  }
+  return __popc(peers >> threadIdx.x % kWarp >> 1);
+}
+
+// The first copy of the counts is the record's starts. The others follow the scan's space.
+__device__ __forceinline__ uint16_t* copy_of_counts(const Sorting& sorting, int copy) {
+  const int offset =
+      copy == 0 ? Sorting::kHeaderBytes
+                : sorting.record_bytes() + Sorting::kScanBytes + (copy - 1) * sorting.start_bytes;
+  return reinterpret_cast<uint16_t*>(shared_memory() + offset);
+}
+
+// Makes the first copy the total, and each other one the sum of those before it.
+__device__ __forceinline__ void merge_counts(const Sorting& sorting) {
+  for (int i = threadIdx.x; i < sorting.start_bytes / 4; i += blockDim.x) {
+    const auto pair = [&](int copy) -> uint32_t& {
+      return reinterpret_cast<uint32_t*>(copy_of_counts(sorting, copy))[i];
+    };
+    uint32_t total = pair(0);
+#pragma unroll 4
+    for (int copy = 1; copy < sorting.count_copies; ++copy) {
+      const uint32_t own = pair(copy);
+      pair(copy) = total;
+      total += own;
     }
+    pair(0) = total;
   }
 }
 
@@ -89,80 +97,101 @@ __device__ __forceinline__ int counts_to_starts(const Sorting& sorting) {
 }
 
 // Each warp takes a stretch of the tile's entries, up to kItems for each lane.
-template <int kThreads, int kItems, int kInFlight>
+template <int kThreads, int kItems>
 __global__ void __launch_bounds__(kThreads, kWideThreads / kThreads)
     sort_kernel(TableSource tables, int64_t columns, Sorting sorting, ColumnOfWord column_of,
-                char* records, int mode) {
+                char* records) {
+  constexpr int kInFlight = 4;
+  const int c = tables.tables.c;
   const int64_t first_column = int64_t{blockIdx.x} * sorting.columns;
-  const int entries = min(columns - first_column, int64_t{sorting.columns}) * tables.tables.c;
+  const int entries = min(columns - first_column, int64_t{sorting.columns}) * c;
   const int items = ceil_div(entries, kThreads);
-  const int lane = threadIdx.x % kWarp;
-  const int first = threadIdx.x / kWarp * kWarp * items + lane;
+  const int warp = threadIdx.x / kWarp;
+  const int first = warp * kWarp * items + threadIdx.x % kWarp;
   const int own_items = min(items, ceil_div(entries - first, kWarp));
-  auto* record = reinterpret_cast<uint4*>(shared_memory());
-  auto* counts = reinterpret_cast<uint16_t*>(shared_memory() + Sorting::kHeaderBytes);
-  for (int i = threadIdx.x; i < sorting.start_bytes / 16; i += kThreads) record[1 + i] = {};
   wait_for_earlier_kernels();
+  if (threadIdx.x % kWarp == 0) {
+    const int count = min(kWarp * items, entries - first);
+    prefetch(tables.tables.indices + first_column * c + first, count * sizeof(int64_t));
+    prefetch(tables.tables.signs + first_column * c + first, count);
+  }
+  auto* record = reinterpret_cast<uint4*>(shared_memory());
+  auto* other_copies = reinterpret_cast<uint4*>(copy_of_counts(sorting, 1));
+  for (int i = threadIdx.x; i < sorting.start_bytes / 16; i += kThreads) record[1 + i] = {};
+  for (int i = threadIdx.x; i < (sorting.count_copies - 1) * sorting.start_bytes / 16;
+       i += kThreads)
+    other_copies[i] = {};
 
   uint32_t held[kItems];
-  uint32_t is_last_peer = 0;  // a bit for each item
   bool other_signs = false;
 #pragma unroll
   for (int group = 0; group < kItems; group += kInFlight) {
     if (group >= items) break;
-    uint32_t rows[kInFlight];
-    uint32_t peers[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const Entry entry = tables.entry(first_column, min(first + (group + i) * kWarp, entries - 1));
-      rows[i] = entry.row;
-      held[group + i] = rows[i] << kRowShift | static_cast<uint32_t>(entry.sign) >> 31;
+    for (int i = group; i < group + kInFlight; ++i) {
+      const Entry entry = tables.entry(first_column, min(first + i * kWarp, entries - 1));
+      held[i] = entry.row << kRowShift | static_cast<uint32_t>(entry.sign) >> 31;
       other_signs |= entry.sign * entry.sign != 1;
-      peers[i] = __ballot_sync(~0U, group + i < own_items);
-    }
-    find_peers(rows, tables.k, mode, peers);
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      held[group + i] += 2 * __popc(peers[i] & ((1U << lane) - 1));
-      if (peers[i] >> lane == 1) is_last_peer |= 1U << (group + i);
     }
   }
 
-  // The warps count in turn, which makes the sort stable. No access waits for an earlier one.
+  // The warps that share a copy of the counts take turns, which makes the sort stable. An entry
+  // first takes the last place of all lanes with its row. That is right unless there are several.
+  const int turns = kThreads / kWarp / sorting.count_copies;
+  const int copy = warp / turns;
+  uint16_t* counts = copy_of_counts(sorting, copy);
+  uint32_t has_peers = 0;  // a bit for each item
 #pragma unroll 1
-  for (int turn = 0; turn < kThreads / kWarp; ++turn) {
+  for (int turn = copy * turns; turn < (copy + 1) * turns; ++turn) {
     __syncthreads();
-    if (turn != threadIdx.x / kWarp) continue;
+    if (turn != warp) continue;
 #pragma unroll
     for (int group = 0; group < kItems; group += kInFlight) {
       if (group >= items) break;
-      uint32_t earlier[kInFlight];
+      uint32_t before[kInFlight];
+      uint32_t after[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const uint32_t row = held[group + i] >> kRowShift;
-        earlier[i] = counts[row];
+        before[i] = atomicAdd(reinterpret_cast<uint32_t*>(counts) + row / 2,
+                              (group + i < own_items ? 1 : 0) << row % 2 * 16);
         __syncwarp();
-        if ((is_last_peer >> (group + i) & 1) != 0) {
-          const uint32_t count = (held[group + i] & kPlaceMask) / 2 + 1;
-          atomicAdd(reinterpret_cast<uint32_t*>(counts) + row / 2, count << row % 2 * 16);
-        }
+        after[i] = counts[row];
         __syncwarp();
       }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) held[group + i] += 2 * earlier[i];
+      for (int i = 0; i < kInFlight; ++i) {
+        const uint32_t own = before[i] >> (held[group + i] >> kRowShift) % 2 * 16 & 0xffff;
+        if (group + i < own_items) held[group + i] += 2 * (after[i] - 1);
+        has_peers |= (after[i] > own + 1 ? 1U : 0U) << (group + i);
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) {
+    if (i >= items) break;
+    if (__any_sync(~0U, (has_peers >> i & 1) != 0)) {
+      held[i] -= 2 * later_peers(held[i] >> kRowShift, tables.k, i < own_items);
     }
   }
 
   other_signs = __syncthreads_or(other_signs);
-  const bool uneven =
-      __syncthreads_or(counts_to_starts(sorting) > sorting.even_limit) || other_signs;
-  if (threadIdx.x == 0) record[0] = {(uneven ? kUneven : 0) | (other_signs ? kOtherSigns : 0)};
-  uint16_t* words = counts + sorting.start_bytes / 2;
+  merge_counts(sorting);
+  __syncthreads();
+  const int most = counts_to_starts(sorting);
+  const bool uneven = __syncthreads_or(most > sorting.even_limit) || other_signs;
+  const bool has_long_row = uneven && __syncthreads_or(most >= sorting.long_row);
+  if (threadIdx.x == 0)
+    record[0] = {(uneven ? kUneven : 0) | (other_signs ? kOtherSigns : 0) |
+                 (has_long_row ? kLongRow | static_cast<uint32_t>(entries) << kEntriesShift : 0)};
+  uint16_t* starts = copy_of_counts(sorting, 0);
+  uint16_t* words = starts + sorting.start_bytes / 2;
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
     if (i >= own_items) break;
+    const uint32_t row = held[i] >> kRowShift;
     const uint32_t number = 2 * (first + i * kWarp);
-    words[counts[held[i] >> kRowShift] + (held[i] & kPlaceMask) / 2] =
+    words[starts[row] + (copy > 0 ? counts[row] : 0) + (held[i] & kPlaceMask) / 2] =
         (uneven || sorting.numbers_entries ? number : 2 * column_of(number)) | (held[i] & 1);
   }
   __syncthreads();
@@ -178,12 +207,11 @@ cudaError_t sort_tiles(const Launch& launch, const SortedGrid& plan, const Table
   const Sorting& sorting = plan.sorting;
   constexpr int kSmall = kStagedThreads;
   const bool is_small = sorting.columns * tables.c <= kSmallSortEntries;
-  return enqueue(is_small ? sort_kernel<kSmall, kSmallSortEntries / kSmall, 8>
-                          : sort_kernel<kWideThreads, Sorting::kMaxEntries / kWideThreads, 4>,
+  return enqueue(is_small ? sort_kernel<kSmall, kSmallSortEntries / kSmall>
+                          : sort_kernel<kWideThreads, Sorting::kMaxEntries / kWideThreads>,
                  ceil_div(columns, sorting.columns), is_small ? kSmall : kWideThreads,
                  sorting.shared_bytes(), launch.queue, TableSource{tables, launch.job.k}, columns,
-                 sorting, ColumnOfWord(tables.c), records_in(launch, plan),
-                 getenv("SORT_MODE") ? atoi(getenv("SORT_MODE")) : 0);
+                 sorting, ColumnOfWord(tables.c), records_in(launch, plan));
 }
 
 }  // namespace sjlt::cuda

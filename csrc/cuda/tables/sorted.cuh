@@ -18,6 +18,8 @@ namespace sjlt::cuda {
 
 constexpr uint32_t kUneven = 1;      // a row has more entries than the even_limit, or:
 constexpr uint32_t kOtherSigns = 2;  // a sign is neither 1 nor -1, so read them from the tables
+constexpr uint32_t kLongRow = 4;     // then the number of the tile's entries follows
+constexpr int kEntriesShift = 16;
 
 // Finds the column of a word in an uneven tile. A product is exact for numbers so small.
 class ColumnOfWord {

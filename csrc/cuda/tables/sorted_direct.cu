@@ -1,8 +1,9 @@
 // The direct gather from sorted tables: a thread owns one row of a few neighbouring samples, and
 // reads its terms from global memory. It takes any strides and any k, and suits dim=0.
 //
-// A table may send most columns to one row. So a first kernel sums each aligned run of sorted
-// entries that lies within one row, and the row's owner adds those sums.
+// A table may send most columns to one row. So a first kernel takes each aligned run of sorted
+// entries, and sums the parts of it that belong to long rows: a head, which starts with the run,
+// and a tail, which ends with it. The owner of a long row adds only those sums.
 #include <algorithm>
 
 #include "cuda/tables/sorted.cuh"
@@ -17,10 +18,45 @@ struct Round {
   const char* records;
   WideSorted wide;
   const int8_t* signs;
-  void* run_sums;  // (runs, groups, samples)
+  ColumnOfWord column_of;
+  void* run_sums;  // (tiles, runs, head or tail, groups, threads of a row)
   int tiles;
   int runs_per_tile;
   bool is_first;
+};
+
+// A thread's samples: one pack of neighbours, or kLoads that lie plan.lanes apart.
+template <class T, int kPack, int kLoads>
+class Samples {
+ public:
+  static constexpr int kCount = kPack * kLoads;
+  using Values = Pack<T, kCount>;
+  using Sums = Pack<Sum<T>, kCount>;
+
+  __device__ Samples(const Job& job, const SortedDirectPlan& plan, const Slice& slice, int lane)
+      : first(slice.sample + lane * kPack),
+        count(min(ceil_div(job.samples - first, int64_t{plan.lanes}), int64_t{kLoads})),
+        thread(slice.group * plan.sample_blocks * plan.lanes + slice.sample / kCount + lane),
+        in_(job.in.at<T>(slice.group, first)),
+        step_(plan.lanes * job.in.sample_stride) {}
+
+  __device__ Values load(int64_t offset) const {
+    if constexpr (kLoads == 1) return *reinterpret_cast<const Values*>(in_ + offset);
+    Values values = {};
+#pragma unroll
+    for (int s = 0; s < kLoads; ++s, offset += step_) {
+      if (s < count) values[s] = in_[offset];
+    }
+    return values;
+  }
+
+  int64_t first;
+  int count;
+  int64_t thread;  // counted within one row
+
+ private:
+  const T* in_;
+  int64_t step_;
 };
 
 class Tile {
@@ -31,41 +67,49 @@ class Tile {
   __device__ int start(int row) const {
     return plan_.is_wide ? round_.wide.starts[row] : starts()[row];
   }
-
-  __device__ bool may_have_runs() const {
-    return plan_.is_wide || starts()[-Sorting::kHeaderBytes / 2] != 0;
+  __device__ int2 range(int row) const { return {start(row), start(row + 1)}; }
+  __device__ int2 range_around(int entry) const {
+    return range(first_true(0, job_.k - 1, [&](int row) { return start(row + 1) > entry; }));
   }
 
-  // Adds the terms of up to kCount sorted entries. `in` points to the round's first column.
-  template <int kCount, class T, int kPack>
-  __device__ void add(int at, int end, const T* in, Pack<Sum<T>, kPack>& sum) const {
+  __device__ bool may_have_long_rows() const {
+    return plan_.is_wide || (starts()[-Sorting::kHeaderBytes / 2] & kLongRow) != 0;
+  }
+
+  template <int kInFlight, class Own>
+  __device__ auto sum(int begin, int end, const Own& samples) const {
     const uint32_t first_column = number_ * plan_.sorting.columns;
-    uint32_t entries[kCount];
+    typename Own::Sums sum = {};
+#pragma unroll 1
+    for (int at = begin; at < end; at += kInFlight) {
+      uint32_t entries[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int own = min(at + i, end - 1);
-      entries[i] = plan_.is_wide ? round_.wide.entries[own]
-                                 : starts()[plan_.sorting.start_bytes / 2 + own] / 2;
+      for (int i = 0; i < kInFlight; ++i) {
+        const int own = min(at + i, end - 1);
+        entries[i] = plan_.is_wide ? round_.wide.entries[own]
+                                   : starts()[plan_.sorting.start_bytes / 2 + own] / 2;
+      }
+      typename Own::Values values[kInFlight] = {};
+      int signs[kInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (at + i >= end) continue;
+        const uint32_t column =
+            plan_.is_wide ? entries[i] / job_.c : round_.column_of(2 * entries[i]);
+        values[i] = samples.load((first_column + column) * job_.in.stride);
+        signs[i] = round_.signs[first_column * job_.c + entries[i]];
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) sum.add(values[i], signs[i]);
     }
-    Pack<T, kPack> values[kCount] = {};
-    int signs[kCount] = {};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const uint32_t column = first_column + entries[i] / job_.c;
-      if (at + i >= end) continue;
-      values[i] = *reinterpret_cast<const Pack<T, kPack>*>(in + column * job_.in.stride);
-      signs[i] = round_.signs[first_column * job_.c + entries[i]];
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sum.add(values[i], signs[i]);
+    return sum;
   }
 
-  template <class Sums>
-  __device__ Sums* run_sum(int run, int64_t group, int64_t sample) const {
-    using Value = std::remove_reference_t<decltype(Sums::values[0])>;
-    const int64_t row = (int64_t{number_} * round_.runs_per_tile + run) * job_.groups + group;
-    return reinterpret_cast<Sums*>(static_cast<Value*>(round_.run_sums) + row * job_.samples +
-                                   sample);
+  template <class Own>
+  __device__ auto& run_sum(int run, bool is_tail, const Own& samples) const {
+    const int64_t part = (int64_t{number_} * round_.runs_per_tile + run) * 2 + (is_tail ? 1 : 0);
+    const int64_t threads = job_.groups * plan_.sample_blocks * plan_.lanes;
+    return static_cast<typename Own::Sums*>(round_.run_sums)[part * threads + samples.thread];
   }
 
  private:
@@ -80,32 +124,36 @@ class Tile {
   int number_;
 };
 
-template <class T, int kPack, int kInFlight>
+__device__ __forceinline__ bool is_long(int2 range) { return range.y - range.x >= kRun; }
+
+template <class Own, int kInFlight>
 __global__ void __launch_bounds__(kDirectThreads)
     sum_runs_kernel(const __grid_constant__ Job job, const __grid_constant__ SortedDirectPlan plan,
                     const __grid_constant__ Round round) {
   wait_for_earlier_kernels();
-  uint64_t index = global_thread();
+  uint32_t index = global_thread();
   const int lane = peel(index, plan.lanes);
   const int run = peel(index, round.runs_per_tile);
-  const Slice slice(index, job, plan, plan.lanes * kPack);
-  const int64_t sample = slice.sample + lane * kPack;
-  if (slice.split >= round.tiles || sample >= job.samples) return;
+  const Slice slice(index, job, plan, plan.lanes * Own::kCount);
+  if (slice.split >= round.tiles) return;
   const Tile tile(job, plan, round, slice.split);
-  if (!tile.may_have_runs()) return;
-  const int begin = run * kRun;
-  const int next_row = first_true(0, job.k, [&](int row) { return tile.start(row) > begin; });
-  if (tile.start(next_row) < begin + kRun) return;
+  if (!tile.may_have_long_rows()) return;
+  const Own samples(job, plan, slice, lane);
+  if (samples.first >= job.samples) return;
 
-  using Sums = Pack<Sum<T>, kPack>;
-  Sums sum = {};
-  for (int at = begin; at < begin + kRun; at += kInFlight) {
-    tile.add<kInFlight>(at, at + kInFlight, job.in.at<T>(slice.group, sample), sum);
+  const int begin = run * kRun;
+#pragma unroll 1
+  for (const bool is_tail : {false, true}) {
+    const int2 row = tile.range_around(is_tail ? begin + kRun - 1 : begin);
+    if (is_long(row) && (row.x > begin) == is_tail) {
+      tile.run_sum(run, is_tail, samples) =
+          tile.sum<kInFlight>(max(begin, row.x), min(row.y, begin + kRun), samples);
+    }
+    if (row.y >= begin + kRun) break;
   }
-  *tile.run_sum<Sums>(run, slice.group, sample) = sum;
 }
 
-template <class T, int kPack, int kInFlight>
+template <class T, class Own, int kInFlight>
 __global__ void __launch_bounds__(kDirectThreads, kRegistersPerSm / (64 * kDirectThreads))
     sorted_direct_kernel(const __grid_constant__ Job job,
                          const __grid_constant__ SortedDirectPlan plan,
@@ -115,48 +163,42 @@ __global__ void __launch_bounds__(kDirectThreads, kRegistersPerSm / (64 * kDirec
   uint64_t index = global_thread();
   const int lane = peel(index, plan.lanes);
   const int row = peel(index, job.k);
-  const Slice slice(index, job, plan, plan.lanes * kPack);
-  const int64_t sample = slice.sample + lane * kPack;
-  if (slice.split >= plan.splits || sample >= job.samples) return;
-  const T* in = job.in.at<T>(slice.group, sample);
+  const Slice slice(index, job, plan, plan.lanes * Own::kCount);
+  const Own samples(job, plan, slice, lane);
+  if (slice.split >= plan.splits || samples.first >= job.samples) return;
 
-  using Sums = Pack<Sum<T>, kPack>;
-  Sums total = {};
+  typename Own::Sums total = {};
   const auto range_in = [&](int number) {
-    const Tile tile(job, plan, round, min(number, round.tiles - 1));
-    return int2{tile.start(row), tile.start(row + 1)};
+    return Tile(job, plan, round, min(number, round.tiles - 1)).range(row);
   };
   // The splits take tiles in turn, so that all threads work in the same stretch of the input.
   int2 next = range_in(slice.split);
   for (int number = slice.split; number < round.tiles; number += plan.splits) {
     const Tile tile(job, plan, round, number);
-    const int end = next.y;
-    Sums sum = {};
-    int at = next.x;
+    const int2 range = next;
     next = range_in(number + plan.splits);
-    while (at < end) {
-      if (at % kRun == 0 && end - at >= kRun && round.run_sums != nullptr) {
-#pragma unroll 4
-        for (; end - at >= kRun; at += kRun)
-          sum.add(*tile.run_sum<Sums>(at / kRun, slice.group, sample), 1);
-        continue;
-      }
-      const int stop = min(min(end, at + kInFlight), round_up(at + 1, kRun));
-      tile.add<kInFlight>(at, stop, in, sum);
-      at = stop;
+    if (!is_long(range) || round.run_sums == nullptr) {
+      total.add(tile.sum<kInFlight>(range.x, range.y, samples), 1);
+      continue;
     }
+    auto sum = tile.run_sum(range.x / kRun, range.x % kRun != 0, samples);
+#pragma unroll 8
+    for (int run = range.x / kRun + 1; run * kRun < range.y; ++run)
+      sum.add(tile.run_sum(run, false, samples), 1);
     total.add(sum, 1);
   }
 
-  const int64_t place = job.out.index(slice.group, sample, row);
+  const int64_t step = (plan.variant.packed ? 1 : plan.lanes) * job.out.sample_stride;
+  int64_t place = job.out.index(slice.group, samples.first, row);
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) {
-    if (!round.is_first) total[i] += sink.partial(slice.split, place + i * job.out.sample_stride);
+  for (int i = 0; i < Own::kCount; ++i, place += step) {
+    if (!plan.variant.packed && i >= samples.count) break;
+    sink.store(slice.split, place,
+               total[i] + (round.is_first ? 0 : sink.partial(slice.split, place)));
   }
-  sink.store(slice.split, place, total);
 }
 
-template <class T, int kPack, int kInFlight>
+template <class T, class Own, int kInFlight>
 cudaError_t run_round(Launch launch, const SortedDirectPlan& plan, const Tables& tables,
                       const WideSort& sort, int64_t first, const Sink<T>& sink) {
   Job& job = launch.job;
@@ -167,19 +209,20 @@ cudaError_t run_round(Launch launch, const SortedDirectPlan& plan, const Tables&
       records_in(launch, plan),
       plan.is_wide ? sort(first, columns) : WideSorted{},
       own.signs,
+      ColumnOfWord(job.c),
       plan.runs_offset > 0 ? static_cast<char*>(launch.scratch) + plan.runs_offset : nullptr,
       static_cast<int>(ceil_div(columns, plan.sorting.columns)),
-      plan.sorting.columns * job.c / kRun,
+      ceil_div(plan.sorting.columns * job.c, kRun),
       first == 0};
   cudaError_t error = plan.is_wide ? cudaSuccess : sort_tiles(launch, plan, own, columns);
   if (error == cudaSuccess && round.run_sums != nullptr) {
     const int64_t threads =
         job.groups * plan.sample_blocks * plan.lanes * round.tiles * round.runs_per_tile;
-    error = enqueue(sum_runs_kernel<T, kPack, kInFlight>, ceil_div(threads, kDirectThreads),
+    error = enqueue(sum_runs_kernel<Own, kInFlight>, ceil_div(threads, kDirectThreads),
                     kDirectThreads, 0, launch.queue, job, plan, round);
   }
   if (error != cudaSuccess) return error;
-  return run_plan(sorted_direct_kernel<T, kPack, kInFlight>, launch, plan, round, sink);
+  return run_plan(sorted_direct_kernel<T, Own, kInFlight>, launch, plan, round, sink);
 }
 
 }  // namespace
@@ -194,7 +237,8 @@ cudaError_t run(const Launch& launch, const SortedDirectPlan& plan, const Tables
         cudaError_t error = cudaSuccess;
         for (int64_t first = 0; error == cudaSuccess && first < launch.job.d;
              first += plan.columns_per_round) {
-          error = run_round<T, v.pack(sizeof(T)), v.items>(launch, plan, tables, sort, first, sink);
+          error = run_round<T, Samples<T, v.pack(sizeof(T)), v.samples>, v.items>(
+              launch, plan, tables, sort, first, sink);
         }
         return error;
       });

@@ -15,6 +15,7 @@ struct Round {
   const int8_t* signs;
   ColumnOfWord column_of;
   bool is_first;
+  bool prefetches;
   int visits_per_split;
   int count;
   int first_visits[kMaxPiecesPerRound + 1];
@@ -92,6 +93,18 @@ class Stage {
     }
   }
 
+  // Memory then stays busy while the block interleaves, when no copy can run.
+  __device__ void prefetch_input(const Piece& piece, const Visit& visit) const {
+    const bool apart = plan_.sample_pitch > 0;
+    if (threadIdx.x >= (apart ? samples_ : 1)) return;
+    const int columns =
+        min(piece.d - visit.column, int64_t{2} * plan_.sorting.columns) - (visit.high - visit.low);
+    const T* next = piece.in.at<T>(slice_.group, slice_.sample + threadIdx.x,
+                                   visit.column + (visit.high - visit.low));
+    prefetch(next, (min(columns, plan_.sorting.columns) - 1) *
+                       static_cast<int>(piece.in.stride * sizeof(T)));
+  }
+
   // Only the starts of the block's own rows.
   __device__ void copy_record(const char* record) const {
     const Sorting& sorting = plan_.sorting;
@@ -137,6 +150,9 @@ class Stage {
 
   __device__ Cell* cells() const {
     return reinterpret_cast<Cell*>(shared_memory() + plan_.cells_offset);
+  }
+  __device__ auto* run_sums() const {
+    return reinterpret_cast<Pack<Sum<T>, kSamples>*>(shared_memory() + plan_.runs_offset);
   }
   __device__ uint32_t flags() const {
     return *reinterpret_cast<uint32_t*>(shared_memory() + plan_.record_offset);
@@ -217,24 +233,51 @@ __device__ __forceinline__ void add_even_tile(const Stage<T, kSamples>& stage, c
   }
 }
 
-// A whole warp adds up a long row, unless most of its lanes have one.
+// A whole warp adds up a long row, unless most of its lanes have one. Given `runs`, all warps first
+// sum that many aligned runs of entries, so that no row keeps the block waiting.
 template <class T, int kSamples, int kRows>
 __device__ __forceinline__ void add_uneven_tile(const Stage<T, kSamples>& stage, const Rows& rows,
                                                 const int8_t* signs, ColumnOfWord column_of,
-                                                Pack<Sum<T>, kSamples> (&sums)[kRows]) {
+                                                int runs, Pack<Sum<T>, kSamples> (&sums)[kRows]) {
   constexpr int kShortRow = 16;
   constexpr int kWordsPerWarpSum = 6;  // that a lane could add in the same time
   const int lane = threadIdx.x % kWarp;
-  const auto sum_of = [&](int begin, int end, int step) {
-    Pack<Sum<T>, kSamples> sum = {};
+  constexpr int kRun = SortedStagedPlan::kRun;
+  using Sums = Pack<Sum<T>, kSamples>;
+  const auto add_words = [&](Sums& sum, int begin, int end, int step) {
 #pragma unroll 2
     for (int at = begin; at < end; at += step) {
       const uint32_t word = stage.words()[at];
       sum.add_from(stage.cells() + column_of(word),
                    signs ? Sum<T>(signs[word / 2]) : unit_from_top_bit<Sum<T>>(word << 31));
     }
+  };
+  const auto across_warp = [](Sums sum) {
+#pragma unroll
+    for (int s = 0; s < kSamples; ++s) sum[s] = warp_sum(sum[s]);
     return sum;
   };
+  // One of `step` shares of a row.
+  const auto sum_of = [&](int begin, int end, int share, int step) {
+    Sums sum = {};
+    if (const int first_run = ceil_div(begin, kRun); runs > 0 && first_run < end / kRun) {
+      add_words(sum, begin + share, first_run * kRun, step);
+      for (int run = first_run + share; run < end / kRun; run += step)
+        sum.add(stage.run_sums()[run], 1);
+      begin = end / kRun * kRun;
+    }
+    add_words(sum, begin + share, end, step);
+    return sum;
+  };
+  if (runs > 0) {
+    for (int run = threadIdx.x / kWarp; run < runs; run += blockDim.x / kWarp) {
+      Sums sum = {};
+      add_words(sum, run * kRun + lane, (run + 1) * kRun, kWarp);
+      sum = across_warp(sum);
+      if (lane == 0) stage.run_sums()[run] = sum;
+    }
+    __syncthreads();
+  }
 #pragma unroll 1
   for (int r = 0; r * rows.step < rows.end; ++r) {
     const int row = min(rows.first + r * rows.step, rows.end);
@@ -250,13 +293,12 @@ __device__ __forceinline__ void add_uneven_tile(const Stage<T, kSamples>& stage,
     if (!__any_sync(~0U, end - begin > kShortRow + kWordsPerWarpSum * __popc(shared_rows))) {
       shared_rows = 0;
     }
-    add(sum_of(begin, (shared_rows >> lane & 1) != 0 ? begin : end, 1), true);
+    add(sum_of(begin, (shared_rows >> lane & 1) != 0 ? begin : end, 0, 1), true);
     for (; shared_rows != 0; shared_rows &= shared_rows - 1) {
       const int owner = __ffs(shared_rows) - 1;
-      auto sum = sum_of(__shfl_sync(~0U, begin, owner) + lane, __shfl_sync(~0U, end, owner), kWarp);
-#pragma unroll
-      for (int s = 0; s < kSamples; ++s) sum[s] = warp_sum(sum[s]);
-      add(sum, lane == owner);
+      add(across_warp(
+              sum_of(__shfl_sync(~0U, begin, owner), __shfl_sync(~0U, end, owner), lane, kWarp)),
+          lane == owner);
     }
   }
 }
@@ -288,15 +330,18 @@ __global__ void __launch_bounds__(kWideThreads, 1)
                round.records + int64_t{visit.tile} * plan.sorting.record_bytes(), phase);
     if (number + 1 == round.first_visits[piece + 1]) ++piece;
     if (number + 1 < end && (!kIsHopperOrLater || threadIdx.x < kSamples)) {
-      stage.copy_input(round.pieces[piece], Visit(round, piece, number + 1, columns));
+      const Visit next(round, piece, number + 1, columns);
+      stage.copy_input(round.pieces[piece], next);
+      if (number + 2 < end && round.prefetches) stage.prefetch_input(round.pieces[piece], next);
     }
     stage.wait_for_record(phase);
     if (const uint32_t flags = stage.flags(); flags == 0) {
       add_even_tile(stage, rows, sums);
     } else {
       const int8_t* signs = round.signs + int64_t{visit.tile} * columns * job.c;
+      const int runs = (flags & kLongRow) != 0 ? (flags >> kEntriesShift) / plan.kRun : 0;
       add_uneven_tile(stage, rows, (flags & kOtherSigns) != 0 ? signs : nullptr, round.column_of,
-                      sums);
+                      runs, sums);
     }
   }
 
@@ -345,7 +390,8 @@ template <class T, class Kernel>
 cudaError_t run_rounds(Kernel kernel, const Launch& launch, const SortedStagedPlan& plan,
                        const Tables& tables, std::vector<Piece>& waiting) {
   return with_sink<T>(launch, plan, [&](const Sink<T>& sink) {
-    Round round{records_in(launch, plan), nullptr, ColumnOfWord(tables.c), true};
+    Round round{records_in(launch, plan), nullptr, ColumnOfWord(tables.c), true,
+                getenv("NO_PREFETCH") == nullptr};
     cudaError_t error = cudaSuccess;
     for (; error == cudaSuccess && !waiting.empty(); round.is_first = false) {
       const Tables own = tables.from_column(waiting.back().offset);

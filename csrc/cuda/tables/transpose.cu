@@ -23,19 +23,34 @@ __global__ void __launch_bounds__(kWideThreads)
 
   const int64_t begin = slice.split * plan.columns_per_split;
   const int64_t end = min(begin + plan.columns_per_split, job.d);
-  for (int64_t first = begin + threadIdx.x; first < end; first += kColumns * kWideThreads) {
+  // A thread's columns lie a warp apart.
+  const int lane = threadIdx.x % kWarp;
+  for (int64_t first = begin + (threadIdx.x - lane) * kColumns; first < end;
+       first += kColumns * kWideThreads) {
+    const int count = min(end - first, int64_t{kWarp * kColumns});
     Pack<Sum<T>, kSamples> sums[kColumns] = {};
     for (int slot = 0; slot < job.c; ++slot) {
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) {
-        const Entry entry = tables.entry(min(first + i * kWideThreads, end - 1), slot);
+        const Entry entry = tables.entry(first + min(lane + i * kWarp, count - 1), slot);
         sums[i].add_from(rows + entry.row, entry.sign);
       }
     }
+    T* target = out + first + lane;
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) {
-      const int64_t column = first + i * kWideThreads;
-      if (column < end) store_column(out + column, job.out.sample_stride, samples, sums[i], scale);
+    for (int s = 0; s < kSamples; ++s, target += job.out.sample_stride) {
+      if (s >= samples) break;
+      T values[kColumns];
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) values[i] = narrow<T>(sums[i][s] * scale);
+      if (kColumns > 1 && count == kWarp * kColumns) {
+        store_stretch(target, values);
+        continue;
+      }
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) {
+        if (lane + i * kWarp < count) target[i * kWarp] = values[i];
+      }
     }
   }
   tables.report();
@@ -44,17 +59,20 @@ __global__ void __launch_bounds__(kWideThreads)
 template <class T>
 cudaError_t transpose(const Launch& launch, const GatherStagedPlan& plan,
                       const TableSource& source) {
-  return with_variant<kTablesStaged>(plan.variant, [&](auto constant) {
+  return with_variant<kGatherStaged>(plan.variant, [&](auto constant) {
     constexpr Variant v = decltype(constant)::value;
-    return run_plan(transpose_tables_kernel<T, v.samples, v.items>, launch, plan, source,
-                    static_cast<Sum<T>>(launch.job.scale()));
+    if constexpr (fits_gather(v, sizeof(T))) {
+      return run_plan(transpose_tables_kernel<T, v.samples, v.items>, launch, plan, source,
+                      static_cast<Sum<T>>(launch.job.scale()));
+    }
+    return cudaErrorInvalidConfiguration;
   });
 }
 
 }  // namespace
 
 cudaError_t run(const Launch& launch, const TransposeTablesPlan& chosen, const Tables& tables) {
-  return with_plan(launch, chosen, [&](auto element, const auto& plan) {
+  return with_plan(launch, chosen, tables, [&](auto element, const auto& plan) {
     return transpose<decltype(element)>(launch, plan, TableSource{tables, launch.job.k});
   });
 }

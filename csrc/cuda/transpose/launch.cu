@@ -8,7 +8,7 @@
 namespace sjlt::cuda {
 
 cudaError_t run(const Launch& launch, const TransposePlan& chosen, const Seed& seed) {
-  return with_plan(launch, chosen, [&](auto element, const auto& plan) {
+  return with_plan(launch, chosen, seed, [&](auto element, const auto& plan) {
     using T = decltype(element);
     const Tiling tiling = tiling_of(launch.job, seed);
     if constexpr (std::is_base_of_v<TiledGrid, std::decay_t<decltype(plan)>>) {

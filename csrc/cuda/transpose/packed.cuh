@@ -121,7 +121,8 @@ cudaError_t transpose(const Launch& launch, const TransposePackedPlan& plan, con
                       {launch.scratch, job.k * pitch, pitch, 1},
                       job.groups,
                       job.k,
-                      job.samples};
+                      job.samples,
+                      pitch};
       error = copy_matrices({copy}, job.dtype, launch.queue);
       job.in = {launch.scratch, job.k * pitch, 1, pitch};
     }

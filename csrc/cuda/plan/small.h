@@ -1,0 +1,76 @@
+// Plans for the kernel that takes a small matrix and many samples.
+#pragma once
+
+#include "cuda/plan/planner.h"
+
+namespace sjlt::cuda {
+
+inline Work work_of(const Planner& planner, const SmallPlan& plan, bool tables) {
+  using namespace cost::small;
+  const Job& job = planner.job;
+  const int pack = 16 / planner.bytes();
+  const auto inputs = static_cast<double>(plan.transposed ? job.k : job.d);
+  const double outputs = plan.outputs_per_split;
+  const double mean = plan.transposed ? job.c : inputs * job.c / job.k;
+  const double terms = mean + (tables && !plan.transposed ? std::sqrt(mean) : 0);
+  const double loads = rounds(terms, plan.kTermsPerLoad);
+  const double cells = rounds(8 * inputs, plan.threads);
+  const double turns = rounds(8 * outputs, plan.threads);
+  const double active = share(8 * outputs, turns * plan.threads);
+  Work work;
+  work.ops = kSetupOps + round_up(static_cast<int>(cells), 4) * (kCellOps + pack * kLoadOps) +
+             turns * (kTurnOps + pack * kStoreOps +
+                      active * (loads * kListOps + terms * (kTermOps + pack * planner.add_ops())));
+  work.busy = (inputs + outputs) * (kLineBusy + pack * kElementBusy) + outputs * mean * kTermBusy;
+  work.wait = kSetupWait + kLoadWait * rounds(cells, 4) + turns * (kTurnWait + kListWait * loads);
+  const bool ragged = job.out.sample_stride * planner.bytes() % 32 != 0;
+  const double stored = plan.transposed ? planner.long_bytes() : planner.short_bytes();
+  work.memory_bytes = (planner.long_bytes() + planner.short_bytes()) * (1 + kWaste) +
+                      (ragged ? kRaggedWaste * stored : 0);
+  return work;
+}
+
+template <class Plan>
+void add_small(const Planner& planner, bool tables, bool transposed, Candidates<Plan>& all) {
+  using namespace cost::small;
+  constexpr int kMaxInputs = 2048;
+  const Job& job = planner.job;
+  const int64_t inputs = transposed ? job.k : job.d;
+  const int64_t outputs = transposed ? job.d : job.k;
+  const int samples = SmallPlan::kLineBytes / planner.bytes();
+  if (planner.pieces > 1 || job.in.stride != 1 || job.out.stride != 1 || job.widens() ||
+      inputs > kMaxInputs || planner.too_many(samples))
+    return;
+  if (!transposed && SmallPlan::kEntryBytes * job.d * job.c > planner.device.shared_per_block)
+    return;
+
+  // Tables may send every entry to one row. A seed sends it one of each tile.
+  const int64_t most =
+      transposed ? job.c : (tables ? job.d * job.c : planner.tiling.cover(1).count);
+  const int64_t pitch = round_up(most, SmallPlan::kTermsPerLoad);
+  if (outputs > kMaxPartialBytes / 4 / (pitch + 1)) return;
+  const double listing =
+      kListingCycles + kEntryCycles * static_cast<double>(job.d * job.c) *
+                           (transposed ? 1.0 / planner.device.num_sms
+                                       : rounds(job.k, kWarp * planner.device.num_sms));
+  for (const int threads : {kWideThreads / 4, kWideThreads / 2, kWideThreads}) {
+    SmallPlan plan{Variant{1, 1, true}, threads,
+                   static_cast<int>(SmallPlan::kLineBytes * inputs) + 2 * 16 * threads};
+    plan.transposed = transposed;
+    plan.pitch = static_cast<int>(pitch);
+    plan.sample_blocks = ceil_div(job.samples, samples);
+    const int resident = planner.resident_blocks(plan, kRegistersPerSm / kWideThreads);
+    const auto offer = [&](SmallPlan split, int64_t size) {
+      split.outputs_per_split = static_cast<int>(std::min(size, outputs));
+      const double cycles =
+          listing + planner.cycles(split, resident, work_of(planner, split, tables));
+      split.scratch_bytes = 4 * outputs * (pitch + 1);
+      if (split.blocks <= INT32_MAX) all.push_back({split, cycles});
+    };
+    planner.for_each_split(plan, outputs, threads / 8, plan.sample_blocks * job.groups, resident,
+                           false, offer);
+    if (4 * threads > 8 * std::max(inputs, outputs)) break;
+  }
+}
+
+}  // namespace sjlt::cuda
