@@ -103,7 +103,7 @@ class WideSorter {
                       {columns * tables_.c}, at::TensorOptions(at::kCUDA).dtype(at::kLong));
     at::Tensor sorted;
     std::tie(sorted, entries_) =
-        at::sort(rows.clamp(-1, k_).to(at::kInt), /*stable=*/true, /*dim=*/0);
+        at::sort(rows.clamp(-1, k_).to(at::kInt), /*stable=*/std::optional(true));
     starts_ = at::searchsorted(sorted, at::arange(int64_t{k_} + 1, sorted.options()));
     at::_assert_async(starts_[k_].sub(starts_[0]).eq(rows.numel()),
                       "sjlt: rand_indices holds an index outside [0, proj_dim)");
@@ -117,21 +117,31 @@ class WideSorter {
   at::Tensor entries_;
 };
 
-void project_under_tables(const cuda::Planner& planner, const Tables& tables) {
-  const Job& job = planner.job;
+// A lone piece starts at the tables' first column.
+void project_under_tables(const Job& job, const std::vector<Piece>& pieces, const Tables& tables) {
+  const Gpu& device = current_device();
   const auto run = [&](const auto& plan) {
     using Plan = std::decay_t<decltype(plan)>;
-    if constexpr (std::is_same_v<Plan, cuda::SortedStagedPlan>) {
-      launch(job, current_device(), plan, tables, std::vector{Piece{job.in, job.d, 0}});
+    if constexpr (std::is_same_v<Plan, cuda::SortedStagedPlan> ||
+                  std::is_same_v<Plan, cuda::ScatterStagedPlan>) {
+      launch(job, device, plan, tables, pieces);
     } else if constexpr (std::is_same_v<Plan, cuda::SortedDirectPlan>) {
-      launch(job, current_device(), plan, tables, WideSorter(tables, job.k));
+      launch(job, device, plan, tables, WideSorter(tables, job.k));
     } else if constexpr (std::is_same_v<Plan, cuda::SmallPlan>) {
-      launch(job, current_device(), plan, Matrix{tables});
+      launch(job, device, plan, Matrix{tables});
     } else {
-      launch(job, current_device(), plan, tables);
+      launch(job, device, plan, tables);
     }
   };
-  std::visit(run, cuda::choose_plan<cuda::ProjectTablesPlan>(planner));
+  cuda::Planner planner(job, 0, device, static_cast<int>(pieces.size()));
+  if (at::globalContext().deterministicAlgorithms()) planner.sorts = cuda::Sorts::kAlways;
+  try {
+    std::visit(run, cuda::choose_plan<cuda::ProjectTablesPlan>(planner));
+  } catch (const c10::OutOfMemoryError&) {
+    if (planner.sorts == cuda::Sorts::kAlways) throw;
+    planner.sorts = cuda::Sorts::kNever;  // a scatter needs no memory for sorted tables
+    std::visit(run, cuda::choose_plan<cuda::ProjectTablesPlan>(planner));
+  }
 }
 
 // The tables that have passed the range check, and the state that they were in.
@@ -184,31 +194,23 @@ void CudaBackend::run(const Job& job, const Seed& seed, bool transposed) {
 
 void CudaBackend::run(const Job& job, const Tables& tables, bool transposed) {
   if (transposed) return plan_and_launch<cuda::TransposeTablesPlan>(job, tables, 0);
-  cuda::Planner planner(job, 0, current_device());
-  if (at::globalContext().deterministicAlgorithms()) planner.sorts = cuda::Sorts::kAlways;
-  try {
-    project_under_tables(planner, tables);
-  } catch (const c10::OutOfMemoryError&) {
-    if (planner.sorts == cuda::Sorts::kAlways) throw;
-    planner.sorts = cuda::Sorts::kNever;  // a scatter needs no memory for sorted tables
-    project_under_tables(planner, tables);
-  }
+  project_under_tables(job, {{job.in, job.d, 0}}, tables);
 }
 
 bool CudaBackend::project_list(const Job& job, const std::vector<Piece>& pieces,
                                const Tables& tables) {
-  const Gpu& device = current_device();
-  cuda::Planner planner(job, 0, device, static_cast<int>(pieces.size()));
-  planner.sorts = cuda::Sorts::kAlways;
-  if (!cuda::stages_sorted(planner)) return false;
-  const auto plan =
-      std::get<cuda::SortedStagedPlan>(cuda::choose_plan<cuda::ProjectTablesPlan>(planner));
   try {
-    launch(job, device, plan, tables, pieces);
-  } catch (const c10::OutOfMemoryError&) {
+    project_under_tables(job, pieces, tables);
+  } catch (const std::length_error&) {
     return false;
   }
   return true;
+}
+
+void CudaBackend::stream_list(const Job& job, const std::vector<TypedPiece>& pieces,
+                              const Seed& seed) {
+  const Gpu& device = current_device();
+  launch(job, device, cuda::plan_streamed_list(job, seed.offset, device), pieces, seed);
 }
 
 void CudaBackend::write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices,

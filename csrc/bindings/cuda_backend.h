@@ -25,6 +25,8 @@ struct CudaBackend {
   static void project_list(const Job& job, const std::vector<Piece>& pieces, const Seed& seed);
   // For pieces with contiguous samples. Returns false, having done nothing, if no kernel suits.
   static bool project_list(const Job& job, const std::vector<Piece>& pieces, const Tables& tables);
+  // For pieces with contiguous samples that follow one another from the seed's offset on.
+  static void stream_list(const Job& job, const std::vector<TypedPiece>& pieces, const Seed& seed);
   static void copy_matrices(const std::vector<Copy>& copies, DType dtype);
   static void gather_columns(const std::vector<Piece>& pieces, const at::Tensor& columns,
                              int64_t width, const at::Tensor& out);

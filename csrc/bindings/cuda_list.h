@@ -7,6 +7,7 @@
 
 #include "bindings/call.h"
 #include "bindings/cuda_backend.h"
+#include "cuda/plan/list.h"
 
 namespace sjlt::bindings {
 
@@ -16,27 +17,25 @@ class CudaList {
       : options_(first.options()), samples_(first.size(0)), k_(k), c_(c), matrix_(matrix) {}
 
   at::Tensor project(at::TensorList inputs, at::IntArrayRef offsets) {
-    // Each piece costs about as much as so many more columns. If that adds up, thinner ones are
-    // joined.
-    const int64_t thin = std::max<int64_t>(k_, 512);
-    int64_t width = 0;
-    int64_t thin_count = 0;
-    for (const at::Tensor& input : inputs) {
-      width += input.numel() / samples_;
-      thin_count += input.numel() / samples_ < thin ? 1 : 0;
-    }
-    const bool joins = thin_count > 1 && 2 * thin_count * thin > width;
+    std::vector<TypedPiece> pieces;
+    std::vector<const at::Tensor*> tensors;
     for (size_t i = 0; i < inputs.size(); ++i) {
       const at::Tensor& input = inputs[i];
       const auto offset = static_cast<uint64_t>(offsets[i]);
       const std::optional<View> view = view_as_rows(input);
-      const int64_t d = input.numel() / samples_;
-      if (view && (view->stride == 1 || std::holds_alternative<Seed>(matrix_)) &&
-          !(joins && d < thin)) {
-        add({*view, d, offset}, dtype_of(input));
+      if (view && (view->stride == 1 || is_seeded())) {
+        pieces.push_back({{*view, input.numel() / samples_, offset}, dtype_of(input)});
+        tensors.push_back(&input);
       } else {
         add_view(input, offset);
       }
+    }
+    if (streams_well(pieces)) {
+      stream(pieces);
+    } else {
+      const std::vector<bool> joined = worth_joining(pieces);
+      for (size_t i = 0; i < pieces.size(); ++i)
+        joined[i] ? add_view(*tensors[i], pieces[i].offset) : add(pieces[i]);
     }
     for (auto& [kind, pieces] : waiting_) launch(pieces, std::get<DType>(kind));
     for (auto& [dtype, views] : views_) launch(views);
@@ -57,12 +56,64 @@ class CudaList {
     int64_t width = 0;
   };
 
-  void add(const Piece& piece, DType dtype) {
+  bool is_seeded() const { return std::holds_alternative<Seed>(matrix_); }
+
+  bool streams_well(const std::vector<TypedPiece>& pieces) const {
+    if (!is_seeded() || pieces.empty()) return false;
+    uint64_t end = pieces[0].offset;
+    int64_t width = 0;
+    for (const TypedPiece& piece : pieces) {
+      if (piece.in.stride != 1 || piece.offset < end ||
+          sum_bytes(piece.dtype) != sum_bytes(pieces[0].dtype))
+        return false;
+      end = piece.offset + piece.d;
+      width += piece.d;
+    }
+    // The kernel walks through the gaps too.
+    return end - pieces[0].offset <= 2 * static_cast<uint64_t>(width) &&
+           cuda::suits_streamed_list(width, k_, c_, static_cast<int64_t>(pieces.size()));
+  }
+
+  void stream(const std::vector<TypedPiece>& pieces) {
+    const DType dtype = pieces[0].dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+    for (auto first = pieces.begin(); first != pieces.end();) {
+      const std::vector<TypedPiece> own(
+          first, first + std::min<int64_t>(pieces.end() - first, cuda::kMaxPieces));
+      Seed seed = std::get<Seed>(matrix_);
+      seed.offset = own[0].offset;
+      const at::Tensor sums = empty_sums(dtype);
+      const int64_t span = static_cast<int64_t>(own.back().offset - seed.offset) + own.back().d;
+      CudaBackend::stream_list(job_into(sums, span, c_, dtype), own, seed);
+      add_to_total(sums);
+      first += static_cast<int64_t>(own.size());
+    }
+  }
+
+  // Each piece costs about as much as `thin` more columns. Where that adds up, neighbours that are
+  // thinner are copied into one.
+  std::vector<bool> worth_joining(const std::vector<TypedPiece>& pieces) const {
+    const int64_t thin = std::max<int64_t>(k_, 512);
+    std::vector<bool> joined(pieces.size());
+    int64_t width = 0;
+    int64_t saved = 0;
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      width += pieces[i].d;
+      if (i == 0 || std::max(pieces[i - 1].d, pieces[i].d) >= thin ||
+          pieces[i - 1].dtype != pieces[i].dtype)
+        continue;
+      joined[i - 1] = joined[i] = true;
+      saved += thin;
+    }
+    return 2 * saved > width ? joined : std::vector<bool>(pieces.size());
+  }
+
+  void add(const TypedPiece& piece) {
+    const DType dtype = piece.dtype;
     const bool dense = piece.in.stride == 1;
-    const bool aligns = dense && std::holds_alternative<Seed>(matrix_);
+    const bool aligns = dense && is_seeded();
     auto& pieces =
         waiting_[{dtype, dense, aligns ? piece.in.sample_stride * element_bytes(dtype) % 16 : 0}];
-    pieces.push_back(piece);
+    pieces.push_back({piece.in, piece.d, piece.offset});
     if (pieces.size() == cuda::kMaxPieces) launch(pieces, dtype);
   }
 

@@ -52,6 +52,10 @@ struct Piece {
   uint64_t offset;
 };
 
+struct TypedPiece : Piece {
+  DType dtype;
+};
+
 // A copy of a (groups, rows, columns) view. The output's rows are contiguous, and zeros fill them
 // up to their width.
 struct Copy {

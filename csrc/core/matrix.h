@@ -22,7 +22,9 @@ struct Tables {
   SJLT_INLINE Entry entry(int64_t column, int32_t slot) const {
     return {indices[column * c + slot], signs[column * c + slot]};
   }
-  Tables from_column(int64_t column) const { return {indices + column * c, signs + column * c, c}; }
+  SJLT_INLINE Tables from_column(int64_t column) const {
+    return {indices + column * c, signs + column * c, c};
+  }
 };
 
 struct Seed {

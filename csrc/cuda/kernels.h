@@ -8,6 +8,7 @@
 
 #include "core/factored.h"
 #include "cuda/plan/factored.h"
+#include "cuda/plan/list.h"
 #include "cuda/plan/plans.h"
 #include "cuda/plan/sparse.h"
 
@@ -36,9 +37,13 @@ using WideSort = std::function<WideSorted(int64_t first, int64_t columns)>;
 cudaError_t run(const Launch& launch, const ProjectPlan& chosen, const Seed& seed);
 cudaError_t run(const Launch& launch, const ProjectPlan& chosen, const std::vector<Piece>& pieces,
                 const Seed& seed);
+// The pieces have contiguous samples, and follow one another from the seed's offset on.
+cudaError_t run(const Launch& launch, const StreamedListPlan& plan,
+                const std::vector<TypedPiece>& list, const Seed& seed);
 cudaError_t run(const Launch& launch, const TransposePlan& chosen, const Seed& seed);
 cudaError_t run(const Launch& launch, const ColumnPlan& plan, const Tables& tables);
-cudaError_t run(const Launch& launch, const ScatterStagedPlan& plan, const Tables& tables);
+cudaError_t run(const Launch& launch, const ScatterStagedPlan& plan, const Tables& tables,
+                const std::vector<Piece>& pieces);
 cudaError_t run(const Launch& launch, const SortedStagedPlan& plan, const Tables& tables,
                 std::vector<Piece> pieces);
 cudaError_t run(const Launch& launch, const SortedDirectPlan& plan, const Tables& tables,

@@ -3,7 +3,16 @@
 import pytest
 import torch
 from reference import Matrix
-from support import check_and_poison, concatenated, each_plan, integers, make, needs_cuda, normal
+from support import (
+    DTYPES,
+    check_and_poison,
+    concatenated,
+    each_plan,
+    integers,
+    make,
+    needs_cuda,
+    normal,
+)
 
 import sjlt
 
@@ -49,6 +58,22 @@ def test_many_permuted_tensors(device, dtype, form, batch):
     whole = concatenated(grads)
     proj, matrix = make(form, whole.shape[1], 300, 2, device)
     matrix.project(whole, parts=len(grads)).check(proj(grads))
+
+
+@pytest.mark.parametrize(("k", "c"), [(1024, 1), (5003, 4), (70_001, 2)])
+@pytest.mark.parametrize("dtypes", [DTYPES[:3], DTYPES[3:]], ids=["mixed", "float64"])
+def test_one_plan_of_each_kind_for_short_pieces(device, dtypes, k, c):
+    """They are given with gaps between them, as for a sharded model."""
+    sizes = [1, 700, 31, 3000, 33, 512] * 50
+    grads = [
+        integers(3, size, dtype=dtypes[i % len(dtypes)], device=device)
+        for i, size in enumerate(sizes)
+    ]
+    kept = [i for i in range(len(sizes)) if i % 11 != 2]
+    offsets = [2**40 + sum(sizes[:i]) for i in kept]
+    y = torch.ops.sjlt.project_list([grads[i] for i in kept], offsets, k, c, 5, None)
+    whole = concatenated(each * (i in kept) for i, each in enumerate(grads))
+    Matrix.seeded(sum(sizes), k, c, 5, 2**40).project(whole, parts=len(kept)).check(y)
 
 
 def test_more_tensors_than_one_launch_takes(device, dtype):
@@ -105,7 +130,7 @@ def test_bad_lists(x, error, message):
 @pytest.mark.parametrize(("batch", "k", "c"), [(9, 50, 3), (8, 600, 1), (3, 17_000, 1)])
 def test_one_plan_of_each_kind(dtype, batch, k, c):
     # Sizes differ by multiples of 8, so all share a launch, and none is aligned to 16 bytes.
-    sizes = [3, 8003, 11, 803, 3, 40_003, 1003, 200_003]
+    sizes = [3, 8003, 11, 803, 3, 40_003, 1003, 1_200_003]
     grads = [integers(batch, size, dtype=dtype, device="cuda") for size in sizes]
     whole = concatenated(grads)
     expected = Matrix.seeded(sum(sizes), k, c, 5, 12_345).project(whole).to("cuda")

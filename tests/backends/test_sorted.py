@@ -59,6 +59,7 @@ def test_several_rounds_repeat_bit_for_bit(k, dim):
 
 @pytest.mark.parametrize(("batch", "k", "c"), [(9, 50, 3), (3, 17_000, 1)])
 def test_one_plan_of_each_kind_for_a_list(dtype, batch, k, c):
+    torch.use_deterministic_algorithms(False)  # so that the scatter is among them
     # Few are thin, or they would be joined.
     sizes = [3, 8001, 11, 800, 1, 40_003, 1002] + [k + 513] * 70
     grads = [integers(batch, size, dtype=dtype, device="cuda") for size in sizes]

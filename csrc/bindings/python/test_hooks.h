@@ -96,8 +96,7 @@ inline py::list list_plans(const at::Tensor& input, int64_t size, int64_t dim, i
   const Call call = prepare_call(input, size, dim, c, offset, transposed, false);
   TORCH_CHECK_VALUE(call.output.numel() > 0, "an empty input needs no plan");
   cuda::Planner planner(call.job, offset, bit_cast<cuda::Device>(limits), pieces);
-  if (pieces > 1 || at::globalContext().deterministicAlgorithms())
-    planner.sorts = cuda::Sorts::kAlways;
+  if (at::globalContext().deterministicAlgorithms()) planner.sorts = cuda::Sorts::kAlways;
   if (tables) {
     return transposed ? describe_candidates<cuda::TransposeTablesPlan>(planner)
                       : describe_candidates<cuda::ProjectTablesPlan>(planner);

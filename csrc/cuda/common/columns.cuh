@@ -29,11 +29,13 @@ struct TableSource {
 
   __device__ Entry entry(int64_t column, int slot) const {
     Entry entry = tables.entry(column, slot);
-    if (!is_below(entry.row, k)) {
-      bad_row = true;
-      entry.row = 0;
-    }
+    entry.row = checked(entry.row);
     return entry;
+  }
+  __device__ int64_t checked(int64_t row) const {
+    if (is_below(row, k)) return row;
+    bad_row = true;
+    return 0;
   }
   template <class Take>
   __device__ void for_each_entry(int64_t column, Take&& take) const {

@@ -110,8 +110,8 @@ constexpr double kWaste = 0.05, kRaggedWaste = 0.3;
 
 namespace sort {
 constexpr double kRoundCycles = 4000, kSetupWait = 5000, kTileOps = 300;
-constexpr double kEntryOps = 60, kKeyBitOps = 4, kRowOps = 12, kCopyOps = 2.5;
-constexpr double kEntryBusy = 0.7, kEntryWait = 1.5;
+constexpr double kEntryOps = 60, kKeyBitOps = 4, kRowOps = 12, kCountOps = 2.5;
+constexpr double kEntryBusy = 0.7, kEntryWait = 2.5, kKeyBitWait = 0.5;
 }  // namespace sort
 
 namespace sorted_staged {

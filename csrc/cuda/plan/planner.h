@@ -125,10 +125,9 @@ void add_candidates(const Planner& planner, Candidates<ProjectTablesPlan>& all);
 void add_candidates(const Planner& planner, Candidates<TransposeTablesPlan>& all);
 
 void add_sorted(const Planner& planner, Candidates<ProjectTablesPlan>& all);
-// Whether a list of such tensors can be projected together under tables.
-bool stages_sorted(const Planner& planner);
 
-// The quickest candidate. It depends only on the job's sizes, strides and alignment.
+// The quickest candidate. It depends only on the job's sizes, strides and alignment. Without one,
+// it throws std::length_error.
 template <class Plan>
 Plan choose_plan(const Planner& planner);
 

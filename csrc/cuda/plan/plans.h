@@ -158,13 +158,16 @@ struct Sorting {
   int word_bytes;
   int even_limit;        // the most entries that a row of an even tile has
   int long_row;          // with so many entries in one row, a tile's runs are summed apart
-  int count_copies;      // a power of two; warps that have their own count at the same time
   bool numbers_entries;  // also in even tiles
+  int threads = 0;
+  int stretches = 1;  // of a tile's entries, that are placed side by side; a power of two
 
   SJLT_INLINE int record_bytes() const { return kHeaderBytes + start_bytes + word_bytes; }
-  int shared_bytes() const {
-    return record_bytes() + kScanBytes + (count_copies - 1) * start_bytes;
+  // tables/sort.cu has a diagram of the sort's shared memory.
+  SJLT_INLINE int counts_offset() const {
+    return 2 * word_bytes + round_up(word_bytes / 16 + 4, 16) + kScanBytes;
   }
+  int shared_bytes() const { return counts_offset() + stretches * start_bytes; }
 };
 
 // A projection that sorts the tables and then gathers, in rounds that bound the scratch space. That

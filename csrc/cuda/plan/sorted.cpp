@@ -11,6 +11,9 @@ constexpr int kRegisters = kRegistersPerSm / kWideThreads;
 constexpr int kReservedBytes = 1024;
 constexpr int kSectorBytes = 32;
 constexpr int kCountsPerEntry = 3;
+constexpr int kLeastStretches = 4;
+// A tile with so many entries is sorted quickly even if it is the only one.
+constexpr int kFewEntries = 8192;
 // Interleaved samples are copied whole if a column has at most so many bytes.
 constexpr int kMaxNarrowBytes = 64;
 // So many threads fill a GPU even if they all work on one row.
@@ -24,17 +27,17 @@ Sorting sorting_of(const Planner& planner, int64_t columns) {
                   static_cast<int>(round_up(2 * columns * job.c + 8, 16)),
                   SortedDirectPlan::kRun - 1,
                   SortedDirectPlan::kRun,
-                  1,
                   true};
-  // Each copy of the counts has to be cleared and merged, and two small blocks should share an SM.
-  const bool is_small = columns * job.c <= kSmallSortEntries;
-  const int warps = (is_small ? kStagedThreads : kWideThreads) / kWarp;
-  const int room = is_small ? planner.device.shared_per_sm / 2 - kReservedBytes
-                            : planner.device.shared_per_block;
-  while (sorting.count_copies < warps &&
-         int64_t{sorting.count_copies} * job.k <= kCountsPerEntry * columns * job.c &&
-         sorting.shared_bytes() + sorting.count_copies * sorting.start_bytes <= room) {
-    sorting.count_copies *= 2;
+  // If two blocks share an SM, one reads while the other places its entries.
+  const int half = planner.device.shared_per_sm / 2 - kReservedBytes;
+  const bool shares = sorting.shared_bytes() + (kLeastStretches - 1) * sorting.start_bytes <= half;
+  sorting.threads = shares ? kWideThreads / 2 : kWideThreads;
+  // Each stretch's counts have to be cleared and added.
+  while (sorting.stretches < sorting.threads / kWarp &&
+         int64_t{sorting.stretches} * job.k <= kCountsPerEntry * columns * job.c &&
+         sorting.shared_bytes() + sorting.stretches * sorting.start_bytes <=
+             (shares ? half : planner.device.shared_per_block)) {
+    sorting.stretches *= 2;
   }
   return sorting;
 }
@@ -44,7 +47,8 @@ int64_t widest_tile(const Planner& planner) {
   const Job& job = planner.job;
   if (job.k > Sorting::kMaxRows) return 0;
   const int room = planner.device.shared_per_block - sorting_of(planner, 0).shared_bytes();
-  return clamp(room / 2, 0, Sorting::kMaxEntries) / job.c;
+  // An entry takes four bytes and a bit.
+  return clamp((room - 64) * 8 / 33, 0, Sorting::kMaxEntries) / job.c;
 }
 
 // Cuts the columns into even rounds, in which each tile takes so many bytes. Returns their number.
@@ -63,16 +67,16 @@ double sort_cycles(const Planner& planner, const SortedGrid& plan, int64_t count
   using namespace cost::sort;
   const Job& job = planner.job;
   const double entries = 1.0 * plan.sorting.columns * job.c;
-  const double copies = plan.sorting.count_copies;
-  Grid grid{{},
-            entries <= kSmallSortEntries ? kStagedThreads : kWideThreads,
-            plan.sorting.shared_bytes()};
+  // Bits are compared where two lanes of a warp have one row.
+  const double key_bits = std::log2(job.k) * share(ratio(kWarp * kWarp, 2), job.k);
+  const double stretches = plan.sorting.stretches;
+  Grid grid{{}, plan.sorting.threads, plan.sorting.shared_bytes()};
   grid.blocks = ceil_div(job.d, plan.sorting.columns * count);
-  const Work work{kTileOps + (entries * (kEntryOps + kKeyBitOps * std::log2(job.k) *
-                                                         share(kWarp * kWarp / 2, job.k)) +
-                              job.k * (kRowOps + kCopyOps * copies)) /
+  const Work work{kTileOps + (entries * (kEntryOps + kKeyBitOps * key_bits) +
+                              job.k * (kRowOps + kCountOps * stretches)) /
                                  grid.threads,
-                  kEntryBusy * entries, kSetupWait + kEntryWait * entries / copies,
+                  kEntryBusy * entries,
+                  kSetupWait + (kEntryWait + kKeyBitWait * key_bits) * entries / stretches,
                   planner.table_bytes() / static_cast<double>(count) +
                       static_cast<double>(grid.blocks * plan.sorting.record_bytes())};
   return planner.cycles(grid, planner.resident_blocks(grid, kRegisters), work) -
@@ -249,7 +253,8 @@ void add_direct(const Planner& planner, SortedDirectPlan plan, Candidates<Projec
       lay_out_rounds(planner, plan.is_wide ? kMaxRoundBytes : record_bytes + run_bytes, plan);
   const int64_t tiles = plan.columns_per_round / plan.sorting.columns;
   const int64_t threads = job.groups * plan.sample_blocks * plan.lanes * job.k;
-  const int resident = planner.resident_blocks(plan, kRegisters);
+  const int resident =
+      planner.resident_blocks(plan, sorted_direct_registers(held, planner.bytes()));
   // A wide plan is offered only where no other sorts.
   const double sorting =
       plan.is_wide ? 0 : sort_cycles(planner, plan, count) + cost::sorted_direct::kRunsCycles;
@@ -281,14 +286,14 @@ void add_direct(const Planner& planner, Candidates<ProjectTablesPlan>& all) {
       if (planner.sorts == Sorts::kAlways) add_direct(planner, plan, all);
       continue;
     }
-    for (const int64_t most : {widest, std::min<int64_t>(widest, kSmallSortEntries / job.c)}) {
+    for (const int64_t most : {widest, std::min<int64_t>(widest, kFewEntries / job.c)}) {
       if (most == 0) continue;
       // Tiles that fill the GPU a whole number of times are sorted soonest.
       int64_t tiles = ceil_div(job.d, most);
       if (tiles > planner.device.num_sms) tiles = round_up(tiles, planner.device.num_sms);
       plan.sorting = sorting_of(planner, ceil_div(job.d, tiles));
       add_direct(planner, plan, all);
-      if (plan.sorting.columns * job.c <= kSmallSortEntries) break;
+      if (plan.sorting.columns * job.c <= kFewEntries) break;
     }
   }
 }
@@ -304,12 +309,6 @@ void add_sorted(const Planner& planner, Candidates<ProjectTablesPlan>& all) {
     }
   }
   if (planner.pieces == 1) add_direct(planner, all);
-}
-
-bool stages_sorted(const Planner& planner) {
-  Candidates<ProjectTablesPlan> all;
-  if (widest_tile(planner) > 0) add_staged(planner, Variant{1}, kWideThreads, all);
-  return !all.empty();
 }
 
 }  // namespace sjlt::cuda

@@ -28,7 +28,8 @@ Work work_of(const Planner& planner, const Plan& plan, const StagedWork& own) {
   const Job& job = planner.job;
   const int columns = plan.variant.items;
   const double turns =
-      rounds(static_cast<double>(std::min(plan.columns_per_split, job.d)), kWideThreads * columns);
+      rounds(static_cast<double>(std::min(plan.columns_per_split, job.d)), kWideThreads * columns) +
+      ratio(planner.pieces - 1, 2.0 * static_cast<double>(plan.splits));
   const double entries = turns * columns * job.c;
   const bool cached = int64_t{columns} * job.c <= kCachedEntries;
   const double table_busy =
@@ -122,7 +123,8 @@ void add_candidates(const Planner& planner, Candidates<ProjectTablesPlan>& all) 
                   planner.long_bytes() + planner.table_bytes() +
                       kUncachedWaste * job.c * planner.long_bytes() *
                           share(static_cast<double>(plan.scratch_bytes), kUncachedBytes)};
-  planner.offer(all, plan, planner.resident_blocks(plan, kColumnRegisters), work);
+  if (planner.pieces == 1)
+    planner.offer(all, plan, planner.resident_blocks(plan, kColumnRegisters), work);
   for (const Variant variant : kScatterStaged) {
     if (!planner.too_many(variant.samples)) add_staged_scatter(planner, variant, all);
   }

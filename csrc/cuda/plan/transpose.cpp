@@ -133,8 +133,9 @@ void add_streamed(const Planner& planner, Candidates<TransposePlan>& all) {
     plan.blocks = ceil_div(job.groups * job.samples * tiles * plan.parts * kWarp, kDirectThreads);
     Grid round = plan;
     round.scratch_bytes = 0;
-    const double cycles = planner.cycles(round, planner.resident_blocks(plan, kStreamedRegisters),
-                                         work_of(planner, plan, count));
+    const double cycles =
+        planner.cycles(round, planner.resident_blocks(plan, streamed_registers(planner.bytes())),
+                       work_of(planner, plan, count));
     if (plan.blocks <= INT32_MAX / 4) all.push_back({plan, count * (hashing + cycles)});
     if (plan.parts == 1) break;
   }

@@ -61,7 +61,7 @@ constexpr int staged_occupancy(Variant variant, int element_bytes) {
 // The registers per thread that the planner expects of these kernels.
 constexpr int kColumnRegisters = 40;
 constexpr int kSpreadRegisters = 80;
-constexpr int kStreamedRegisters = 64;
+constexpr int streamed_registers(int element_bytes) { return element_bytes < 8 ? 80 : 128; }
 constexpr int kPackedRegisters = 64;
 
 inline constexpr std::array kTransposeDirect{Variant{1}, Variant{8}};
@@ -84,8 +84,10 @@ constexpr int sorted_rows(Variant variant, int element_bytes) {
   return 32 / sum_registers(variant, element_bytes);
 }
 inline constexpr std::array kSortedDirect{Variant{1, 8}, Variant{8, 2}, Variant{1, 4, true}};
-// The sort's block for so many entries.
-constexpr int kSmallSortEntries = 16 * kStagedThreads;
+
+constexpr int sorted_direct_registers(int samples, int element_bytes) {
+  return samples < 8 ? 64 : (element_bytes < 8 ? 80 : 128);
+}
 
 inline constexpr std::array kGatherStaged{Variant{1, 4}, Variant{2, 4}, Variant{4, 4},
                                           Variant{8, 1}, Variant{8, 4}};

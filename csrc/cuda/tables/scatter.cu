@@ -68,10 +68,19 @@ class SharedSums {
   int replicas_;
 };
 
-template <class T, int kSamples, int kColumns>
+// Laid end to end, which is how the splits share them out.
+template <int kCount>
+struct Pieces {
+  int count;
+  int64_t ends[kCount];
+  Piece all[kCount];
+};
+
+template <class T, int kSamples, int kColumns, int kCount>
 __global__ void __launch_bounds__(kWideThreads, 1)
     scatter_staged_kernel(Job job, const __grid_constant__ ScatterStagedPlan plan,
-                          TableSource tables, Sink<T> sink) {
+                          const __grid_constant__ Pieces<kCount> pieces, TableSource tables,
+                          Sink<T> sink) {
   wait_for_earlier_kernels();
   using Sums = SharedSums<T, kSamples>;
   constexpr int kPack = Sums::kPack;
@@ -80,10 +89,11 @@ __global__ void __launch_bounds__(kWideThreads, 1)
   const int first_row = peel(block, plan.parts) * part_rows;
   const Slice slice(block, job, plan, kSamples);
   const int samples = min(job.samples - slice.sample, int64_t{kSamples});
-  const T* in = job.in.at<T>(slice.group, slice.sample);
   const Sums sums(part_rows, plan.replicas);
 
-  const auto add_columns = [&](int64_t first, int64_t end) {
+  const auto add_columns = [&](const Piece& piece, int64_t first, int64_t end) {
+    const T* in = piece.in.at<T>(slice.group, slice.sample);
+    const int64_t offset = kCount > 1 ? piece.offset : 0;
     const auto column = [&](int i) { return min(first + i * kWideThreads, end - 1); };
     typename Sums::Cell values[kColumns][Sums::kPacks];
 #pragma unroll
@@ -91,14 +101,14 @@ __global__ void __launch_bounds__(kWideThreads, 1)
 #pragma unroll
       for (int s = 0; s < kSamples; ++s) {
         values[i][s / kPack][s % kPack] =
-            widen(in[job.in.index(0, s < samples ? s : 0, column(i))]);
+            widen(in[piece.in.index(0, s < samples ? s : 0, column(i))]);
       }
     }
 #pragma unroll 1
     for (int slot = 0; slot < job.c; ++slot) {
       Entry entries[kColumns];
 #pragma unroll
-      for (int i = 0; i < kColumns; ++i) entries[i] = tables.entry(column(i), slot);
+      for (int i = 0; i < kColumns; ++i) entries[i] = tables.entry(offset + column(i), slot);
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) {
         if (first + i * kWideThreads < end)
@@ -127,9 +137,17 @@ __global__ void __launch_bounds__(kWideThreads, 1)
     const int64_t end = min(begin + plan.flush_columns, split_end);
     sums.clear();
     __syncthreads();
-    for (int64_t first = begin + threadIdx.x; first < end; first += kColumns * kWideThreads) {
-      add_columns(first, end);
-    }
+    int own =
+        kCount > 1 ? first_true(0, pieces.count, [&](int i) { return pieces.ends[i] > begin; }) : 0;
+    do {
+      const Piece& piece = pieces.all[own];
+      const int64_t start = kCount > 1 ? pieces.ends[own] - piece.d : 0;
+      const int64_t stop = kCount > 1 ? min(end - start, piece.d) : end;
+      for (int64_t first = max(begin - start, int64_t{0}) + threadIdx.x; first < stop;
+           first += kColumns * kWideThreads) {
+        add_columns(piece, first, stop);
+      }
+    } while (kCount > 1 && pieces.ends[own++] < end);
     __syncthreads();
     for (int row = threadIdx.x; row < min(part_rows, job.k - first_row); row += kWideThreads) {
       flush(row, begin == split_begin);
@@ -168,12 +186,18 @@ cudaError_t scatter(const Launch& launch, const ColumnPlan& plan, const TableSou
   return error == cudaSuccess ? finish<T, double>(launch, 1) : error;
 }
 
-template <class T>
-cudaError_t scatter(const Launch& launch, const ScatterStagedPlan& plan,
-                    const TableSource& tables) {
+template <class T, int kCount>
+cudaError_t scatter(const Launch& launch, const ScatterStagedPlan& plan, const TableSource& tables,
+                    const std::vector<Piece>& list) {
+  Pieces<kCount> pieces{static_cast<int>(list.size())};
+  for (int i = 0; i < pieces.count; ++i) {
+    pieces.all[i] = list[i];
+    pieces.ends[i] = (i > 0 ? pieces.ends[i - 1] : 0) + list[i].d;
+  }
   return with_variant<kScatterStaged>(plan.variant, [&](auto constant) {
     constexpr Variant v = decltype(constant)::value;
-    return run_projection<T>(scatter_staged_kernel<T, v.samples, v.items>, launch, plan, tables);
+    return run_projection<T>(scatter_staged_kernel<T, v.samples, v.items, kCount>, launch, plan,
+                             pieces, tables);
   });
 }
 
@@ -185,9 +209,14 @@ cudaError_t run(const Launch& launch, const ColumnPlan& plan, const Tables& tabl
   });
 }
 
-cudaError_t run(const Launch& launch, const ScatterStagedPlan& plan, const Tables& tables) {
+cudaError_t run(const Launch& launch, const ScatterStagedPlan& plan, const Tables& tables,
+                const std::vector<Piece>& pieces) {
   return with_dtype(launch.job.dtype, [&](auto element) {
-    return scatter<decltype(element)>(launch, plan, TableSource{tables, launch.job.k});
+    using T = decltype(element);
+    if (pieces.size() > 1)
+      return scatter<T, kMaxPieces>(launch, plan, TableSource{tables, launch.job.k}, pieces);
+    return scatter<T, 1>(launch, plan,
+                         TableSource{tables.from_column(pieces[0].offset), launch.job.k}, pieces);
   });
 }
 

@@ -1,47 +1,71 @@
-// A stable counting sort of each tile of the tables. A block builds one record in shared memory.
+// A stable counting sort of each tile of the tables. A block builds one record.
+//
+// The tile's entries are cut into `sorting.stretches`, each with counts of its own. All warps read
+// the tables and count. Then one warp for each stretch places its entries, in their order. Shared
+// memory holds:
+//
+//   | the words | each entry's row | a bit for each sign | the scan's totals | the counts |
 #include "cuda/common/columns.cuh"
 #include "cuda/tables/sorted.cuh"
 
 namespace sjlt::cuda {
 namespace {
 
-// An entry on its way: its row, then its place among that row's entries, then its sign.
-constexpr int kRowShift = 16;
-constexpr uint32_t kPlaceMask = (1 << kRowShift) - 2;
+class Workspace {
+ public:
+  __device__ explicit Workspace(const Sorting& sorting) : sorting_(sorting) {}
 
-// The later lanes that hold the same row.
-__device__ __noinline__ int later_peers(uint32_t row, int k, bool is_real) {
-  uint32_t peers = __ballot_sync(~0U, is_real);
-  for (uint32_t bit = 1; bit < static_cast<uint32_t>(k); bit *= 2) {
-    const uint32_t votes = __ballot_sync(~0U, (row & bit) != 0);
-    peers &= (row & bit) != 0 ? votes : ~votes;
+  __device__ uint16_t* words() const { return at<uint16_t>(0); }
+  __device__ uint16_t* rows() const { return at<uint16_t>(sorting_.word_bytes); }
+  __device__ uint32_t* signs() const { return at<uint32_t>(2 * sorting_.word_bytes); }
+  __device__ uint32_t* warp_totals() const {
+    return at<uint32_t>(sorting_.counts_offset() - Sorting::kScanBytes);
   }
-  return __popc(peers >> threadIdx.x % kWarp >> 1);
-}
+  // Two rows share a number, since atomics take no fewer than 32 bits.
+  __device__ uint32_t* counts(int stretch) const {
+    return at<uint32_t>(sorting_.counts_offset() + stretch * sorting_.start_bytes);
+  }
 
-// The first copy of the counts is the record's starts. The others follow the scan's space.
-__device__ __forceinline__ uint16_t* copy_of_counts(const Sorting& sorting, int copy) {
-  const int offset =
-      copy == 0 ? Sorting::kHeaderBytes
-                : sorting.record_bytes() + Sorting::kScanBytes + (copy - 1) * sorting.start_bytes;
-  return reinterpret_cast<uint16_t*>(shared_memory() + offset);
-}
+ private:
+  template <class T>
+  __device__ static T* at(int offset) {
+    return reinterpret_cast<T*>(shared_memory() + offset);
+  }
 
-// Makes the first copy the total, and each other one the sum of those before it.
-__device__ __forceinline__ void merge_counts(const Sorting& sorting) {
-  for (int i = threadIdx.x; i < sorting.start_bytes / 4; i += blockDim.x) {
-    const auto pair = [&](int copy) -> uint32_t& {
-      return reinterpret_cast<uint32_t*>(copy_of_counts(sorting, copy))[i];
-    };
-    uint32_t total = pair(0);
-#pragma unroll 4
-    for (int copy = 1; copy < sorting.count_copies; ++copy) {
-      const uint32_t own = pair(copy);
-      pair(copy) = total;
-      total += own;
+  const Sorting& sorting_;
+};
+
+// Reads and counts a warp's entries. Returns whether a sign is neither 1 nor -1.
+__device__ __forceinline__ bool count_entries(const Tables& tables, const TableSource& source,
+                                              int begin, int end, const Workspace& space,
+                                              uint32_t* counts) {
+  constexpr int kInFlight = 8;
+  const int lane = threadIdx.x % kWarp;
+  uint32_t odd_bits = 0;
+#pragma unroll 1
+  for (int first = begin; first < end; first += kInFlight * kWarp) {
+    const int64_t* indices = tables.indices + first + lane;
+    const int8_t* signs = tables.signs + first + lane;
+    const int left = end - first - lane;
+    int64_t rows[kInFlight];
+    int own_signs[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      rows[i] = i * kWarp < left ? indices[i * kWarp] : 0;
+      own_signs[i] = i * kWarp < left ? signs[i * kWarp] : 1;
     }
-    pair(0) = total;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const uint32_t negative = __ballot_sync(~0U, own_signs[i] < 0);
+      odd_bits |= own_signs[i] + 1;
+      if (i * kWarp >= left) continue;
+      const uint32_t row = source.checked(rows[i]);
+      space.rows()[first + lane + i * kWarp] = row;
+      space.signs()[first / kWarp + i] = negative;
+      atomicAdd(counts + row / 2, 1 << row % 2 * 16);
+    }
   }
+  return (odd_bits & ~2U) != 0;
 }
 
 // The sum over all earlier threads, and over the whole block.
@@ -65,139 +89,144 @@ __device__ __forceinline__ uint2 block_prefix(uint32_t value, uint32_t* warp_tot
           __shfl_sync(~0U, warps, kWarp - 1)};
 }
 
-// Turns the rows' counts into their starts, and returns the largest count that this thread saw.
-__device__ __forceinline__ int counts_to_starts(const Sorting& sorting) {
-  using Counts = Pack<uint16_t, 8>;
-  auto* counts = reinterpret_cast<Counts*>(shared_memory() + Sorting::kHeaderBytes);
-  auto* warp_totals = reinterpret_cast<uint32_t*>(shared_memory() + sorting.record_bytes());
-  const int packs = sorting.start_bytes / sizeof(Counts);
-  int most = 0;
+// Turns each count into the place of its first entry, and writes the rows' starts. Returns the most
+// entries that one of this thread's rows has.
+__device__ __forceinline__ int counts_to_places(const Sorting& sorting, const Workspace& space,
+                                                char* starts) {
+  using Pairs = Pack<uint32_t, 4>;
+  const int size = sorting.start_bytes / sizeof(Pairs);
+  uint32_t most = 0;
   uint32_t done = 0;
-  for (int first = 0; first < packs; first += blockDim.x) {
+  for (int first = 0; first < size; first += blockDim.x) {
     const int own = first + threadIdx.x;
-    Counts pack = own < packs ? counts[own] : Counts{};
-    uint32_t sum = 0;
+    const int stretches = own < size ? sorting.stretches : 0;
+    const auto counts = [&](int stretch) -> Pairs& {
+      return reinterpret_cast<Pairs*>(space.counts(stretch))[own];
+    };
+    Pairs totals = {};
+    for (int stretch = 0; stretch < stretches; ++stretch) {
+      const Pairs pairs = counts(stretch);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      sum += pack[i];
-      most = max(most, int{pack[i]});
+      for (int i = 0; i < 4; ++i) totals[i] += pairs[i];
     }
-    const uint2 prefix = block_prefix(sum, warp_totals);
-    uint32_t start = done + prefix.x;
+    const uint32_t sums = totals[0] + totals[1] + totals[2] + totals[3];
+    const uint2 prefix = block_prefix((sums & 0xffff) + (sums >> 16), space.warp_totals());
+    Pairs places;
+    uint32_t place = done + prefix.x;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t count = pack[i];
-      pack[i] = start;
-      start += count;
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t low = totals[i] & 0xffff;
+      const uint32_t high = totals[i] >> 16;
+      places[i] = place | (place + low) << 16;
+      place += low + high;
+      most = max(most, max(low, high));
     }
-    if (own < packs) counts[own] = pack;
+    if (own < size) reinterpret_cast<Pairs*>(starts)[own] = places;
+    for (int stretch = 0; stretch < stretches; ++stretch) {
+      const Pairs pairs = counts(stretch);
+      counts(stretch) = places;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) places[i] += pairs[i];
+    }
     done += prefix.y;
   }
   return most;
 }
 
-// Each warp takes a stretch of the tile's entries, up to kItems for each lane.
-template <int kThreads, int kItems>
-__global__ void __launch_bounds__(kThreads, kWideThreads / kThreads)
-    sort_kernel(TableSource tables, int64_t columns, Sorting sorting, ColumnOfWord column_of,
-                char* records) {
+// The later lanes that hold the same row.
+__device__ __forceinline__ int later_peers(uint32_t row, int k, bool is_real) {
+  uint32_t peers = __ballot_sync(~0U, is_real);
+#pragma unroll 4
+  for (uint32_t bit = 1; bit < static_cast<uint32_t>(k); bit *= 2) {
+    const uint32_t votes = __ballot_sync(~0U, (row & bit) != 0);
+    peers &= (row & bit) != 0 ? votes : ~votes;
+  }
+  return __popc(peers >> threadIdx.x % kWarp >> 1);
+}
+
+// Lanes with the same row get their places from the atomic in no defined order. That is rare, so
+// only a warp that sees it happen puts them in the order of its lanes.
+template <class WordOf>
+__device__ __forceinline__ void place_entries(int begin, int end, int k, const Workspace& space,
+                                              uint32_t* places, const WordOf& word_of) {
   constexpr int kInFlight = 4;
-  const int c = tables.tables.c;
-  const int64_t first_column = int64_t{blockIdx.x} * sorting.columns;
-  const int entries = min(columns - first_column, int64_t{sorting.columns}) * c;
-  const int items = ceil_div(entries, kThreads);
-  const int warp = threadIdx.x / kWarp;
-  const int first = warp * kWarp * items + threadIdx.x % kWarp;
-  const int own_items = min(items, ceil_div(entries - first, kWarp));
-  wait_for_earlier_kernels();
-  if (threadIdx.x % kWarp == 0) {
-    const int count = min(kWarp * items, entries - first);
-    prefetch(tables.tables.indices + first_column * c + first, count * sizeof(int64_t));
-    prefetch(tables.tables.signs + first_column * c + first, count);
-  }
-  auto* record = reinterpret_cast<uint4*>(shared_memory());
-  auto* other_copies = reinterpret_cast<uint4*>(copy_of_counts(sorting, 1));
-  for (int i = threadIdx.x; i < sorting.start_bytes / 16; i += kThreads) record[1 + i] = {};
-  for (int i = threadIdx.x; i < (sorting.count_copies - 1) * sorting.start_bytes / 16;
-       i += kThreads)
-    other_copies[i] = {};
-
-  uint32_t held[kItems];
-  bool other_signs = false;
-#pragma unroll
-  for (int group = 0; group < kItems; group += kInFlight) {
-    if (group >= items) break;
-#pragma unroll
-    for (int i = group; i < group + kInFlight; ++i) {
-      const Entry entry = tables.entry(first_column, min(first + i * kWarp, entries - 1));
-      held[i] = entry.row << kRowShift | static_cast<uint32_t>(entry.sign) >> 31;
-      other_signs |= entry.sign * entry.sign != 1;
-    }
-  }
-
-  // The warps that share a copy of the counts take turns, which makes the sort stable. An entry
-  // first takes the last place of all lanes with its row. That is right unless there are several.
-  const int turns = kThreads / kWarp / sorting.count_copies;
-  const int copy = warp / turns;
-  uint16_t* counts = copy_of_counts(sorting, copy);
-  uint32_t has_peers = 0;  // a bit for each item
+  const int lane = threadIdx.x % kWarp;
 #pragma unroll 1
-  for (int turn = copy * turns; turn < (copy + 1) * turns; ++turn) {
-    __syncthreads();
-    if (turn != warp) continue;
+  for (int first = begin; first < end; first += kInFlight * kWarp) {
+    const int left = end - first - lane;
+    uint32_t rows[kInFlight];
+    uint32_t signs[kInFlight];
+    uint32_t taken[kInFlight];
+    uint32_t next[kInFlight];
 #pragma unroll
-    for (int group = 0; group < kItems; group += kInFlight) {
-      if (group >= items) break;
-      uint32_t before[kInFlight];
-      uint32_t after[kInFlight];
+    for (int i = 0; i < kInFlight; ++i) {
+      rows[i] = i * kWarp < left ? space.rows()[first + lane + i * kWarp] : 0;
+      signs[i] = i * kWarp < left ? space.signs()[first / kWarp + i] : 0;
+    }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const uint32_t row = held[group + i] >> kRowShift;
-        before[i] = atomicAdd(reinterpret_cast<uint32_t*>(counts) + row / 2,
-                              (group + i < own_items ? 1 : 0) << row % 2 * 16);
-        __syncwarp();
-        after[i] = counts[row];
-        __syncwarp();
-      }
+    for (int i = 0; i < kInFlight; ++i) {
+      taken[i] = atomicAdd(places + rows[i] / 2, (i * kWarp < left ? 1 : 0) << rows[i] % 2 * 16);
+      __syncwarp();
+      next[i] = reinterpret_cast<const uint16_t*>(places)[rows[i]];
+      __syncwarp();
+    }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const uint32_t own = before[i] >> (held[group + i] >> kRowShift) % 2 * 16 & 0xffff;
-        if (group + i < own_items) held[group + i] += 2 * (after[i] - 1);
-        has_peers |= (after[i] > own + 1 ? 1U : 0U) << (group + i);
-      }
+    for (int i = 0; i < kInFlight; ++i) {
+      const bool is_real = i * kWarp < left;
+      uint32_t place = taken[i] >> rows[i] % 2 * 16 & 0xffff;
+      if (__any_sync(~0U, next[i] > place + 1))
+        place = next[i] - 1 - later_peers(rows[i], k, is_real);
+      if (is_real)
+        space.words()[place] = word_of(first + lane + i * kWarp) | (signs[i] >> lane & 1);
     }
   }
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) {
-    if (i >= items) break;
-    if (__any_sync(~0U, (has_peers >> i & 1) != 0)) {
-      held[i] -= 2 * later_peers(held[i] >> kRowShift, tables.k, i < own_items);
-    }
-  }
+}
 
-  other_signs = __syncthreads_or(other_signs);
-  merge_counts(sorting);
+__global__ void __launch_bounds__(kWideThreads, 1)
+    sort_kernel(TableSource source, int64_t columns, const __grid_constant__ Sorting sorting,
+                ColumnOfWord column_of, char* records) {
+  const int64_t first_column = int64_t{blockIdx.x} * sorting.columns;
+  const Tables tables = source.tables.from_column(first_column);
+  const int entries = min(columns - first_column, int64_t{sorting.columns}) * tables.c;
+  const int warp = threadIdx.x / kWarp;
+  const int warps_per_stretch = blockDim.x / kWarp / sorting.stretches;
+  const int share = ceil_div(entries, static_cast<int>(blockDim.x)) * kWarp;  // of a warp
+  const Workspace space(sorting);
+  char* record = records + int64_t{blockIdx.x} * sorting.record_bytes();
+  wait_for_earlier_kernels();
+  const int end = min((warp + 1) * share, entries);
+  if (threadIdx.x % kWarp == 0) {
+    prefetch(tables.indices + warp * share, (end - warp * share) * 8);
+    prefetch(tables.signs + warp * share, end - warp * share);
+  }
+  for (int i = threadIdx.x; i < sorting.stretches * sorting.start_bytes / 16; i += blockDim.x) {
+    reinterpret_cast<uint4*>(space.counts(0))[i] = {};
+  }
   __syncthreads();
-  const int most = counts_to_starts(sorting);
+
+  const bool other_signs = __syncthreads_or(count_entries(tables, source, warp * share, end, space,
+                                                          space.counts(warp / warps_per_stretch)));
+  const int most = counts_to_places(sorting, space, record + Sorting::kHeaderBytes);
   const bool uneven = __syncthreads_or(most > sorting.even_limit) || other_signs;
   const bool has_long_row = uneven && __syncthreads_or(most >= sorting.long_row);
-  if (threadIdx.x == 0)
-    record[0] = {(uneven ? kUneven : 0) | (other_signs ? kOtherSigns : 0) |
-                 (has_long_row ? kLongRow | static_cast<uint32_t>(entries) << kEntriesShift : 0)};
-  uint16_t* starts = copy_of_counts(sorting, 0);
-  uint16_t* words = starts + sorting.start_bytes / 2;
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) {
-    if (i >= own_items) break;
-    const uint32_t row = held[i] >> kRowShift;
-    const uint32_t number = 2 * (first + i * kWarp);
-    words[starts[row] + (copy > 0 ? counts[row] : 0) + (held[i] & kPlaceMask) / 2] =
-        (uneven || sorting.numbers_entries ? number : 2 * column_of(number)) | (held[i] & 1);
+  if (threadIdx.x == 0) {
+    *reinterpret_cast<uint4*>(record) = {
+        (uneven ? kUneven : 0) | (other_signs ? kOtherSigns : 0) |
+        (has_long_row ? kLongRow | static_cast<uint32_t>(entries) << kEntriesShift : 0)};
+  }
+  if (warp < sorting.stretches) {
+    const int length = share * warps_per_stretch;
+    place_entries(warp * length, min((warp + 1) * length, entries), source.k, space,
+                  space.counts(warp), [&](uint32_t entry) {
+                    return 2 * (uneven || sorting.numbers_entries ? entry : column_of(2 * entry));
+                  });
   }
   __syncthreads();
-  auto* out = reinterpret_cast<uint4*>(records + int64_t{blockIdx.x} * sorting.record_bytes());
-  for (int i = threadIdx.x; i < sorting.record_bytes() / 16; i += kThreads) out[i] = record[i];
-  tables.report();
+  auto* words = reinterpret_cast<uint4*>(record + Sorting::kHeaderBytes + sorting.start_bytes);
+  for (int i = threadIdx.x; i < sorting.word_bytes / 16; i += blockDim.x) {
+    words[i] = reinterpret_cast<const uint4*>(space.words())[i];
+  }
+  source.report();
 }
 
 }  // namespace
@@ -205,11 +234,7 @@ __global__ void __launch_bounds__(kThreads, kWideThreads / kThreads)
 cudaError_t sort_tiles(const Launch& launch, const SortedGrid& plan, const Tables& tables,
                        int64_t columns) {
   const Sorting& sorting = plan.sorting;
-  constexpr int kSmall = kStagedThreads;
-  const bool is_small = sorting.columns * tables.c <= kSmallSortEntries;
-  return enqueue(is_small ? sort_kernel<kSmall, kSmallSortEntries / kSmall>
-                          : sort_kernel<kWideThreads, Sorting::kMaxEntries / kWideThreads>,
-                 ceil_div(columns, sorting.columns), is_small ? kSmall : kWideThreads,
+  return enqueue(sort_kernel, ceil_div(columns, sorting.columns), sorting.threads,
                  sorting.shared_bytes(), launch.queue, TableSource{tables, launch.job.k}, columns,
                  sorting, ColumnOfWord(tables.c), records_in(launch, plan));
 }

@@ -3,7 +3,8 @@
 //
 // A table may send most columns to one row. So a first kernel takes each aligned run of sorted
 // entries, and sums the parts of it that belong to long rows: a head, which starts with the run,
-// and a tail, which ends with it. The owner of a long row adds only those sums.
+// and a tail, which ends with it. A second pass adds a row's later sums to its first, and
+// the row's owner adds only that.
 #include <algorithm>
 
 #include "cuda/tables/sorted.cuh"
@@ -129,7 +130,7 @@ __device__ __forceinline__ bool is_long(int2 range) { return range.y - range.x >
 template <class Own, int kInFlight>
 __global__ void __launch_bounds__(kDirectThreads)
     sum_runs_kernel(const __grid_constant__ Job job, const __grid_constant__ SortedDirectPlan plan,
-                    const __grid_constant__ Round round) {
+                    const __grid_constant__ Round round, bool is_second_pass) {
   wait_for_earlier_kernels();
   uint32_t index = global_thread();
   const int lane = peel(index, plan.lanes);
@@ -146,15 +147,22 @@ __global__ void __launch_bounds__(kDirectThreads)
   for (const bool is_tail : {false, true}) {
     const int2 row = tile.range_around(is_tail ? begin + kRun - 1 : begin);
     if (is_long(row) && (row.x > begin) == is_tail) {
-      tile.run_sum(run, is_tail, samples) =
-          tile.sum<kInFlight>(max(begin, row.x), min(row.y, begin + kRun), samples);
+      auto& sum = tile.run_sum(run, is_tail, samples);
+      if (!is_second_pass) {
+        sum = tile.sum<kInFlight>(max(begin, row.x), min(row.y, begin + kRun), samples);
+      } else if (row.x >= begin) {
+        auto total = sum;
+        for (int later = run + 1; later * kRun < row.y; ++later)
+          total.add(tile.run_sum(later, false, samples), 1);
+        sum = total;
+      }
     }
     if (row.y >= begin + kRun) break;
   }
 }
 
-template <class T, class Own, int kInFlight>
-__global__ void __launch_bounds__(kDirectThreads, kRegistersPerSm / (64 * kDirectThreads))
+template <class T, class Own, int kInFlight, int kRegisters>
+__global__ void __launch_bounds__(kDirectThreads, kRegistersPerSm / (kRegisters * kDirectThreads))
     sorted_direct_kernel(const __grid_constant__ Job job,
                          const __grid_constant__ SortedDirectPlan plan,
                          const __grid_constant__ Round round,
@@ -177,15 +185,11 @@ __global__ void __launch_bounds__(kDirectThreads, kRegistersPerSm / (64 * kDirec
     const Tile tile(job, plan, round, number);
     const int2 range = next;
     next = range_in(number + plan.splits);
-    if (!is_long(range) || round.run_sums == nullptr) {
+    if (is_long(range) && round.run_sums != nullptr) {
+      total.add(tile.run_sum(range.x / kRun, range.x % kRun != 0, samples), 1);
+    } else {
       total.add(tile.sum<kInFlight>(range.x, range.y, samples), 1);
-      continue;
     }
-    auto sum = tile.run_sum(range.x / kRun, range.x % kRun != 0, samples);
-#pragma unroll 8
-    for (int run = range.x / kRun + 1; run * kRun < range.y; ++run)
-      sum.add(tile.run_sum(run, false, samples), 1);
-    total.add(sum, 1);
   }
 
   const int64_t step = (plan.variant.packed ? 1 : plan.lanes) * job.out.sample_stride;
@@ -215,14 +219,17 @@ cudaError_t run_round(Launch launch, const SortedDirectPlan& plan, const Tables&
       ceil_div(plan.sorting.columns * job.c, kRun),
       first == 0};
   cudaError_t error = plan.is_wide ? cudaSuccess : sort_tiles(launch, plan, own, columns);
-  if (error == cudaSuccess && round.run_sums != nullptr) {
+  for (const bool is_second_pass : {false, true}) {
+    if (error != cudaSuccess || round.run_sums == nullptr) break;
     const int64_t threads =
         job.groups * plan.sample_blocks * plan.lanes * round.tiles * round.runs_per_tile;
     error = enqueue(sum_runs_kernel<Own, kInFlight>, ceil_div(threads, kDirectThreads),
-                    kDirectThreads, 0, launch.queue, job, plan, round);
+                    kDirectThreads, 0, launch.queue, job, plan, round, is_second_pass);
   }
   if (error != cudaSuccess) return error;
-  return run_plan(sorted_direct_kernel<T, Own, kInFlight>, launch, plan, round, sink);
+  return run_plan(
+      sorted_direct_kernel<T, Own, kInFlight, sorted_direct_registers(Own::kCount, sizeof(T))>,
+      launch, plan, round, sink);
 }
 
 }  // namespace

@@ -15,7 +15,6 @@ struct Round {
   const int8_t* signs;
   ColumnOfWord column_of;
   bool is_first;
-  bool prefetches;
   int visits_per_split;
   int count;
   int first_visits[kMaxPiecesPerRound + 1];
@@ -91,18 +90,6 @@ class Stage {
           reinterpret_cast<const char*>(in.at<T>(slice_.group, slice_.sample + s, visit.column)),
           elements * sizeof(T), end, input_barrier(), s);
     }
-  }
-
-  // Memory then stays busy while the block interleaves, when no copy can run.
-  __device__ void prefetch_input(const Piece& piece, const Visit& visit) const {
-    const bool apart = plan_.sample_pitch > 0;
-    if (threadIdx.x >= (apart ? samples_ : 1)) return;
-    const int columns =
-        min(piece.d - visit.column, int64_t{2} * plan_.sorting.columns) - (visit.high - visit.low);
-    const T* next = piece.in.at<T>(slice_.group, slice_.sample + threadIdx.x,
-                                   visit.column + (visit.high - visit.low));
-    prefetch(next, (min(columns, plan_.sorting.columns) - 1) *
-                       static_cast<int>(piece.in.stride * sizeof(T)));
   }
 
   // Only the starts of the block's own rows.
@@ -330,9 +317,7 @@ __global__ void __launch_bounds__(kWideThreads, 1)
                round.records + int64_t{visit.tile} * plan.sorting.record_bytes(), phase);
     if (number + 1 == round.first_visits[piece + 1]) ++piece;
     if (number + 1 < end && (!kIsHopperOrLater || threadIdx.x < kSamples)) {
-      const Visit next(round, piece, number + 1, columns);
-      stage.copy_input(round.pieces[piece], next);
-      if (number + 2 < end && round.prefetches) stage.prefetch_input(round.pieces[piece], next);
+      stage.copy_input(round.pieces[piece], Visit(round, piece, number + 1, columns));
     }
     stage.wait_for_record(phase);
     if (const uint32_t flags = stage.flags(); flags == 0) {
@@ -390,8 +375,7 @@ template <class T, class Kernel>
 cudaError_t run_rounds(Kernel kernel, const Launch& launch, const SortedStagedPlan& plan,
                        const Tables& tables, std::vector<Piece>& waiting) {
   return with_sink<T>(launch, plan, [&](const Sink<T>& sink) {
-    Round round{records_in(launch, plan), nullptr, ColumnOfWord(tables.c), true,
-                getenv("NO_PREFETCH") == nullptr};
+    Round round{records_in(launch, plan), nullptr, ColumnOfWord(tables.c), true};
     cudaError_t error = cudaSuccess;
     for (; error == cudaSuccess && !waiting.empty(); round.is_first = false) {
       const Tables own = tables.from_column(waiting.back().offset);

@@ -62,8 +62,8 @@ __global__ void __launch_bounds__(kDirectThreads)
 
 // A tile has at least kWarp * kColumns columns, and there are at most kWarp bands.
 template <class T, class AnyTiling>
-__global__ void __launch_bounds__(kDirectThreads,
-                                  kRegistersPerSm / (kStreamedRegisters * kDirectThreads))
+__global__ void __launch_bounds__(kDirectThreads, kRegistersPerSm / (streamed_registers(sizeof(T)) *
+                                                                     kDirectThreads))
     transpose_streamed_kernel(Job job, const __grid_constant__ TransposeStreamedPlan plan,
                               AnyTiling tiling, Seed seed, const uint32_t* signs, Sum<T> scale) {
   constexpr int kColumns = TransposeStreamedPlan::kColumns;

@@ -1,0 +1,49 @@
+// The plan of the streamed projection of a list, for pieces that are few tiles long.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/plan/plans.h"
+
+namespace sjlt::cuda {
+
+struct StreamedListPlan : TiledGrid {
+  static constexpr int kRows = 16;  // of a thread
+  static constexpr int kStretch = kRows * kWarp;
+
+  int parts = 1;  // warps that share a band
+};
+
+// Whether it beats the staged kernel, which takes about a block's start for each piece.
+inline bool suits_streamed_list(int64_t d, int64_t k, int64_t c, int64_t pieces) {
+  constexpr int kLeastWidth = 2 * StreamedListPlan::kStretch;
+  // The input is read c times, which only short pieces make up for.
+  const int64_t longest = (c == 1 ? 8 : 2) * k;
+  return pieces > 2 && k / c >= kLeastWidth && c <= kWarp && d / pieces <= longest;
+}
+
+// The job has the columns from `offset` to the end of the last piece.
+inline StreamedListPlan plan_streamed_list(const Job& job, uint64_t offset, const Device& device) {
+  constexpr int kWaves = 2;
+  constexpr int kLeastTiles = 4;  // of a split
+  const Tiling tiling(job.d, job.k, job.c, offset);
+  const TileRange tiles = tiling.cover(1);
+  StreamedListPlan plan{Variant{1, StreamedListPlan::kRows}, kDirectThreads};
+  plan.first_tile = tiles.first;
+  plan.tiles = tiles.count;
+  plan.parts = static_cast<int>(ceil_div(int64_t{tiling.height(0)}, plan.kStretch));
+  plan.sample_blocks = job.samples;
+  const int64_t threads = job.samples * job.c * plan.parts * kWarp;
+  const int64_t split_bytes = job.projected_elements() * sum_bytes(job.dtype);
+  const int64_t wanted =
+      std::min({int64_t{kWaves} * device.num_sms *
+                    (kRegistersPerSm / streamed_registers(element_bytes(job.dtype))) / threads,
+                kMaxPartialBytes / split_bytes, tiles.count / kLeastTiles});
+  plan.tiles_per_split = ceil_div(tiles.count, std::max<int64_t>(1, wanted));
+  plan.splits = ceil_div(tiles.count, plan.tiles_per_split);
+  plan.blocks = ceil_div(threads * plan.splits, kDirectThreads);
+  plan.scratch_bytes = plan.splits > 1 ? plan.splits * split_bytes : 0;
+  return plan;
+}
+
+}  // namespace sjlt::cuda
