@@ -12,6 +12,12 @@ TARGET := $(shell $(PYTHON) -c "import sys, torch; print(sys.prefix, torch.__ver
 	2>/dev/null | cksum | cut -d' ' -f1)
 INSTALLED := build/installed-$(TARGET)
 
+# pip hides a build's output, and ninja prints whole command lines. This keeps "[3/30] csrc/...".
+PROGRESS := sed -nuE -e 's|^ *(\[[0-9]+/[0-9]+\]) .* -c .*/(csrc/[^ ]+) -o .*|\1 \2|p' \
+	-e '/^ *(sjlt: |Collecting |Successfully installed )/p'
+LOG := build/install.log
+SHELL := bash
+
 .PHONY: demo test
 
 demo: $(INSTALLED)
@@ -27,5 +33,8 @@ test: $(INSTALLED)
 
 $(INSTALLED): $(ENVIRONMENT) setup.py pyproject.toml $(shell find csrc -type f)
 	$(RUN) -m pip install numpy "setuptools>=70.1" ninja
-	$(RUN) -m pip install --no-build-isolation --editable ".[test]"
-	mkdir -p build && rm -f build/installed-* && touch $@
+	@mkdir -p build
+	@echo "Compiling sjlt, which takes minutes. The whole output goes to $(LOG)."
+	@set -o pipefail; $(RUN) -m pip install --verbose --no-build-isolation --editable ".[test]" 2>&1 \
+		| tee $(LOG) | $(PROGRESS) || { cat $(LOG); exit 1; }
+	@rm -f build/installed-* && touch $@

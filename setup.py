@@ -102,14 +102,15 @@ def checked_architectures() -> str:
 
 def extension(with_cuda: bool) -> Extension:
     sources = files("csrc/**/*.cpp")
-    # Without OpenMP, at::parallel_for is silently serial. Vectors are never passed between
-    # functions, so the warning about their ABI does not apply.
-    flags = ["-O3", "-g0", "-fopenmp", "-fno-trapping-math", "-fvisibility=hidden", "-Wno-psabi"]
+    # Without OpenMP, at::parallel_for is silently serial. Apple's compiler refuses the flag.
+    openmp = [] if sys.platform == "darwin" else ["-fopenmp"]
+    # Vectors are never passed between functions, so the warning about their ABI does not apply.
+    flags = ["-O3", "-g0", *openmp, "-fno-trapping-math", "-fvisibility=hidden", "-Wno-psabi"]
     options = {
         "include_dirs": [str(ROOT / "csrc")],
         "depends": files("csrc/**/*.h", "csrc/**/*.cuh"),
         "extra_compile_args": {"cxx": flags, "nvcc": ["-O3"]},
-        "extra_link_args": ["-fopenmp"],
+        "extra_link_args": openmp,
     }
     if not with_cuda:
         sources.remove("csrc/bindings/cuda_backend.cpp")

@@ -28,11 +28,13 @@ auto with_backend(const at::Tensor& input, const Body& body) {
 // most of the time. Like NumPy, this asks for huge pages.
 at::Tensor large_result(at::IntArrayRef sizes, const at::TensorOptions& options) {
   at::Tensor result = at::empty(sizes, options);
+#ifdef MADV_HUGEPAGE  // only Linux has it
   if (result.is_cpu() && result.nbytes() >= size_t{4} << 20) {
     auto* data = static_cast<char*>(result.data_ptr());
     const size_t lead = reinterpret_cast<uintptr_t>(data) % getpagesize();
     madvise(data - lead, lead + result.nbytes(), MADV_HUGEPAGE);
   }
+#endif
   return result;
 }
 

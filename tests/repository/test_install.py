@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 import warnings
@@ -167,6 +168,32 @@ def test_pytorch_changed_after_the_build(machine, build, monkeypatch):
     monkeypatch.setattr(torch, "__version__", "9.0.0")
     with pytest.raises(ImportError, match=r"but 9.0.0 is installed.* pip install .*--no-deps"):
         extension._check_build(record)
+
+
+@pytest.mark.parametrize(("platform", "has_openmp"), [("linux", True), ("darwin", False)])
+def test_openmp_is_left_out_for_apples_compiler(machine, monkeypatch, platform, has_openmp):
+    machine(SJLT_CPU_ONLY="1")
+    options = {}
+    monkeypatch.setattr(setuptools, "setup", options.update)
+    monkeypatch.setattr(sys, "platform", platform)
+    runpy.run_path(str(ROOT / "setup.py"))
+    (module,) = options["ext_modules"]
+    for flags in (module.extra_compile_args["cxx"], module.extra_link_args):
+        assert ("-fopenmp" in flags) == has_openmp
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_make_shows_progress_and_a_failure(tmp_path, status):
+    for name in ("Makefile", "setup.py", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "csrc").mkdir()
+    output = "  [1/2] c++ -I/a/csrc -c -c /a/csrc/cpu/simd.cpp -o /b/csrc/cpu/simd.o -O3\n  details"
+    body = f'case "$*" in *--editable*) echo "{output}"; exit {status};; esac'
+    command = ["make", "demo", f"PYTHON={script(tmp_path / 'python', body)}"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "\n[1/2] csrc/cpu/simd.cpp\n" in result.stdout
+    assert ("details" in result.stdout) == bool(result.returncode) == bool(status)
+    assert bool(list(tmp_path.glob("build/installed-*"))) == (not status)
 
 
 def test_the_self_check_passes():

@@ -15,6 +15,12 @@ constexpr bool kIsHopperOrLater = true;
 constexpr bool kIsHopperOrLater = false;
 #endif
 
+// As in 1208 for nvcc 12.8.
+#define SJLT_NVCC_VERSION (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__)
+
+// Whether atomicCAS takes 16 bytes.
+constexpr bool kHasWideSwap = kIsHopperOrLater && SJLT_NVCC_VERSION >= 1203;
+
 __device__ __forceinline__ char* shared_memory() {
   extern __shared__ __align__(128) char memory[];
   return memory;
@@ -103,17 +109,23 @@ __device__ __forceinline__ void init_copy_barrier(uint32_t barrier, int copies) 
   fence_before_bulk_copies();
 }
 
+// For sm_120, a copy to the cluster's memory compiles to a call into the driver. Older assemblers
+// know no other target.
+#if SJLT_NVCC_VERSION >= 1208
+#define SJLT_BULK_COPY "cp.async.bulk.shared::cta.global"
+#else
+#define SJLT_BULK_COPY "cp.async.bulk.shared::cluster.global"
+#endif
+
 // Addresses and `bytes` are multiples of 16.
 __device__ __forceinline__ void start_bulk_copy(uint32_t target, const char* global, int bytes,
                                                 uint32_t barrier) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
   if (bytes == 0) return;
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(target),
-      "l"(global), "r"(bytes), "r"(barrier)
-      : "memory");
+  asm volatile(SJLT_BULK_COPY ".mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+               "l"(global), "r"(bytes), "r"(barrier)
+               : "memory");
 }
 
 __device__ __forceinline__ void wait_for_bulk_copies(uint32_t barrier, uint32_t phase) {

@@ -33,7 +33,7 @@ class SharedSums {
  public:
   // A swap of two floats measures slower than two of the hardware's own additions.
   static constexpr int kWidest = 16 / sizeof(Sum<T>);
-  static constexpr int kPack = kIsHopperOrLater && kSamples >= kWidest ? kWidest : 1;
+  static constexpr int kPack = kHasWideSwap && kSamples >= kWidest ? kWidest : 1;
   static constexpr int kPacks = kSamples / kPack;
   using Cell = Pack<Sum<T>, kPack>;
 
