@@ -7,8 +7,15 @@
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/library.h>
+#include <torch/version.h>
 
 #include "bindings/operators.h"
+
+// Earlier versions have other interfaces for compiled autograd.
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 8
+#define SJLT_COMPILED_AUTOGRAD
+#include <torch/csrc/dynamo/compiled_autograd.h>
+#endif
 
 namespace sjlt::bindings {
 namespace {
@@ -24,25 +31,35 @@ struct Saved {
   T get() const { return value; }
 };
 
+// Compiled autograd makes a number in an IValue an input of its graph, so a new seed or offset
+// does not compile it again.
+template <>
+struct Saved<c10::SymInt> {
+  at::IValue value;
+
+  explicit Saved(const c10::SymInt& argument) : value(argument) {}
+  c10::SymInt get() const { return value.toSymInt(); }
+};
+
 // Tables are too large to copy. Writing to them before the backward pass is an error, as for any
 // saved tensor.
 template <>
 struct Saved<const at::Tensor&> {
-  autograd::SavedVariable table;
+  autograd::SavedVariable value;
 
-  explicit Saved(const at::Tensor& argument) : table(argument, /*is_output=*/false) {}
-  at::Tensor get() const { return table.unpack(); }
+  explicit Saved(const at::Tensor& argument) : value(argument, /*is_output=*/false) {}
+  at::Tensor get() const { return value.unpack(); }
 };
 
 // The seed tensor is copied, since DistributedDataParallel rewrites buffers at every forward pass.
 template <>
 struct Saved<const std::optional<at::Tensor>&> {
-  std::optional<at::Tensor> seed_tensor;
+  std::optional<at::Tensor> value;
 
   explicit Saved(const std::optional<at::Tensor>& argument) {
-    if (argument) seed_tensor = argument->clone();
+    if (argument) value = argument->clone();
   }
-  std::optional<at::Tensor> get() const { return seed_tensor; }
+  std::optional<at::Tensor> get() const { return value; }
 };
 
 template <auto kAdjoint, class... Arguments>
@@ -57,7 +74,56 @@ class Backward : public autograd::Node {
     saved_.reset();
   }
 
+#ifdef SJLT_COMPILED_AUTOGRAD
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& key) const override {
+    TORCH_CHECK(saved_.has_value(), autograd::ERR_BACKWARD_TWICE);
+    const auto collect = [&](const auto& value) {
+      if constexpr (std::is_same_v<decltype(value), const autograd::SavedVariable&>) {
+        key.collect(value, /*is_output=*/false);
+      } else {
+        key.collect(value);
+      }
+    };
+    std::apply([&](const auto&... saved) { (collect(saved.value), ...); }, *saved_);
+  }
+
+  // Puts a call of the adjoint into the graph, with stand-ins for what was saved.
+  autograd::variable_list apply_with_saved(
+      const autograd::variable_list& gradients,
+      torch::dynamo::autograd::SwapSavedVariables& swap) override {
+    namespace compiled = torch::dynamo::autograd;
+    TORCH_CHECK(saved_.has_value(), autograd::ERR_BACKWARD_TWICE);
+    std::vector<at::IValue> arguments;
+    const auto stand_in = [&](auto& saved) {
+      swap.before(saved.value);
+      arguments.emplace_back(saved.get());
+      swap.after(saved.value);
+    };
+    std::apply([&](auto&... saved) { (stand_in(saved), ...); }, *saved_);
+
+    std::vector<at::TypePtr> types;
+    for (const at::Argument& argument : c10::ArrayRef(kAdjoint().schema().arguments()).slice(1))
+      types.push_back(argument.real_type());
+    const auto& compiler = compiled::getPyCompilerInterface();
+    const std::string function = compiler->bind_function(
+        swap.get_py_compiler(), name(), call_adjoint, types, /*is_custom_function=*/true);
+    using Outputs = compiled::IValuePacker<std::vector<std::optional<autograd::InputMetadata>>>;
+    return compiler->call_function(swap.get_py_compiler(), "apply_functional", function, gradients,
+                                   arguments,
+                                   Outputs::pack(compiled::get_input_metadata(next_edges())));
+  }
+#endif
+
  private:
+  static autograd::variable_list call_adjoint(const autograd::variable_list& gradients,
+                                              const std::vector<at::IValue>& arguments) {
+    if (!gradients[0].defined()) return {at::Tensor()};
+    std::vector<at::IValue> stack{gradients[0]};
+    stack.insert(stack.end(), arguments.begin(), arguments.end());
+    kAdjoint().callBoxed(stack);
+    return {stack[0].toTensor()};
+  }
+
   autograd::variable_list apply(autograd::variable_list&& gradients) override {
     const std::lock_guard lock(mutex_);
     TORCH_CHECK(saved_.has_value(), autograd::ERR_BACKWARD_TWICE);
