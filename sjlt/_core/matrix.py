@@ -1,4 +1,4 @@
-"""The matrix S. Only this file chooses between its two forms, a seed and tables."""
+"""The matrix S, in either of its two forms: a seed or tables."""
 
 from typing import Any, NamedTuple
 
@@ -81,13 +81,26 @@ class Matrix(NamedTuple):
         _checks.table_rows(rows, self.k)
         return rows.long(), signs
 
-    def save_for_backward(self, ctx: Any) -> None:
-        """Until the backward pass the tables must not change, but the seed tensor may."""
-        ctx.save_for_backward(*self.tables or ())
+    def save_for_backward(self, ctx: Any, *others: Tensor) -> None:
+        """Until the backward pass the tables and `others` must not change. The seed tensor may."""
+        ctx.save_for_backward(*self.tables or (None, None), *others)
         copy = None if self.seed_tensor is None else self.seed_tensor.clone()
         ctx.matrix = self._replace(seed_tensor=copy, tables=None)
 
     @staticmethod
-    def saved_in(ctx: Any) -> "Matrix":
-        matrix: Matrix = ctx.matrix._replace(tables=ctx.saved_tensors or None)
-        return matrix
+    def saved_in(ctx: Any) -> tuple["Matrix", list[Tensor]]:
+        indices, signs, *others = ctx.saved_tensors
+        return ctx.matrix._replace(tables=None if indices is None else (indices, signs)), others
+
+
+# A module's usual calls. Making and unpacking a Matrix would add a tenth to a small one's time.
+def project_seeded(x: Tensor, k: int, dim: int, c: int, seed_tensor: Tensor) -> Tensor:
+    if x.device != seed_tensor.device:
+        x = x.to(seed_tensor.device)
+    return route(x).project(x, k, dim, c, 0, seed_tensor, 0, False)
+
+
+def transpose_seeded(y: Tensor, d: int, dim: int, c: int, seed_tensor: Tensor) -> Tensor:
+    if y.device != seed_tensor.device:
+        y = y.to(seed_tensor.device)
+    return route(y).transpose(y, d, dim, c, 0, seed_tensor, 0, False)

@@ -30,12 +30,13 @@ class _Build(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, build: Callable[[Tensor], Tensor]) -> Tensor:
         result = build(values.detach())
-        ctx.pattern, ctx.shape = Pattern.of(result), values.shape
+        # The keys are a copy, which no write to the result can change.
+        ctx.keys, ctx.shape = Pattern.of(result).keys(), values.shape
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        wanted = ctx.pattern.keys()
+        wanted = ctx.keys
         if gradient.layout == torch.strided:
             return gradient.take(wanted).view(ctx.shape), None
         if gradient.layout != torch.sparse_csr:

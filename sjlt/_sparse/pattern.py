@@ -59,6 +59,15 @@ class Pattern(NamedTuple):
         starts = torch.searchsorted(self.major.contiguous(), lines)
         return self._replace(compressed=True, major=starts)
 
+    def to_save(self) -> tuple[Tensor, Tensor]:
+        """The indices for `save_for_backward`, which notices later writes to their tensor."""
+        major, minor = self.major, self.minor
+        is_refused = major.is_inference() or minor.is_inference()
+        return (major.clone(), minor.clone()) if is_refused else (major, minor)
+
+    def with_indices(self, major: Tensor, minor: Tensor) -> "Pattern":
+        return self._replace(major=major, minor=minor)
+
     def keys(self) -> Tensor:
         """Each entry's position in the flattened matrix."""
         return self.line_of_entries() * self.length + self.minor
@@ -67,7 +76,7 @@ class Pattern(NamedTuple):
 def check_pattern(x: Tensor) -> None:
     """Raises if the indices are malformed. Unsorted and repeated ones are fine."""
     if x.layout == torch.sparse_coo:
-        for dim, (indices, size) in enumerate(zip(coo_indices(x), x.shape, strict=True)):
+        for dim, (indices, size) in enumerate(zip(coo_indices(x), x.shape, strict=False)):
             _checks.indices_below(f"the sparse tensor's indices()[{dim}]", indices, size)
         return
     if x.layout == torch.sparse_csr:

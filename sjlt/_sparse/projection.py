@@ -9,6 +9,7 @@ from torch import Tensor
 from sjlt import _checks
 from sjlt._backend import fallback, operators, plain
 from sjlt._backend.extension import native
+from sjlt._backend.torch_private import never_compiled
 from sjlt._core.matrix import Matrix
 from sjlt._sparse.build import csr_tensor
 from sjlt._sparse.pattern import Pattern, call_kernel, check_pattern
@@ -30,6 +31,7 @@ def check_sparse_input(x: Tensor, dim: SupportsIndex, to_csr: bool) -> int:
     return _checks.dimension("x", x, dim) % x.dim()
 
 
+@never_compiled
 def project_sparse(x: Tensor, matrix: Matrix, dim: int, to_csr: bool, unrounded: bool) -> Tensor:
     """Projects a checked `x` along `dim`, which counts from 0."""
     if matrix.device not in (None, x.device):
@@ -157,12 +159,13 @@ class _Tracked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, job: _Job) -> Tensor:
         ctx.job = job
-        job.matrix.save_for_backward(ctx)
+        job.matrix.save_for_backward(ctx, *job.pattern.to_save())
         return job.to_dense(values)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        job = ctx.job._replace(matrix=Matrix.saved_in(ctx))
+        matrix, indices = Matrix.saved_in(ctx)
+        job = ctx.job._replace(matrix=matrix, pattern=ctx.job.pattern.with_indices(*indices))
         dtype = operators.result_dtype(gradient, True)
         sums = [
             (gradient.take(keys) * signs).sum(1, dtype=dtype) for _, keys, signs in job.pieces()

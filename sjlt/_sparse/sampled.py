@@ -8,6 +8,8 @@ from torch import Tensor
 from sjlt import _checks
 from sjlt._backend import fallback, operators, plain
 from sjlt._backend.extension import native
+from sjlt._backend.torch_private import is_transforming, never_compiled, outside_transforms
+from sjlt._sparse import transformed
 from sjlt._sparse.build import coo_tensor, csr_tensor
 from sjlt._sparse.pattern import Pattern, call_kernel, check_pattern
 from sjlt._sparse.torch_private import coo_indices
@@ -25,6 +27,26 @@ def sampled_matmul(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
     Returns:
         A sparse (..., m, n) tensor in the pattern's layout.
     """
+    return _transformable(pattern, a, b) if is_transforming() else _native(pattern, a, b)
+
+
+@never_compiled
+def _transformable(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Gathers in plain PyTorch, which every transform and derivative passes through."""
+    with outside_transforms():
+        batch = _check_operands(pattern, a, b)
+        m, n = pattern.shape[-2:]
+        nothing = torch.empty((*batch, m, 0), dtype=a.dtype, device=a.device)
+        zeros = _native(pattern, nothing, nothing.new_empty((0, n)))
+        where, shape = _block_diagonal(Pattern.of(zeros), m, batch.numel()), zeros.values().shape
+        lines = where.line_of_entries()
+    left, right = (_as_groups(each, batch).flatten(0, 1) for each in (a, b.mT))
+    return transformed.with_values(zeros, _gather(lines, where.minor, left, right).view(shape))
+
+
+@never_compiled
+def _native(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """The result gets copies of the indices, since `add_` and `zero_` write to a tensor's own."""
     batch = _check_operands(pattern, a, b)
     if pattern.layout == torch.sparse_coo:
         check_pattern(pattern)
@@ -32,27 +54,35 @@ def sampled_matmul(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
     where = Pattern.of(pattern)
     if where.compressed and not batch:  # the usual call, whose time is often the host's
         values = sample(where, a, b.mT, pattern)
-        return csr_tensor(where.major, where.minor, values, pattern.shape)
+        return csr_tensor(where.major.clone(), where.minor.clone(), values, pattern.shape)
     left, right = _as_groups(a, batch), _as_groups(b.mT, batch)
     if pattern.dim() > 2:
-        # Patterns of their own make one block-diagonal pattern.
-        shifts = where.line_of_entries() // max(1, a.shape[-2]) * where.length
-        where = where._replace(minor=where.minor + shifts, length=len(right) * where.length)
+        where = _block_diagonal(where, a.shape[-2], len(right))
         left, right = left.flatten(0, 1)[None], right.flatten(0, 1)[None]
     values = sample(where.compress(), left, right, pattern)
 
     shape = *batch, *pattern.shape[-2:]
     if pattern.layout == torch.sparse_csr:
-        starts, columns = pattern.crow_indices(), pattern.col_indices()
-        if len(shape) > pattern.dim():
-            starts, columns = starts.repeat(*batch, 1), columns.repeat(*batch, 1)
+        copies = (*batch, 1) if len(shape) > pattern.dim() else (1,) * (len(shape) - 1)
+        starts, columns = (
+            pattern.crow_indices().repeat(copies),
+            pattern.col_indices().repeat(copies),
+        )
         return csr_tensor(starts, columns, values.view(columns.shape), shape)
     indices = coo_indices(pattern)
     if len(shape) > pattern.dim():
         groups = torch.arange(len(left), device=a.device).repeat_interleave(indices.shape[1])
         leading = torch.unravel_index(groups, batch) if len(left) else [groups] * len(batch)
         indices = torch.cat([torch.stack(list(leading)), indices.repeat(1, len(left))])
+    else:
+        indices = indices.clone()
     return coo_tensor(indices, values.flatten(), shape, True)
+
+
+def _block_diagonal(where: Pattern, height: int, groups: int) -> Pattern:
+    """A batch of patterns, each of this height, as one."""
+    shifts = where.line_of_entries() // max(1, height) * where.length
+    return where._replace(minor=where.minor + shifts, length=groups * where.length)
 
 
 def sample(where: Pattern, left: Tensor, right: Tensor, source: Tensor | None = None) -> Tensor:
@@ -69,12 +99,14 @@ def sample(where: Pattern, left: Tensor, right: Tensor, source: Tensor | None = 
         return call_kernel(source, native._sample_product, where, left, right, source is not None)
     if source is not None:
         check_pattern(source)
+    return _gather(where.line_of_entries(), where.minor, left, right)
+
+
+def _gather(lines: Tensor, minor: Tensor, left: Tensor, right: Tensor) -> Tensor:
     dtype = operators.result_dtype(left, True)
     step = max(1, plain.TERMS_PER_PIECE // max(1, left.shape[:-2].numel() * left.shape[-1]))
-    pieces = zip(where.line_of_entries().split(step), where.minor.split(step), strict=True)
-    sums = [
-        (left[..., lines, :].to(dtype) * right[..., minor, :]).sum(-1) for lines, minor in pieces
-    ]
+    pieces = zip(lines.split(step), minor.split(step), strict=True)
+    sums = [(left[..., i, :].to(dtype) * right[..., j, :]).sum(-1) for i, j in pieces]
     return torch.cat(sums, -1).to(left.dtype)
 
 
@@ -128,17 +160,18 @@ class _Sample(torch.autograd.Function):
         ctx: Any, where: Pattern, left: Tensor, right: Tensor, source: Tensor | None
     ) -> Tensor:
         ctx.where = where
-        ctx.save_for_backward(left, right)
+        ctx.save_for_backward(left, right, *where.to_save())
         return sample(where, left, right, source)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        left, right = ctx.saved_tensors
+        left, right, *indices = ctx.saved_tensors
+        where = ctx.where.with_indices(*indices)
         _, of_left, of_right, _ = ctx.needs_input_grad
         return (
             None,
-            _Spread.apply(ctx.where, gradient, right, False) if of_left else None,
-            _Spread.apply(ctx.where, gradient, left, True) if of_right else None,
+            _Spread.apply(where, gradient, right, False) if of_left else None,
+            _Spread.apply(where, gradient, left, True) if of_right else None,
             None,
         )
 
@@ -151,7 +184,7 @@ class _Spread(torch.autograd.Function):
         ctx: Any, where: Pattern, values: Tensor, dense: Tensor, transposed: bool
     ) -> Tensor:
         ctx.where, ctx.transposed = where, transposed
-        ctx.save_for_backward(values, dense)
+        ctx.save_for_backward(values, dense, *where.to_save())
         axes = [(where.line_of_entries(), where.lines), (where.minor, where.length)]
         (rows, height), (columns, width) = axes[::-1] if transposed else axes
         groups = torch.arange(len(dense), device=dense.device)[:, None]
@@ -165,7 +198,8 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        values, dense = ctx.saved_tensors
+        values, dense, *indices = ctx.saved_tensors
+        where = ctx.where.with_indices(*indices)
         factors = (dense, gradient) if ctx.transposed else (gradient, dense)
-        of_dense = _Spread.apply(ctx.where, values, gradient, not ctx.transposed)
-        return None, sample(ctx.where, *factors), of_dense, None
+        of_dense = _Spread.apply(where, values, gradient, not ctx.transposed)
+        return None, sample(where, *factors), of_dense, None

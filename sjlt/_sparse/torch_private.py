@@ -1,7 +1,22 @@
 """The private names of PyTorch that this layer needs."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
+from torch.utils import _pytree
+
+Kind = TypeVar("Kind", bound=Tensor)
+
+# What the public `forward_ad.unpack_dual` shows to a subclass.
+unpack_dual = torch._unpack_dual
+# Nothing public walks through nested arguments.
+map_instances = _pytree.tree_map_only
+
+
+def as_class(kind: type[Kind], tensor: Tensor) -> Kind:
+    """The public `as_subclass` refuses a sparse tensor."""
+    return Tensor._make_subclass(kind, tensor)
 
 
 def coo_indices(x: Tensor) -> Tensor:

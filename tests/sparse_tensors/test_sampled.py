@@ -4,6 +4,8 @@ import pytest
 import torch
 from reference import Expected
 from support import guarded, normal, sparse_matrix
+from torch.autograd import forward_ad
+from torch.testing import assert_close
 
 from sjlt import _C, sampled_matmul
 
@@ -93,6 +95,76 @@ def test_gradients(device, layout, batch):
         assert torch.autograd.gradcheck(
             lambda a, b, read=read: read(sampled_matmul(pattern, a, b)), inputs, nondet_tol=1e-13
         )
+
+
+def small_problem(layout, batch, device):
+    mask = (torch.rand(*batch, 12).argsort() < 5).view(*batch, 3, 4).to(device)
+    a, b = (normal(*shape, dtype=torch.float64, device=device) for shape in ((3, 2), (2, 4)))
+    return mask.cpu().to_sparse(layout=layout).to(device), mask, a, b
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo], ids=str)
+@pytest.mark.parametrize("batch", [(), (2,)], ids=str)
+def test_the_result_shares_no_memory_with_the_pattern(device, layout, batch):
+    _, mask, a, b = small_problem(layout, batch, device)
+    pattern = mask.to(a).cpu().to_sparse(layout=layout).to(device)
+    if not batch:
+        sampled_matmul(pattern, a, b).add_((~mask).to(a).to_sparse(layout=layout))
+    sampled_matmul(pattern, a, b).zero_()
+    result = sampled_matmul(pattern, a, b)
+    (result.indices() if layout == torch.sparse_coo else result.col_indices()).zero_()
+    assert_close(pattern, mask.to(a).cpu().to_sparse(layout=layout).to(device))
+
+
+def test_a_pattern_that_changes_before_the_backward_pass(device):
+    pattern, _, a, b = small_problem(torch.sparse_csr, (), device)
+    values = sampled_matmul(pattern, a.requires_grad_(), b).values()
+    pattern.col_indices().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        values.sum().backward()
+
+
+def forward_mode(call):
+    def tangent(a, b):
+        with forward_ad.dual_level():
+            duals = (forward_ad.make_dual(each, each.cos()) for each in (a, b))
+            return forward_ad.unpack_dual(call(*duals)).tangent
+
+    return tangent
+
+
+TRANSFORMS = {
+    "forward_ad": forward_mode,
+    "jvp": lambda call: lambda a, b: torch.func.jvp(call, (a, b), (a.cos(), b.cos())),
+    "jacfwd": lambda call: torch.func.jacfwd(call, (0, 1)),
+    "jacrev": lambda call: torch.func.jacrev(call, (0, 1)),
+    "hessian": lambda call: torch.func.hessian(lambda a, b: call(a, b).sin().sum()),
+    "vmap": lambda call: lambda a, b: torch.vmap(call, (0, None))(torch.stack([a, a.cos()]), b),
+}
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo], ids=str)
+@pytest.mark.parametrize("batch", [(), (2,)], ids=str)
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms(device, layout, batch, name):
+    pattern, mask, a, b = small_problem(layout, batch, device)
+    where = mask.flatten().nonzero()[:, 0]
+    for sampled, dense in [
+        (lambda a, b: sampled_matmul(pattern, a, b).to_dense(), lambda a, b: a @ b * mask),
+        (
+            lambda a, b: sampled_matmul(pattern, a, b).values().flatten(),
+            lambda a, b: (a @ b * mask).flatten()[where],
+        ),
+    ]:
+        assert_close(TRANSFORMS[name](sampled)(a, b), TRANSFORMS[name](dense)(a, b))
+
+
+def test_a_tangent_is_never_dropped(device):
+    pattern, mask, a, b = small_problem(torch.sparse_csr, (), device)
+    tangent = forward_mode(lambda a, b: sampled_matmul(pattern, a, b))(a, b)
+    assert_close(tangent.to_dense(), (a.cos() @ b + a @ b.cos()) * mask)
+    with pytest.raises(NotImplementedError, match=r"call values\(\) or to_dense\(\)"):
+        forward_mode(lambda a, b: sampled_matmul(pattern, a, b) @ b.T)(a, b)
 
 
 def test_gradients_in_every_dtype(device, dtype):

@@ -159,6 +159,23 @@ def test_gradients_reach_the_stored_values(device, dtype, form, kind, dim, layou
     expected.check(gradient.to_dense())
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_sparse_result_shares_no_memory_with_the_input(device, kind):
+    x, dense = random_sparse(kind, (5, 30), 20, device=device)
+    y = sjlt.project(x, 1000, seed=1, layout=torch.sparse_csr)
+    for part in (y.crow_indices(), y.col_indices(), y.values()):
+        part.zero_()
+    assert torch.equal(x.to_dense().cpu(), dense)
+
+
+def test_indices_that_change_before_the_backward_pass(device):
+    x = random_sparse("csr", (5, 30), 20, device=device)[0].requires_grad_()
+    y = sjlt.project(x, 8, seed=1)
+    x.col_indices().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def test_gradients_never_become_dense(device):
     indices = torch.tensor([[0, 1, 1], [2**40 - 1, 7, 7]], device=device)
     values = normal(3, dtype=torch.float64, device=device).requires_grad_()
