@@ -5,6 +5,7 @@ from typing import Any, SupportsIndex, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MAX_PROJ_DIM = 2**31 - 1
@@ -65,11 +66,17 @@ def given_or_drawn_seed(seed: SupportsIndex | None) -> int:
     return signed_seed(seed)
 
 
+def is_strided(tensor: Tensor) -> bool:
+    # torch.compile refuses to read the layout in a backward pass. It traces no sparse tensor, but
+    # must look at this one to find that out.
+    return not tensor.is_sparse if is_dynamo_compiling() else tensor.layout is torch.strided
+
+
 def is_plain_dense(tensor: Any) -> TypeGuard[Tensor]:
     """A quick test for a strided float tensor that is no subclass. It may be a scalar."""
     return (
         type(tensor) is Tensor
-        and tensor.layout is torch.strided
+        and (is_dynamo_compiling() or tensor.layout is torch.strided)  # see is_strided
         and tensor.dtype in DTYPES
         and not tensor.is_nested
     )
@@ -94,7 +101,7 @@ def dense_input(name: str, tensor: Any, dim: SupportsIndex) -> int:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, but is {type(tensor).__name__}")
     float_dtype(name, tensor.dtype)
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if not is_strided(tensor) or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} must be a dense tensor, but is {kind}")
     return dimension(name, tensor, dim)

@@ -41,18 +41,24 @@ def make(name: str, mask: Any, default_size: int, features: int, key: int) -> Te
         return seeded_subset(features, size, key)
     # The copy also serves NumPy arrays with negative strides, which PyTorch refuses.
     indices = torch.as_tensor(mask.copy() if hasattr(mask, "flags") else mask, device="cpu")
-    if indices.dtype == torch.bool:
-        if indices.shape != (features,):
-            raise ValueError(
-                f"a boolean {name} must have shape {[features]}, but has {list(indices.shape)}"
-            )
-        indices = indices.nonzero()[:, 0]
-    check_mask(name, indices, features)
+    indices = checked_indices(name, indices, features)
     if len(indices) == features > 2 and indices.long().max() <= 1:
         raise ValueError(
             f"{name} holds only 0 and 1, but integers are indices: pass it as booleans"
         )
     return indices.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+
+
+def checked_indices(name: str, mask: Tensor, features: int) -> Tensor:
+    """Takes indices or booleans."""
+    if mask.dtype == torch.bool:
+        if mask.shape != (features,):
+            raise ValueError(
+                f"a boolean {name} must have shape {[features]}, but has {list(mask.shape)}"
+            )
+        mask = mask.nonzero()[:, 0]
+    check_mask(name, mask, features)
+    return mask
 
 
 def check_mask(name: str, indices: Tensor, features: int) -> None:

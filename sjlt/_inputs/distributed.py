@@ -1,10 +1,12 @@
 """DTensors: each rank projects its own shards at their columns, and the ranks add the results."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, distributed
+from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import Placement
@@ -12,77 +14,171 @@ from torch.distributed.tensor.placement_types import Placement
 from sjlt._core.matrix import Matrix
 from sjlt._inputs.lists import Pieces
 
+# The most numbers of a shard that are copied at once, unless one row of it has more.
+NUMBERS_PER_COPY = 2**24
+
+
+class _Placed(NamedTuple):
+    tensor: Tensor
+    start: int
+
 
 def project(pieces: Pieces, matrix: Matrix) -> Tensor:
-    """The unrounded sums, the same on every rank."""
-    mesh = _common_mesh(pieces.tensors)
-    placements = [_placements(tensor, mesh) for tensor in pieces.tensors]
-    shared_out = [
+    """The unrounded sums over the dense tensors, the same on every rank."""
+    by_mesh: dict[DeviceMesh, list[_Placed]] = {}
+    whole: list[_Placed] = []  # the plain tensors, which every rank holds
+    for tensor, start in zip(pieces.tensors, pieces.starts, strict=True):
+        _refuse_derivative(tensor)
+        if isinstance(tensor, DTensor):
+            by_mesh.setdefault(tensor.device_mesh, []).append(_Placed(tensor, start))
+        else:
+            whole.append(_Placed(tensor, start))
+    first = pieces.tensors[0]
+    device = matrix.device or (first.to_local() if isinstance(first, DTensor) else first).device
+    are_stages = any(mesh.get_coordinate() is None for mesh in by_mesh)
+    if are_stages:
+        _check_stages(list(by_mesh))
+
+    total = _Sums(pieces, matrix, device)
+    for mesh, placed in by_mesh.items():
+        if mesh.get_coordinate() is None:
+            continue
+        own = _Sums(pieces, matrix, device)
+        axes = _add_shards(own, mesh, placed, over_all_axes=are_stages)
+        groups = [distributed.group.WORLD] if are_stages else [mesh.get_group(a) for a in axes]
+        # Offloaded shards are on the CPU, where the mesh's back end may be unable to add them.
+        sums = own.result()
+        sums = sums if sums.device.type == mesh.device_type else sums.to(mesh.device_type)
+        for group in groups:
+            distributed.all_reduce(sums, group=group)
+        total.sums += sums.to(device)
+    for tensor, start in whole:
+        total.add(tensor, start)
+    return total.result()
+
+
+class _Sums:
+    """Adds up projections. Tensors that need no copy wait for one shared call."""
+
+    def __init__(self, pieces: Pieces, matrix: Matrix, device: torch.device) -> None:
+        dtype = torch.promote_types(pieces.dtype, torch.float32)
+        self.sums = torch.zeros(pieces.batch, matrix.k, dtype=dtype, device=device)
+        self._matrix = matrix
+        self._waiting: list[_Placed] = []
+
+    def add(self, tensor: Tensor, start: int) -> None:
+        sums = self.sums
+        is_too_coarse = sums.dtype == torch.float64 != tensor.dtype
+        if tensor.device == sums.device and not is_too_coarse:
+            self._waiting.append(_Placed(tensor, start))
+        else:
+            self.add_now(tensor, start, slice(None))
+
+    def add_now(self, tensor: Tensor, start: int, samples: slice, weight: float = 1) -> None:
+        sums = self.sums
+        tensor = tensor.to(sums.device, sums.dtype if sums.dtype == torch.float64 else tensor.dtype)
+        sums[samples].add_(self._matrix.project_pieces([tensor], [start]), alpha=weight)
+
+    def result(self) -> Tensor:
+        if self._waiting:
+            tensors, starts = zip(*self._waiting, strict=True)
+            self.sums += self._matrix.project_pieces(list(tensors), list(starts))
+            self._waiting = []
+        return self.sums
+
+
+def _refuse_derivative(tensor: Tensor) -> None:
+    has_tangent = forward_ad.unpack_dual(tensor).tangent is not None
+    if has_tangent or (tensor.requires_grad and torch.is_grad_enabled()):
+        raise ValueError("a projection of DTensors has no gradient: detach them first")
+
+
+def _check_stages(meshes: list[DeviceMesh]) -> None:
+    """Only if each rank is in exactly one mesh do all ranks see that the meshes are apart."""
+    ranks = sorted(rank for mesh in meshes for rank in mesh.mesh.flatten().tolist())
+    if ranks != list(range(distributed.get_world_size())):
+        raise ValueError(
+            "this rank must be part of every DTensor's mesh, or each rank of exactly one, but "
+            f"the meshes are {meshes}"
+        )
+
+
+def _add_shards(
+    sums: _Sums, mesh: DeviceMesh, placed: list[_Placed], over_all_axes: bool
+) -> list[int]:
+    """Adds this rank's share. Returns the axes of the mesh over which the shares add up."""
+    axes = [
         axis
         for axis in range(mesh.ndim)
-        if any(not each[axis].is_replicate() for each in placements)
+        if over_all_axes or any(not _placements(each)[axis].is_replicate() for each, _ in placed)
     ]
-    shards, starts, device = [], [], matrix.device
-    for tensor, start, own in zip(pieces.tensors, pieces.starts, placements, strict=True):
-        shard = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
-        device = device or shard.device
+    for tensor, start in placed:
+        assert isinstance(tensor, DTensor)
+        placements = _placements(tensor)
+        is_gathered = placements != tensor.placements
+        shard = (tensor.full_tensor() if is_gathered else tensor.to_local()).detach()
+        ranges = _ranges(tensor.shape, shard.shape, placements, mesh)
         # Of the ranks that hold the same copy, one counts it.
-        is_copy = any(own[axis].is_replicate() and mesh.get_local_rank(axis) for axis in shared_out)
-        if math.prod(shard.shape[1:]) and not is_copy:
-            shards.append(shard.to(device))
-            starts.append(start + _first_column(tensor.shape, shard.shape, own, mesh))
-
-    dtype = torch.promote_types(pieces.dtype, torch.float32)
-    sums = torch.zeros(pieces.batch, matrix.k, dtype=dtype, device=device)
-    if shards:
-        sums += matrix.project_pieces(shards, starts)
-    for axis in shared_out:
-        distributed.all_reduce(sums, group=mesh.get_group(axis))
-    return sums
-
-
-def _common_mesh(tensors: list[Tensor]) -> DeviceMesh:
-    first, *others = [tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)]
-    for mesh in others:
-        if mesh != first:
-            raise ValueError(f"the DTensors must share one mesh, but are on {first} and {mesh}")
-    if first.get_coordinate() is None:
-        raise ValueError(f"this rank must be part of the DTensors' mesh, {first}")
-    return first
-
-
-def _placements(tensor: Tensor, mesh: DeviceMesh) -> Sequence[Placement]:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError("a projection of DTensors has no gradient: detach them first")
-    if not isinstance(tensor, DTensor):
-        return [Replicate()] * mesh.ndim
-    for placement in tensor.placements:
-        # Exact types, because their subclasses lay the data out in other ways.
-        is_sum = type(placement) is Partial and placement.reduce_op == "sum"
-        is_stretch = type(placement) is Shard and placement.dim == 1
-        if not (is_sum or is_stretch or placement.is_replicate()):
-            raise ValueError(
-                "a (batch, ...) DTensor must be placed as Shard(1), Replicate() or Partial(), but "
-                f"one of shape {list(tensor.shape)} has {placement!r}. Pass a gradient from FSDP2 "
-                "as g[None], and redistribute any other."
-            )
-    return tensor.placements
-
-
-def _first_column(
-    shape: torch.Size, shard_shape: torch.Size, placements: Sequence[Placement], mesh: DeviceMesh
-) -> int:
-    if len(shape) == 1:
-        return 0
-    first, size = 0, shape[1]
-    for axis, placement in enumerate(placements):
-        if placement.is_shard():  # cut as torch.chunk does
-            chunk = -(-size // mesh.size(axis))
-            skipped = min(size, chunk * mesh.get_local_rank(axis))
-            first, size = first + skipped, min(chunk, size - skipped)
-    if shard_shape[1] != size:
-        raise ValueError(
-            f"this rank's shard of a DTensor of shape {list(shape)} must have size {size} along "
-            f"dimension 1, but has {shard_shape[1]}"
+        is_copy = any(
+            placements[axis].is_replicate() and mesh.get_local_rank(axis) for axis in axes
         )
-    return first * math.prod(shape[2:])
+        if is_copy or not shard.numel():
+            continue
+        means = [mesh.size(axis) for axis, each in enumerate(placements) if each == Partial("avg")]
+        first = start + (ranges[1].start * math.prod(tensor.shape[2:]) if shard.dim() > 1 else 0)
+        is_stretch = (shard.shape[0], shard.shape[2:]) == (tensor.shape[0], tensor.shape[2:])
+        if is_stretch and not (means or is_gathered):
+            sums.add(shard, first)
+            continue
+        for part, skipped in _stretches(shard, tensor.shape, ranges):
+            sums.add_now(part, first + skipped, ranges[0], 1 / math.prod(means))
+    return axes
+
+
+def _placements(tensor: Tensor) -> tuple[Placement, ...]:
+    """The tensor's own, or those that it has once gathered, if its shards are not plain blocks."""
+    assert isinstance(tensor, DTensor)
+    # Exact types, because their subclasses lay the data out in other ways.
+    is_plain = all(
+        type(each) in (Shard, Replicate)
+        or (type(each) is Partial and each.reduce_op in ("sum", "avg"))
+        for each in tensor.placements
+    )
+    return tensor.placements if is_plain else (Replicate(),) * len(tensor.placements)
+
+
+def _ranges(
+    shape: torch.Size, shard_shape: torch.Size, placements: tuple[Placement, ...], mesh: DeviceMesh
+) -> list[slice]:
+    """Where this rank's shard lies along each dimension."""
+    firsts, sizes = [0] * len(shape), list(shape)
+    for axis, placement in enumerate(placements):
+        if isinstance(placement, Shard):  # cut as torch.chunk does
+            dim = placement.dim
+            chunk = -(-sizes[dim] // mesh.size(axis))
+            skipped = min(sizes[dim], chunk * mesh.get_local_rank(axis))
+            firsts[dim], sizes[dim] = firsts[dim] + skipped, min(chunk, sizes[dim] - skipped)
+    if list(shard_shape) != sizes:
+        raise ValueError(
+            f"this rank's shard of a DTensor of shape {list(shape)} must have shape {sizes}, "
+            f"but has {list(shard_shape)}"
+        )
+    return [slice(first, first + size) for first, size in zip(firsts, sizes, strict=True)]
+
+
+def _stretches(
+    shard: Tensor, shape: torch.Size, ranges: list[slice]
+) -> Iterator[tuple[Tensor, int]]:
+    """The shard as runs of neighbouring columns, each with its distance from the first.
+
+    Zeros fill the other ranks' places, which is quicker than a call for each row of the shard.
+    """
+    if shard.shape[2:] == shape[2:]:
+        yield shard, 0
+        return
+    row = math.prod(shape[2:])
+    step = max(1, NUMBERS_PER_COPY // (len(shard) * row))
+    for index, rows in enumerate(shard.split(step, 1)):
+        padded = rows.new_zeros(*rows.shape[:2], *shape[2:])
+        padded[(slice(None), slice(None), *ranges[2:])] = rows
+        yield padded, index * step * row

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
-from sjlt._backend.extension import native
+from sjlt._sparse.flatten import flatten_samples
 
 TensorList = Sequence[Tensor] | Mapping[Any, Tensor] | ValuesView[Tensor]
 
@@ -24,16 +24,18 @@ class Pieces:
     def __init__(self, x: Any, dim: SupportsIndex) -> None:
         if _checks.integer("dim", dim) not in (-1, 1):
             raise ValueError(f"dim must be -1 for a list or dict of tensors, but is {dim}")
-        self.tensors: list[Tensor] = []
+        self.tensors: list[Tensor] = []  # the dense ones
         self.starts: list[int] = []
+        self.sparse: list[tuple[Tensor, int]] = []  # (batch, width) matrices, and their starts
         self.width = 0
         self.batch = -1
         self.is_distributed = False
         dtypes = set()
         for key, tensor in x.items() if isinstance(x, Mapping) else enumerate(x):
+            is_sparse = False
             # A model has hundreds of tensors, so the usual kind skips the slower checks.
             if not (_checks.is_plain_dense(tensor) and (shape := tensor.shape)):
-                _checks.dense_input(f"x[{key!r}]", tensor, 0)
+                is_sparse = _check_piece(f"x[{key!r}]", tensor)
                 self.is_distributed |= _checks.is_distributed(tensor)
                 shape = tensor.shape
             batch = shape[0]
@@ -47,33 +49,29 @@ class Pieces:
                 )
             dtypes.add(tensor.dtype)
             if width := tensor.numel() // batch if batch else math.prod(shape[1:]):
-                self.tensors.append(tensor)
-                self.starts.append(self.width)
+                if is_sparse:
+                    self.sparse.append((flatten_samples(tensor), self.width))
+                else:
+                    self.tensors.append(tensor)
+                    self.starts.append(self.width)
                 self.width += width
-        if not self.tensors:
+        if not self.width:
             raise ValueError("x must hold at least one tensor with a column, but holds none")
         self.dtype: torch.dtype = functools.reduce(torch.promote_types, dtypes)
-
-    def gather(self, columns: Tensor) -> Tensor:
-        """These columns of the concatenation, (batch, len(columns)), on their device."""
-        has_kernel = native._with_cuda and not torch.compiler.is_compiling()
-        if has_kernel and native._can_gather_columns(self.tensors, columns):
-            return native._gather_columns(self.tensors, columns)
-        ordered, order = columns.sort()
-        bounds = torch.searchsorted(ordered, columns.new_tensor([*self.starts, self.width]))
-        counts = bounds.diff()
-        local = ordered - columns.new_tensor(self.starts).repeat_interleave(counts)
-        parts = [
-            _columns_of(tensor, own).to(columns.device)
-            for tensor, own in zip(self.tensors, local.split(counts.tolist()), strict=True)
-            if len(own)
-        ]
-        return torch.cat(parts, 1).to(self.dtype)[:, order.argsort()]
+        self.is_mixed = len(dtypes) > 1
 
 
-def _columns_of(tensor: Tensor, columns: Tensor) -> Tensor:
-    columns = columns.to(tensor.device)
-    if tensor.dim() <= 2 or tensor.is_contiguous():
-        return tensor[..., None].flatten(1)[:, columns]
-    # Flattening would copy the whole tensor.
-    return tensor.movedim(0, -1)[torch.unravel_index(columns, tensor.shape[1:])].T
+def _check_piece(name: str, tensor: Any) -> bool:
+    """Returns whether it is sparse."""
+    if tensor is None:
+        raise TypeError(
+            f"{name} must be a torch.Tensor, but is NoneType. For a parameter p that has no "
+            "gradient, pass zeros, such as torch.zeros_like(p)[None] for a batch of one. Leaving "
+            "it out would move the later tensors to other columns."
+        )
+    if isinstance(tensor, Tensor) and not _checks.is_strided(tensor) and not tensor.is_nested:
+        _checks.float_dtype(name, tensor.dtype)
+        _checks.dimension(name, tensor, 0)
+        return True
+    _checks.dense_input(name, tensor, 0)
+    return False

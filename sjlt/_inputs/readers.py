@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sjlt import _checks
 from sjlt._core.matrix import Matrix
+from sjlt._inputs.list_projection import project_dense, project_sparse_pieces
 from sjlt._inputs.lists import Pieces, is_list
 from sjlt._sparse.projection import check_sparse_input, project_sparse
 
@@ -17,15 +18,17 @@ class Input(NamedTuple):
 
     width: int  # the columns of S that it meets
     dtype: torch.dtype
-    # Takes the matrix and `unrounded`. Lists are always left unrounded.
+    # Takes the matrix and `unrounded`. The sums of a list may stay unrounded either way.
     project: Callable[[Matrix, bool], Tensor]
 
 
 def read(x: Any, dim: SupportsIndex, layout: torch.layout | None) -> Input:
+    if layout is None and _checks.is_plain_dense(x):  # the usual input, with the fewest checks
+        return _read_dense(x, _checks.dimension("x", x, dim))
     if layout not in (None, torch.strided, torch.sparse_csr):
         raise ValueError(f"layout must be torch.strided or torch.sparse_csr, but is {layout}")
     to_csr = layout == torch.sparse_csr
-    if isinstance(x, Tensor) and x.layout != torch.strided and not x.is_nested:
+    if isinstance(x, Tensor) and not _checks.is_strided(x) and not x.is_nested:
         return _read_sparse(x, check_sparse_input(x, dim, to_csr), to_csr)
     if to_csr:
         raise ValueError("layout=torch.sparse_csr needs a sparse input, but x is not one")
@@ -34,6 +37,10 @@ def read(x: Any, dim: SupportsIndex, layout: torch.layout | None) -> Input:
     axis = _checks.dense_input("x", x, dim)
     if _checks.is_distributed(x):
         return _read_dtensor(x, axis)
+    return _read_dense(x, axis)
+
+
+def _read_dense(x: Tensor, axis: int) -> Input:
     return Input(x.shape[axis], x.dtype, lambda matrix, wide: matrix.project(x, axis, wide))
 
 
@@ -57,7 +64,11 @@ def _read_pieces(pieces: Pieces) -> Input:
         if pieces.is_distributed:
             from sjlt._inputs import distributed  # importing DTensor takes a second
 
-            return distributed.project(pieces, matrix)
-        return matrix.project_pieces(pieces.tensors, pieces.starts)
+            sums = distributed.project(pieces, matrix)
+        elif pieces.tensors:
+            sums = project_dense(pieces, matrix, unrounded or bool(pieces.sparse))
+        else:
+            return project_sparse_pieces(pieces, matrix)
+        return sums + project_sparse_pieces(pieces, matrix) if pieces.sparse else sums
 
     return Input(pieces.width, pieces.dtype, project)

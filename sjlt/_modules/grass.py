@@ -9,9 +9,14 @@ from sjlt import _checks
 from sjlt._core import masks
 from sjlt._core.grass import as_tokens, factgrass, grass
 from sjlt._core.masks import Mask
+from sjlt._inputs.columns import gather
 from sjlt._inputs.lists import Pieces, TensorList, is_list
 from sjlt._modules.masked import MaskedProjection
 from sjlt._modules.projection import Device
+
+
+def _scaled(sums: Tensor, gain: float) -> Tensor:
+    return sums if gain == 1 else sums * gain
 
 
 class GraSSProjection(MaskedProjection):
@@ -50,15 +55,19 @@ class GraSSProjection(MaskedProjection):
 
     def forward(self, x: Tensor | TensorList, dim: SupportsIndex = -1) -> Tensor:
         """Takes a dense tensor, or a list or dict of (batch, ...) tensors."""
+        buffers: dict[str, Any] = self._buffers  # quicker than the attribute
+        mask, gain = buffers["mask"], self._gain()
         if is_list(x):
             pieces = Pieces(x, dim)
             self._check_input(pieces.width, pieces.is_distributed)
-            sums = self._matrix().project(pieces.gather(self.mask), 1, self._rescale)
-            return self._scaled(sums).to(pieces.dtype)
+            sums = self._matrix().project(gather(pieces, mask), 1, gain != 1)
+            return _scaled(sums, gain).to(pieces.dtype)
         axis = _checks.dense_input("x", x, dim)
         assert isinstance(x, Tensor)
         self._check_input(x.shape[axis], _checks.is_distributed(x))
-        return self._scaled(grass(self._matrix(), x, self.mask, axis, self._rescale)).to(x.dtype)
+        if gain == 1:
+            return grass(self._matrix(), x, mask, axis, False)
+        return (grass(self._matrix(), x, mask, axis, True) * gain).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"original_dim={self.original_dim}, rescale={self._rescale}"
@@ -148,7 +157,7 @@ class FactGraSSProjection(MaskedProjection):
         buffers: dict[str, Any] = self._buffers
         rows, columns = buffers["output_mask"], buffers["input_mask"]
         sums = factgrass(self._matrix(), output_grads, rows, inputs, columns, 1.0, token_mask)
-        return self._scaled(sums)
+        return _scaled(sums, self._gain())
 
     def _check_shapes(self, inputs: torch.Size, output_grads: torch.Size) -> None:
         wanted = self.in_features, (*inputs[:-1], self.out_features)

@@ -1,22 +1,27 @@
 """What the GraSS and FactGraSS modules share: masks as saved state, around a projection."""
 
 import math
-from collections.abc import Callable
-from typing import Any, SupportsIndex
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, SupportsIndex
 
 import torch
 from torch import Tensor
 
-from sjlt._core.masks import check_mask
+from sjlt._core.masks import check_mask, checked_indices
 from sjlt._core.matrix import Matrix
-from sjlt._modules import state, torch_private
+from sjlt._modules import averaging, guarded, state, torch_private
 from sjlt._modules.projection import Device, SJLTProjection
 
 SETTINGS = "settings"
+WIDTHS = "original_dim", "in_features", "out_features"
 
 
-class MaskedProjection(torch.nn.Module):
+class MaskedProjection(guarded.GuardedModule):
     """Holds masks, and the projection of the product of what they keep."""
+
+    _screens: ClassVar[Mapping[str, guarded.Screen]] = dict.fromkeys(
+        (SETTINGS, "mask", "output_mask", "input_mask"), averaging.screen_vector
+    )
 
     def __init__(
         self,
@@ -33,28 +38,58 @@ class MaskedProjection(torch.nn.Module):
         kept = math.prod(len(indices) for indices, _ in masks.values())
         self.projection = SJLTProjection(kept, proj_dim, c, device=device, seed=seed)
         self._rescale, self._bias = bool(rescale), bias
-        self._scale = math.sqrt(math.prod(self._features.values()) / kept) if rescale else 1.0
+        self._set_scale()
         numbers = [state.FORMAT, *self._features.values(), int(bias), int(self._rescale)]
         self.register_buffer(SETTINGS, torch.tensor(numbers, device="cpu"))
         for name, (indices, _) in masks.items():
             self.register_buffer(name, indices)
         self._follow_projection(copy=True)
 
+    def _set_scale(self) -> None:
+        share = math.prod(self._features.values()) / self.projection.original_dim
+        self._scale = math.sqrt(share) if self._rescale else 1.0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        attributes = vars(self)
+        if name in attributes.get("_features", ()):
+            value = self._take_mask(name, value)
+        elif name == "proj_dim" and name in attributes:
+            self.projection.proj_dim = value
+            value = self.projection.proj_dim
+        elif name in WIDTHS and value != attributes.get(name, value):
+            raise ValueError(
+                f"{name} cannot become {value}, since the masks choose from {attributes[name]}: "
+                "make a new module"
+            )
+        super().__setattr__(name, value)
+
+    def _take_mask(self, name: str, mask: Any) -> Tensor:
+        """Checks an assigned mask, and gives the projection as many columns as are now kept."""
+        if not isinstance(mask, Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, but is {type(mask).__name__}")
+        indices = checked_indices(name, mask, self._features[name]).long()
+        others = math.prod(len(getattr(self, each)) for each in self._features if each != name)
+        self.projection.original_dim = others * len(indices)
+        self._set_scale()
+        return indices
+
     def _follow_projection(self, copy: bool = False) -> None:
         # Under a meta projection the masks wait on the CPU, since meta tensors hold no values.
         device = "cpu" if self.projection.device.type == "meta" else self.projection.device
         # A tensor made in inference mode could never be loaded into.
         with torch.inference_mode(False):
-            for name in (SETTINGS, *self._features):
-                self._buffers[name] = getattr(self, name).to(device, copy=copy)
+            names = SETTINGS, *self._features
+            self._hold({name: getattr(self, name).to(device, copy=copy) for name in names})
 
     def _matrix(self) -> Matrix:
         projection: Any = self._modules["projection"]  # quicker than the attribute
         buffers = torch_private.buffers_of(projection)
         return state.matrix_in(buffers, projection.proj_dim, projection.c)
 
-    def _scaled(self, sums: Tensor) -> Tensor:
-        return sums * self._scale if self._rescale else sums
+    def _gain(self) -> float:
+        """What the matrix's sums must still be multiplied by."""
+        projection: Any = self._modules["projection"]
+        return self._scale * state.gain(projection.normalization_factor, projection.c)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MaskedProjection":
         # Follow the projection's device, but never cast or empty the integers.
@@ -63,6 +98,11 @@ class MaskedProjection(torch.nn.Module):
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name in (SETTINGS, *self._features):
+            if (key := prefix + name) in state_dict:
+                state_dict[key] = averaging.restored(state_dict[key], getattr(self, name))
+        buffers = torch_private.buffers_of(self.projection)
+        state.undo_averaging(state_dict, f"{prefix}projection.", buffers)
         # Raising at once keeps the projection from loading when the masks do not.
         try:
             self._check_saved(state_dict, prefix)

@@ -1,22 +1,29 @@
 """The projection as a torch.nn.Module, seeded or with tables."""
 
-from collections.abc import Callable
-from typing import Any, SupportsIndex
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, SupportsIndex
 
 import torch
 from torch import Tensor
 
 from sjlt import _checks
-from sjlt._core.matrix import Matrix
+from sjlt._backend.operators import result_dtype
+from sjlt._backend.torch_private import outside_transforms
+from sjlt._core.matrix import Matrix, project_seeded, transpose_seeded
 from sjlt._inputs import readers
 from sjlt._inputs.lists import TensorList
-from sjlt._modules import state, torch_private
+from sjlt._modules import averaging, guarded, state
 from sjlt._modules.state import SEED_TENSOR, TABLES
 
 Device = torch.device | str | int
 
+SIZES = "original_dim", "proj_dim", "c"
+# One for all modules, since a lock cannot be copied or pickled with one.
+_allocating = threading.RLock()
 
-class SJLTProjection(torch.nn.Module):
+
+class SJLTProjection(guarded.GuardedModule):
     """Multiplies by a random matrix S, (proj_dim, original_dim), with c entries ±1/√c per column.
 
     S follows from a seed, and takes no memory. Reading or writing `rand_indices` or `rand_signs`
@@ -37,6 +44,12 @@ class SJLTProjection(torch.nn.Module):
     sizes_and_seed: Tensor
     rand_indices: Tensor
     rand_signs: Tensor
+
+    _screens: ClassVar[Mapping[str, guarded.Screen]] = {
+        SEED_TENSOR: state.screen_seed,
+        **dict.fromkeys(TABLES, averaging.screen_table),
+    }
+    _is_scaled = False  # whether normalization_factor is other than the kernels' 1/√c
 
     def __init__(
         self,
@@ -59,10 +72,7 @@ class SJLTProjection(torch.nn.Module):
             device = "cuda" if torch.cuda.is_available() else "cpu"
         # Read only while the seed tensor is a meta tensor, which holds no values.
         self._meta_seed = _checks.given_or_drawn_seed(seed)
-        self.register_buffer(
-            SEED_TENSOR,
-            state.make_seed_tensor(self._sizes(), self._meta_seed, torch.device(device)),
-        )
+        self.register_buffer(SEED_TENSOR, self._seed_tensor(self._meta_seed, torch.device(device)))
 
     @classmethod
     def from_tables(
@@ -90,13 +100,18 @@ class SJLTProjection(torch.nn.Module):
 
         It takes every kind of `x` and `layout` that `sjlt.project` takes.
         """
-        matrix = state.matrix_in(self._buffers, self.proj_dim, self.c)
-        if layout is None and _checks.is_plain_dense(x):  # a small call has no time to spare
+        buffers: dict[str, Any] = self._buffers
+        # A small call has no time to spare.
+        if layout is None and not self._is_scaled and _checks.is_plain_dense(x):
             dim = _checks.axis_of_width("x", x, dim, "original_dim", self.original_dim)
-            return matrix.project(x, dim, False)
+            if "rand_indices" not in buffers:
+                return project_seeded(x, self.proj_dim, dim, self.c, buffers[SEED_TENSOR])
+            return state.matrix_in(buffers, self.proj_dim, self.c).project(x, dim, False)
         source = readers.read(x, dim, layout)
         _checks.input_width(source.width, "original_dim", self.original_dim)
-        y = source.project(matrix, False)
+        y = source.project(self._matrix(), self._is_scaled)
+        if self._is_scaled:
+            y = y * state.gain(self.normalization_factor, self.c)
         return y if y.dtype == source.dtype else y.to(source.dtype)
 
     def transpose(self, y: Tensor, dim: SupportsIndex = -1) -> Tensor:
@@ -109,7 +124,13 @@ class SJLTProjection(torch.nn.Module):
                     "pass y[None]"
                 )
         dim = _checks.axis_of_width("y", y, dim, "proj_dim", self.proj_dim)
-        matrix = state.matrix_in(self._buffers, self.proj_dim, self.c)
+        buffers: dict[str, Any] = self._buffers
+        if not self._is_scaled and "rand_indices" not in buffers:
+            return transpose_seeded(y, self.original_dim, dim, self.c, buffers[SEED_TENSOR])
+        matrix = state.matrix_in(buffers, self.proj_dim, self.c)
+        if self._is_scaled:
+            scaled = y.to(result_dtype(y, True)) * state.gain(self.normalization_factor, self.c)
+            return matrix.transpose(scaled, self.original_dim, dim).to(y.dtype)
         return matrix.transpose(y, self.original_dim, dim)
 
     def to_dense(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -160,11 +181,29 @@ class SJLTProjection(torch.nn.Module):
     def _sizes(self) -> state.Sizes:
         return self.original_dim, self.proj_dim, self.c
 
+    def _seed_tensor(self, signed_seed: int, device: torch.device) -> Tensor:
+        return state.make_seed_tensor(self._sizes(), self.normalization_factor, signed_seed, device)
+
+    def _renew_seed_tensor(self, device: torch.device) -> None:
+        self._meta_seed = self._signed_seed()
+        self._hold({SEED_TENSOR: self._seed_tensor(self._meta_seed, device)})
+
     def _signed_seed(self) -> int:
         return self._meta_seed if self.sizes_and_seed.is_meta else int(self.sizes_and_seed[-1])
 
     def _has_tables(self) -> bool:
         return "rand_indices" in self._buffers
+
+    def _has_written_tables(self) -> bool:
+        """Whether there are tables, and they differ from the seed's matrix."""
+        if not all(guarded.has_values(self._buffers.get(name)) for name in self._screens):
+            return False
+        seeded = self._matrix()._replace(tables=None)
+        for d in sorted({min(1024, self.original_dim), self.original_dim}):  # most differ at once
+            for name, table in zip(TABLES, seeded.as_tables(d), strict=True):
+                if not table.equal(getattr(self, name)[:d].to(table)):
+                    return True
+        return False
 
     def _entries(self, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
         dtype = torch.get_default_dtype() if dtype is None else dtype
@@ -179,10 +218,34 @@ class SJLTProjection(torch.nn.Module):
         if torch.compiler.is_compiling():
             raise RuntimeError("read rand_indices once before compiling code that uses the tables")
         # The tables outlive any inference mode or torch.func transform that first asks for them.
-        with torch.inference_mode(False), torch_private.outside_transforms():
-            self._buffers.update(
-                zip(TABLES, self._matrix().as_tables(self.original_dim), strict=True)
-            )
+        with _allocating, torch.inference_mode(False), outside_transforms():
+            if self._has_tables():  # another thread came first
+                return
+            tables = self._matrix().as_tables(self.original_dim)
+            if tables[0].is_cuda and guarded.has_values(tables[0]):
+                # Other threads may go on to write them on other streams.
+                torch.cuda.current_stream(self.device).synchronize()
+            self._hold(dict(zip(TABLES, tables, strict=True)))
+
+    def _resize(self, name: str, value: Any) -> None:
+        wanted = dict(zip(SIZES, self._sizes(), strict=True)) | {name: value}
+        d, k, c = sizes = _checks.matrix_sizes(*wanted.values())
+        if sizes == self._sizes():
+            return
+        if self._has_tables():
+            if (d, c) != (self.original_dim, self.c):
+                raise ValueError(
+                    f"{name} cannot become {value}, since tables of shape "
+                    f"{[self.original_dim, self.c]} define the matrix: make a new module"
+                )
+            _checks.table_rows(self.rand_indices, k)
+        factor = self.normalization_factor if c == self.c else c**-0.5
+        vars(self).update(zip(SIZES, sizes, strict=True))
+        self._set_factor(factor)
+
+    def _set_factor(self, factor: float) -> None:
+        vars(self).update(normalization_factor=factor, _is_scaled=factor != self.c**-0.5)
+        self._renew_seed_tensor(self.device)
 
     def __getattr__(self, name: str) -> Any:
         if name in TABLES:
@@ -193,8 +256,18 @@ class SJLTProjection(torch.nn.Module):
         if name in TABLES:
             value = state.as_table(name, value, self._sizes())
             self._allocate_tables()
-            value = value.to(self.device)
-        super().__setattr__(name, value)
+            super().__setattr__(name, value.to(self.device))
+        elif name in SIZES and name in vars(self):
+            self._resize(name, value)
+        elif name == "normalization_factor" and name in vars(self):
+            self._set_factor(state.as_factor(value, self.c))
+        else:
+            super().__setattr__(name, value)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        if not self._is_scaled:  # 0.2.0 kept an assigned factor, but did not multiply by it
+            vars(self)["normalization_factor"] = self.c**-0.5
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SJLTProjection":
         seed_tensor = self.sizes_and_seed
@@ -205,11 +278,8 @@ class SJLTProjection(torch.nn.Module):
         # Take only the device: type() would cast the integers, and to_empty() would lose them.
         keeps_tables = self._has_tables() and not seed_tensor.is_meta
         moved = {name: getattr(self, name).to(result.device) for name in TABLES if keeps_tables}
-        self._meta_seed = self._signed_seed()
-        self._buffers[SEED_TENSOR] = state.make_seed_tensor(
-            self._sizes(), self._meta_seed, result.device
-        )
-        self._buffers.update(moved)
+        self._renew_seed_tensor(result.device)
+        self._hold(moved)
         if self._has_tables() and not keeps_tables:  # meta tables hold no values
             for name in TABLES:
                 del self._buffers[name]
@@ -221,7 +291,12 @@ class SJLTProjection(torch.nn.Module):
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # As a buffer it comes first, since assigned tables follow it to its device.
-        destination[prefix + SEED_TENSOR] = destination.pop(prefix + SEED_TENSOR)
+        seed_tensor = destination.pop(prefix + SEED_TENSOR)
+        if self._has_tables() and not keep_vars:
+            if self._has_written_tables():
+                seed_tensor = self._seed_tensor(state.NO_SEED, self.device)
+            seed_tensor = guarded.guard(seed_tensor, state.screen_unused_seed).detach()
+        destination[prefix + SEED_TENSOR] = seed_tensor
 
     def _load_from_state_dict(
         self,
@@ -233,20 +308,38 @@ class SJLTProjection(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        state.undo_averaging(state_dict, prefix, self._buffers)
         saved = state.saved_in(state_dict, prefix)
         try:
             state.check_saved(saved, self._sizes())
         except (TypeError, ValueError, IndexError) as error:
             error_msgs.append(f"{prefix.rstrip('.') or 'SJLTProjection'}: {error}")
             return
-        if "rand_indices" in saved:
-            self._allocate_tables()
-            if SEED_TENSOR not in saved:  # as 0.1 wrote it
-                device = saved["rand_indices"].device
-                state_dict[prefix + SEED_TENSOR] = state.make_seed_tensor(self._sizes(), 0, device)
-        elif SEED_TENSOR in saved:
-            for name in TABLES:
-                self._buffers.pop(name, None)
+        if saved:
+            state_dict[prefix + SEED_TENSOR] = self._take_form(saved)
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+    def _take_form(self, saved: dict[str, Tensor]) -> Tensor:
+        """Gives the buffers the form of a checked state. Returns the seed tensor to load."""
+        has_tables = "rand_indices" in saved
+        if has_tables:
+            self._allocate_tables()
+        else:
+            for name in TABLES:
+                self._buffers.pop(name, None)
+        seed_tensor = saved.get(SEED_TENSOR)
+        if seed_tensor is not None and seed_tensor.is_meta:
+            return seed_tensor
+        factor = self.c**-0.5 if seed_tensor is None else state.factor_in(seed_tensor)
+        if factor != self.normalization_factor:
+            self._set_factor(factor)
+        if seed_tensor is None:  # as 0.1 wrote it
+            return self._seed_tensor(0, saved["rand_indices"].device)
+        seed = int(seed_tensor[-1])
+        if seed == state.NO_SEED:
+            return self._seed_tensor(0, seed_tensor.device)
+        if not has_tables and seed != self._signed_seed():
+            averaging.warn_if_rounded(seed)
+        return seed_tensor

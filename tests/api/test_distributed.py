@@ -1,23 +1,24 @@
-"""DistributedDataParallel and DTensors, over gloo on the loopback interface."""
+"""DistributedDataParallel and DTensors, over gloo and NCCL on the loopback interface."""
 
 import copy
 import os
 
 import pytest
 import torch
-from support import concatenated, integers, make, normal
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from support import concatenated, integers, make, needs_cuda, normal
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import sjlt
+from sjlt._inputs import distributed
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 
-def join(rank, store, ranks):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
+def join(rank, store, ranks, backend="gloo"):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group(backend, f"file://{store}", rank=rank, world_size=ranks)
 
 
 def leave():
@@ -57,17 +58,19 @@ def placed(whole, mesh, *placements):
         if placement.is_shard():
             empty = local.narrow(placement.dim, 0, 0)
             local = [*local.chunk(size, placement.dim), *[empty] * size][rank]
-        elif placement.is_partial():
+        elif placement == Partial("avg"):
+            local = local * (size if rank == 0 else 0)
+        elif placement == Partial():
             local = local * (size if rank == 0 else -1)
     return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
-def check_fsdp(mesh):
+def check_fsdp(mesh, **options):
     model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 1))
     twin, x = copy.deepcopy(model), normal(4, 5)
-    fully_shard(model, mesh=mesh)
-    for each in (model, twin):
-        each(x).sum().backward()
+    fully_shard(model, mesh=mesh, **options)
+    model(x.to(mesh.device_type)).sum().backward()
+    twin(x).sum().backward()
     sharded, whole = ([p.grad[None] for p in each.parameters()] for each in (model, twin))
     assert sharded[0].placements[-1] == Shard(1)
     torch.testing.assert_close(*(sjlt.project(each, 16, 2, seed=1) for each in (sharded, whole)))
@@ -88,9 +91,39 @@ def check_placements(mesh, device):
         assert sum(event.name.startswith("c10d::") for event in profile.events()) == mesh.ndim
         proj, matrix = make(form, 300, 50, 3, device)
         matrix.project(wholes[4], parts=4).check(proj(grads[4]))
-    for kind in (Shard(0), Shard(2), Partial("max")):
-        with pytest.raises(ValueError, match=r"must be placed as Shard\(1\)"):
-            sjlt.project([placed(wholes[3], mesh, *[kind] * mesh.ndim)], 8, seed=0)
+
+
+def check_same_as_whole(grads, wholes, device):
+    for form in ("seeded", "tables"):
+        proj, matrix = make(form, concatenated(wholes).shape[1], 50, 3, device)
+        matrix.project(concatenated(wholes), parts=20).check(proj(grads))
+
+
+def check_other_placements(mesh, device):
+    whole, wide = integers(3, 5, 7, 2, device=device), normal(3, 9, dtype=torch.float64)
+    kinds = [Shard(0), Shard(2), Shard(3), Partial("avg"), Partial("max")]
+    distributed.NUMBERS_PER_COPY = 100
+    for kind in kinds if device == "cpu" else kinds[:-1]:
+        for first in (kind, Shard(1))[: mesh.ndim]:
+            grads = [placed(whole, mesh, *[first, kind][-mesh.ndim :]), wide.to(device)]
+            check_same_as_whole(grads, [whole.cpu(), wide], device)
+
+
+def check_two_meshes(mesh):
+    wholes = [integers(2, 7, 3), integers(2, 5)]
+    overlapping = [mesh, mesh["shards"]]
+    grads = [
+        placed(whole, each, *[Shard(1)] * each.ndim)
+        for whole, each in zip(wholes, overlapping, strict=True)
+    ]
+    check_same_as_whole(grads, wholes, "cpu")
+
+    stages = [DeviceMesh("cpu", ranks) for ranks in ([0, 1], [2, 3])]
+    grads = [
+        distribute_tensor(whole, each, [kind])
+        for whole, each, kind in zip(wholes, stages, [Shard(1), Replicate()], strict=True)
+    ]
+    check_same_as_whole(grads, wholes, "cpu")
 
 
 def project_on_one_rank(rank, store, shape):
@@ -103,7 +136,11 @@ def project_on_one_rank(rank, store, shape):
     for device in DEVICES:
         if device == "cuda":
             torch.cuda.set_device(0)
-        check_placements(init_device_mesh(device, shape), device)
+        mesh = init_device_mesh(device, shape)
+        check_placements(mesh, device)
+        check_other_placements(mesh, device)
+    if len(shape) == 2:
+        check_two_meshes(init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")))
     leave()
 
 
@@ -111,3 +148,29 @@ def project_on_one_rank(rank, store, shape):
 def test_dtensors_give_the_answer_of_one_machine(tmp_path, shape):
     ranks = torch.Size(shape).numel()
     torch.multiprocessing.spawn(project_on_one_rank, (tmp_path / "store", shape), nprocs=ranks)
+
+
+def project_offloaded_gradients(rank, store):
+    torch.cuda.set_device(0)
+    join(rank, store, 1, "nccl")
+    check_fsdp(init_device_mesh("cuda", (1,)), offload_policy=CPUOffloadPolicy())
+    leave()
+
+
+@needs_cuda
+def test_gradients_on_the_cpu_with_a_mesh_over_nccl(tmp_path):
+    torch.multiprocessing.spawn(project_offloaded_gradients, (tmp_path / "store",), nprocs=1)
+
+
+def check_received(rank, sent):
+    for proj, state, matrix in sent:
+        x = normal(2, 30)
+        matrix.project(x).check(proj(x))
+        matrix.project(x).check(torch.func.functional_call(proj, state, x))
+
+
+@needs_cuda
+def test_a_module_on_the_gpu_reaches_another_process():
+    made = [make(form, 30, 8, 3, "cuda") for form in ("seeded", "tables")]
+    sent = [(proj, proj.state_dict(), matrix) for proj, matrix in made]
+    torch.multiprocessing.spawn(check_received, (sent,), nprocs=1)

@@ -40,6 +40,68 @@ def test_views_and_mixed_dtypes(device):
     assert sjlt.project([base, base.double()], 8, seed=1).dtype == torch.float64
 
 
+@pytest.mark.parametrize("narrow", [torch.float32, torch.bfloat16], ids=str)
+def test_one_float64_tensor_gives_all_its_accuracy(device, form, narrow):
+    grads = [normal(3, 500, dtype=each, device=device) for each in (narrow, torch.float64, narrow)]
+    grads.append(grads[0].to_sparse())
+    whole = concatenated([each.to_dense() for each in grads])
+    proj, matrix = make(form, 2000, 16, 2, device)
+    matrix.project(whole, parts=4).check(proj(grads))
+    matrix.project(whole, parts=4).check(proj([each.requires_grad_() for each in grads]))
+
+
+def test_sparse_tensors_count(device, dtype, form):
+    embedding = torch.nn.Embedding(20, 3, sparse=True, device=device, dtype=dtype)
+    embedding(torch.tensor([4, 19, 4], device=device)).sum().backward()
+    dense = integers(1, 6, 5, dtype=dtype, device=device).relu()
+    sparse = [embedding.weight.grad[None], dense.to_sparse(), dense[:, 0].to_sparse_csr()]
+    for grads in (sparse, [dense, *sparse[:2], dense, sparse[2]]):
+        whole = concatenated([each.to_dense() for each in grads])
+        proj, matrix = make(form, whole.shape[1], 16, 2, device)
+        matrix.project(whole, parts=len(grads)).check(proj(grads))
+        grass = sjlt.GraSSProjection(whole.shape[1], 16, device=device)
+        torch.testing.assert_close(grass(grads), grass(whole))
+
+
+def test_gradients(device, dtype, form):
+    grads = list(gradients(3, dtype, device).values())
+    grads[0], grads[4] = grads[0].mT, grads[4].cpu()
+    proj, matrix = make(form, concatenated(each.cpu() for each in grads).shape[1], 50, 3, device)
+    for index, each in enumerate(grads):
+        each.requires_grad_(index != 5)
+    weights = integers(3, 50, dtype=dtype, device=device)
+    y = proj(grads)
+    matrix.project(concatenated(each.cpu() for each in grads), parts=len(grads)).check(y)
+    y.backward(weights)
+    assert grads[5].grad is None
+    expected = matrix.transpose(weights)
+    frozen = sum(each[0].numel() for each in grads[:5])
+    expected.value[:, frozen] = 0
+    found = [torch.zeros_like(each) if each.grad is None else each.grad for each in grads]
+    expected.check(concatenated(each.cpu() for each in found))
+
+
+def test_gradients_around_a_sparse_tensor_and_at_an_offset(device):
+    a, b, c = (normal(2, n, dtype=torch.float64, device=device).requires_grad_() for n in (3, 4, 2))
+
+    def call(a, b, c):
+        return sjlt.project([a, b.to_sparse(), c], 5, 2, seed=1, offset=77)
+
+    assert torch.autograd.gradcheck(call, (a, b, c), nondet_tol=1e-14)
+    assert torch.autograd.gradgradcheck(
+        lambda a, c: call(a, b.detach(), c), (a, c), nondet_tol=1e-14
+    )
+
+
+def test_a_gradient_takes_one_call_each_way(device):
+    grads = [normal(2, 8, device=device).requires_grad_() for _ in range(30)]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        y = sjlt.project(grads, 16, seed=1)
+        y.sum().backward()
+    assert sum(event.name == "sjlt::transpose" for event in profile.events()) == 1
+    assert [node.variable for node, _ in y.grad_fn.next_functions if node] == grads
+
+
 def test_more_tensors_than_one_launch_takes(device, dtype):
     grads = [integers(3, 8 * (1 + i % 7), dtype=dtype, device=device) for i in range(600)]
     whole = concatenated(grads)
@@ -76,12 +138,12 @@ def test_transforms(device, form):
     ("x", "error", "message"),
     [
         ([], ValueError, "at least one tensor"),
-        ({"w": None}, TypeError, r"x\['w'\] must be a torch.Tensor, but is NoneType"),
+        ({"w": None}, TypeError, r"x\['w'\] must be a torch.Tensor, but is NoneType.*zeros_like"),
         ([[1.0, 2.0]], TypeError, r"x\[0\] must be a torch.Tensor, but is list"),
         ([torch.ones(2, 3), torch.ones(3)], ValueError, r"x\[1\] must have a first dimension of 2"),
         ([torch.ones(2, 3).int()], TypeError, r"x\[0\] must be float16, .* torch.int32"),
         ([torch.tensor(1.0)], ValueError, "is a scalar"),
-        ([torch.eye(2).to_sparse()], TypeError, "must be a dense tensor"),
+        ([torch.eye(2).to_sparse_bsr(1)], TypeError, r"call to_sparse_coo\(\)"),
         ([torch.ones(2, 3)], ValueError, r"original_dim \(4\), but is 3"),
     ],
 )

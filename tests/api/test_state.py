@@ -7,9 +7,10 @@ import pickle
 import pytest
 import safetensors.torch
 import torch
-from support import make, normal
+from support import integers, make, normal
+from torch.distributed import checkpoint
 
-from sjlt import SJLTProjection
+from sjlt import GraSSProjection, SJLTProjection
 
 SIZES = 200, 24, 3
 
@@ -100,11 +101,12 @@ def table_state(d=200, k=24, c=3, without=()):
     [
         ({"sizes_and_seed": torch.tensor([1, 200, 25, 3, 0])}, r"\(200, 25, 3\) in the state_dict"),
         ({"sizes_and_seed": torch.tensor([2, 200, 24, 3, 0, 9])}, "format 2, .* upgrade sjlt"),
-        ({"sizes_and_seed": torch.tensor([1.0, 200, 24, 3, 0])}, "must be an int64 vector"),
+        ({"sizes_and_seed": torch.tensor([1.0, 200, 24, 3, 5])}, "must be an int64 vector"),
         (table_state(k=20), r"\(200, 20, 3\) in the state_dict"),
         (table_state(c=2, without=["sizes_and_seed"]), r"shape \[200, 3\], but has \[200, 2\]"),
         (table_state(k=30, without=["sizes_and_seed"]), r"\[0, 24\), but holds 29"),
         (table_state(without=["rand_signs"]), "only rand_indices"),
+        (table_state(without=["rand_indices", "rand_signs"]), "which were left out"),
         ({}, "Missing key"),
     ],
 )
@@ -162,3 +164,39 @@ def test_functional_call_with_tables_leaves_a_seeded_modules_matrix(device, orde
     state = dict(order(other.state_dict().items()))
     other_matrix.project(x).check(torch.func.functional_call(proj, state, x))
     matrix.project(x).check(proj(x))
+
+
+def load_distributed_checkpoint(source, target, folder):
+    checkpoint.save(source.state_dict(), checkpoint_id=folder)
+    state = target.state_dict()
+    checkpoint.load(state, checkpoint_id=folder)
+    target.load_state_dict(state)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an existing")
+class TestDistributedCheckpoint:
+    """It loads only the keys that the new module already has."""
+
+    def test_the_same_form(self, device, form, tmp_path):
+        source, matrix = make(form, *SIZES, device, seed=1)
+        target, _ = make(form, *SIZES, device, seed=2)
+        load_distributed_checkpoint(source, target, tmp_path)
+        assert_is(target, form, matrix)
+
+    def test_tables_that_were_only_read(self, device, tmp_path):
+        source, matrix = make("seeded", *SIZES, device, seed=1)
+        target, _ = make("seeded", *SIZES, device, seed=2)
+        assert source.rand_indices.shape == (200, 3)
+        load_distributed_checkpoint(source, target, tmp_path)
+        assert_is(target, "seeded", matrix)
+
+    @pytest.mark.parametrize("kind", [SJLTProjection, GraSSProjection])
+    def test_written_tables(self, device, tmp_path, kind):
+        source, target = (kind(5000, 300, device=device, seed=seed) for seed in (1, 2))
+        getattr(source, "projection", source).rand_signs.data[-1] *= -1
+        x = integers(2, 5000, device=device)
+        with pytest.raises(checkpoint.CheckpointException, match="read the new module's rand_ind"):
+            load_distributed_checkpoint(source, target, tmp_path)
+        assert getattr(target, "projection", target).rand_indices is not None
+        load_distributed_checkpoint(source, target, tmp_path)
+        assert torch.equal(target(x), source(x))
