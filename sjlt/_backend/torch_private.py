@@ -1,4 +1,4 @@
-"""The private names of PyTorch that tell which transform or compiler is at work, or step outside."""
+"""The private names of PyTorch that detect transforms, or step outside them and the compiler."""
 
 import functools
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, _compile
 from torch.autograd import forward_ad
 
 Arguments = ParamSpec("Arguments")
@@ -14,6 +14,8 @@ Result = TypeVar("Result")
 
 # Tensors made inside a torch.func transform die with it, and nothing public steps outside one.
 outside_transforms = torch._C._DisableFuncTorch
+# What `torch.jit.is_tracing` calls, which has no annotations.
+is_tracing = torch._C._is_tracing
 
 
 def is_transforming() -> bool:
@@ -31,7 +33,7 @@ def is_transformed(tensor: Tensor) -> bool:
 
 def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Like `torch.compiler.disable`, but spares other programs the import of the compiler."""
-    disabled = torch._disable_dynamo(function)
+    disabled = _compile._disable_dynamo(function)
 
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sjlt._backend.torch_private import is_transforming
+from sjlt._backend.torch_private import is_tracing, is_transforming
 from sjlt._core.matrix import Matrix
 from sjlt._inputs.lists import Pieces
 from sjlt._sparse.projection import project_sparse
@@ -20,7 +20,7 @@ def project_dense(pieces: Pieces, matrix: Matrix, unrounded: bool) -> Tensor:
     if (
         torch.is_grad_enabled()
         and any(tensor.requires_grad for tensor in tensors)
-        and not (torch.compiler.is_compiling() or is_transforming() or torch.jit.is_tracing())
+        and not (torch.compiler.is_compiling() or is_transforming() or is_tracing())
     ):
         tracked: Tensor = _Tracked.apply(pieces, matrix, unrounded, *tensors)
         return tracked

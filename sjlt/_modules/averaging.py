@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sjlt._modules.guarded import has_values
+from sjlt._modules.guarded import are_comparable
 
 ADVICE = (
     "Only copies of one matrix can be averaged. Give the modules the same seed, masks and tables, "
@@ -73,20 +73,16 @@ def screen_table(held: Tensor, new: Tensor) -> Tensor:
 
 def restored(saved: Any, held: Any) -> Any:
     """Gives `held` in place of a saved average of its copies."""
-    is_average = _are_comparable(saved, held) and is_rounding_of(held, saved)
+    is_average = are_comparable(saved, held) and is_rounding_of(held, saved)
     return held.to(saved.device, copy=True) if is_average else saved
 
 
 def restored_seed(saved: Any, held: Tensor) -> Any:
     """The same for a seed tensor."""
     # Floats cannot tell a seed such as a date from the next one, which the saved model may have.
-    if not _are_comparable(saved, held) or _MOST_DISTINCT < abs(int(held[-1])) < _LEAST_DRAWN_SEED:
+    if not are_comparable(saved, held) or _MOST_DISTINCT < abs(int(held[-1])) < _LEAST_DRAWN_SEED:
         return saved
     return held.to(saved.device, copy=True) if has_averaged_seed(held, saved) else saved
-
-
-def _are_comparable(saved: Any, held: Any) -> bool:
-    return has_values(saved) and has_values(held) and saved.shape == held.shape
 
 
 def warn_if_rounded(seed: int) -> None:

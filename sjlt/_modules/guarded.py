@@ -1,4 +1,4 @@
-"""Integer buffers that look at what is copied into them, so that weight averaging cannot round them.
+"""Integer buffers that screen what is copied into them, so that averaging cannot round them.
 
 They must stay buffers, which is how DistributedDataParallel and torch.func find them. So they are
 tensors of a subclass. Anything computed or pickled from one is a plain tensor.
@@ -24,38 +24,33 @@ class Guarded(Tensor, metaclass=torch_private.CountsAsPlain):
     screen: Screen
 
     def copy_(self, other: Any, non_blocking: bool = False) -> Any:
-        return Tensor.copy_(self, self._screened(other), non_blocking)
+        return Tensor.copy_(self, screened(self, other), non_blocking)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         is_whole = index is ... or (isinstance(index, slice) and index == slice(None))
-        Tensor.__setitem__(self, index, self._screened(value) if is_whole else value)
+        Tensor.__setitem__(self, index, screened(self, value) if is_whole else value)
 
     def detach(self) -> Any:
         return self._alias(Tensor.detach(self))
 
     @property
-    def data(self) -> Tensor:
+    def data(self) -> Any:
         return self._alias(super().data)
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        vars(Tensor.__base__)["data"].__set__(self, self._screened(value))
+        vars(Tensor.__base__)["data"].__set__(self, screened(self, value))
 
-    def _alias(self, tensor: Tensor) -> Tensor:
+    def _alias(self, tensor: Tensor) -> Any:
         return guard(tensor, self.screen, _Alias)
 
-    def _screened(self, new: Any) -> Any:
-        if not (has_values(self) and has_values(new) and new.shape == self.shape):
-            return new
-        return self.screen(plain(self), new)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return guard(copy.deepcopy(plain(self), memo), self.screen, type(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return plain(self).__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(plain(self))
 
 
@@ -63,7 +58,7 @@ class _Alias(Guarded):
     """What `state_dict` and AveragedModel hold. It also sees functions, which takes more time."""
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is torch_private.foreach_copy:
@@ -96,6 +91,17 @@ def has_values(tensor: Any) -> bool:
     )
 
 
+def screened(held: Any, new: Any) -> Any:
+    """What to write over the buffer `held`, if it is guarded, in place of `new`."""
+    if isinstance(held, Guarded) and are_comparable(held, new):
+        return held.screen(plain(held), new)
+    return new
+
+
+def are_comparable(one: Any, other: Any) -> bool:
+    return has_values(one) and has_values(other) and one.shape == other.shape
+
+
 def plain(tensor: Tensor) -> Tensor:
     return torch_private.as_class(Tensor, tensor)
 
@@ -117,7 +123,8 @@ class GuardedModule(torch.nn.Module):
     _screens: ClassVar[Mapping[str, Screen]]
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        super().register_buffer(name, tensor, persistent)
+        """Assignment to a buffer also comes here."""
+        super().register_buffer(name, screened(self._buffers.get(name), tensor), persistent)
         if name in self._screens:
             self._hold({name: self._buffers[name]})
 

@@ -19,6 +19,7 @@ from sjlt._modules.state import SEED_TENSOR, TABLES
 Device = torch.device | str | int
 
 SIZES = "original_dim", "proj_dim", "c"
+COMPARED_AT_ONCE = 2**18  # entries of a table
 # One for all modules, since a lock cannot be copied or pickled with one.
 _allocating = threading.RLock()
 
@@ -198,10 +199,13 @@ class SJLTProjection(guarded.GuardedModule):
         """Whether there are tables, and they differ from the seed's matrix."""
         if not all(guarded.has_values(self._buffers.get(name)) for name in self._screens):
             return False
-        seeded = self._matrix()._replace(tables=None)
-        for d in sorted({min(1024, self.original_dim), self.original_dim}):  # most differ at once
-            for name, table in zip(TABLES, seeded.as_tables(d), strict=True):
-                if not table.equal(getattr(self, name)[:d].to(table)):
+        seeded = self._matrix()._replace(tables=None).entries(self.device)
+        step = max(1, COMPARED_AT_ONCE // self.c)
+        for first in range(0, self.original_dim, step):
+            end = min(first + step, self.original_dim)
+            tables = seeded(torch.arange(first, end, device=self.device))
+            for name, table in zip(TABLES, tables, strict=True):
+                if not table.equal(getattr(self, name)[first:end].to(table)):
                     return True
         return False
 

@@ -59,7 +59,7 @@ class _Transformed(Tensor):
         cells = values.new_zeros(pattern.numel()).index_add(0, keys, values.flatten())
         return cells.view(pattern.shape).to(dtype or values.dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         pattern, values = self.parts
         return f"tensor(values={values}, size={tuple(pattern.shape)}, layout={pattern.layout})"
 

@@ -100,6 +100,7 @@ def test_an_average_that_was_cast_back_to_integers(device):
     state = {key: value.float().long() for key, value in proj.state_dict().items()}
     proj.load_state_dict(state)
     proj.sizes_and_seed.copy_(state["sizes_and_seed"])
+    proj.sizes_and_seed = state["sizes_and_seed"]
     assert proj.seed == seed
     with pytest.warns(UserWarning, match="seems to have been rounded to float32"):
         SJLTProjection(300, 200, 3, device=device).load_state_dict(state)

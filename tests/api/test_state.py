@@ -192,9 +192,9 @@ class TestDistributedCheckpoint:
 
     @pytest.mark.parametrize("kind", [SJLTProjection, GraSSProjection])
     def test_written_tables(self, device, tmp_path, kind):
-        source, target = (kind(5000, 300, device=device, seed=seed) for seed in (1, 2))
+        source, target = (kind(300_000, 75_000, device=device, seed=seed) for seed in (1, 2))
         getattr(source, "projection", source).rand_signs.data[-1] *= -1
-        x = integers(2, 5000, device=device)
+        x = integers(2, 300_000, device=device)
         with pytest.raises(checkpoint.CheckpointException, match="read the new module's rand_ind"):
             load_distributed_checkpoint(source, target, tmp_path)
         assert getattr(target, "projection", target).rand_indices is not None
