@@ -66,19 +66,26 @@ def given_or_drawn_seed(seed: SupportsIndex | None) -> int:
     return signed_seed(seed)
 
 
-def is_strided(tensor: Tensor) -> bool:
-    # torch.compile refuses to read the layout in a backward pass. It traces no sparse tensor, but
-    # must look at this one to find that out.
-    return not tensor.is_sparse if is_dynamo_compiling() else tensor.layout is torch.strided
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is neither sparse nor nested."""
+    if is_dynamo_compiling() and type(tensor) is Tensor:
+        # torch.compile refuses to read the layout in a backward pass. It traces no sparse tensor,
+        # but must look at this one to find that out.
+        return not tensor.is_sparse
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def is_sparse(tensor: Any) -> TypeGuard[Tensor]:
+    return isinstance(tensor, Tensor) and not is_dense(tensor) and not tensor.is_nested
 
 
 def is_plain_dense(tensor: Any) -> TypeGuard[Tensor]:
-    """A quick test for a strided float tensor that is no subclass. It may be a scalar."""
+    """A quick test for a dense float tensor that is no subclass. It may be a scalar."""
     return (
         type(tensor) is Tensor
-        and (is_dynamo_compiling() or tensor.layout is torch.strided)  # see is_strided
         and tensor.dtype in DTYPES
-        and not tensor.is_nested
+        # As is_dense, without the time of a call.
+        and (is_dynamo_compiling() or (tensor.layout is torch.strided and not tensor.is_nested))
     )
 
 
@@ -101,7 +108,7 @@ def dense_input(name: str, tensor: Any, dim: SupportsIndex) -> int:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, but is {type(tensor).__name__}")
     float_dtype(name, tensor.dtype)
-    if not is_strided(tensor) or tensor.is_nested:
+    if not is_dense(tensor):
         kind = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} must be a dense tensor, but is {kind}")
     return dimension(name, tensor, dim)

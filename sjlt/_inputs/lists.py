@@ -69,7 +69,7 @@ def _check_piece(name: str, tensor: Any) -> bool:
             "gradient, pass zeros, such as torch.zeros_like(p)[None] for a batch of one. Leaving "
             "it out would move the later tensors to other columns."
         )
-    if isinstance(tensor, Tensor) and not _checks.is_strided(tensor) and not tensor.is_nested:
+    if _checks.is_sparse(tensor):
         _checks.float_dtype(name, tensor.dtype)
         _checks.dimension(name, tensor, 0)
         return True

@@ -28,7 +28,7 @@ def read(x: Any, dim: SupportsIndex, layout: torch.layout | None) -> Input:
     if layout not in (None, torch.strided, torch.sparse_csr):
         raise ValueError(f"layout must be torch.strided or torch.sparse_csr, but is {layout}")
     to_csr = layout == torch.sparse_csr
-    if isinstance(x, Tensor) and not _checks.is_strided(x) and not x.is_nested:
+    if _checks.is_sparse(x):
         return _read_sparse(x, check_sparse_input(x, dim, to_csr), to_csr)
     if to_csr:
         raise ValueError("layout=torch.sparse_csr needs a sparse input, but x is not one")

@@ -18,8 +18,8 @@ constexpr bool kIsHopperOrLater = false;
 // As in 1208 for nvcc 12.8.
 #define SJLT_NVCC_VERSION (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__)
 
-// Whether atomicCAS takes 16 bytes.
-constexpr bool kHasWideSwap = kIsHopperOrLater && SJLT_NVCC_VERSION >= 1203;
+// Whether atomicCAS is known to take 16 bytes. In nvcc 12.1 and 12.2 it does not.
+constexpr bool kHasWideSwap = kIsHopperOrLater && SJLT_NVCC_VERSION >= 1204;
 
 __device__ __forceinline__ char* shared_memory() {
   extern __shared__ __align__(128) char memory[];
