@@ -65,7 +65,7 @@ inline py::list list_plans(const at::Tensor& input, int64_t size, int64_t dim, i
                            int pieces) {
   const Call call = prepare_call(input, size, dim, c, offset, transposed, false);
   TORCH_CHECK_VALUE(call.output.numel() > 0, "an empty input needs no plan");
-  const cuda::Planner planner(call.job, offset, bit_cast<cuda::Device>(limits), pieces);
+  const cuda::Planner planner(call.job, offset, sjlt::bit_cast<cuda::Device>(limits), pieces);
   if (tables) {
     return transposed ? describe_candidates<cuda::TransposeTablesPlan>(planner)
                       : describe_candidates<cuda::ProjectTablesPlan>(planner);
@@ -78,7 +78,7 @@ inline bool uses_panels(int64_t lines, int64_t length, int64_t entries, int64_t 
                         const Limits& limits) {
   const SampledJob job{
       {true, {}, {}, lines, length, entries}, {}, {}, nullptr, 1, inner, DType::kFloat32};
-  return cuda::plan_panels(job, bit_cast<cuda::Device>(limits)).has_value();
+  return cuda::plan_panels(job, sjlt::bit_cast<cuda::Device>(limits)).has_value();
 }
 
 inline void define_test_hooks(py::module_& module) {
