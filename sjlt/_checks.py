@@ -69,9 +69,10 @@ def given_or_drawn_seed(seed: SupportsIndex | None) -> int:
 def is_dense(tensor: Tensor) -> bool:
     """Whether it is neither sparse nor nested."""
     if is_dynamo_compiling() and type(tensor) is Tensor:
-        # torch.compile refuses to read the layout in a backward pass. It traces no sparse tensor,
-        # but must look at this one to find that out.
-        return not tensor.is_sparse
+        # torch.compile refuses to read the layout in a backward pass. But any look at a sparse
+        # tensor breaks its graph, and this function then runs uncompiled.
+        tensor.dim()
+        return True
     return tensor.layout is torch.strided and not tensor.is_nested
 
 

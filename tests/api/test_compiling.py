@@ -71,10 +71,10 @@ def test_sparse_input_breaks_the_graph(device, layout):
 
     def call(x, a):
         sampled = sjlt.sampled_matmul(x, a[:3].sin(), a).to_dense()
-        return proj(x).sin(), sjlt.project([x], K, C, seed=7), sampled
+        return proj(x).sin(), sjlt.project([x], K, C, seed=7), proj(a.to_sparse()), sampled
 
     y = dense @ matrix.dense(device).T
-    expected = y.sin(), y, a[:3].sin() @ a * (dense > 0)
+    expected = y.sin(), y, a @ matrix.dense(device).T, a[:3].sin() @ a * (dense > 0)
     x = dense.to_sparse(layout=layout)
     assert_close(torch.compile(call, backend="aot_eager")(x, a), expected)
 
