@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,11 +18,8 @@ def project_dense(pieces: Pieces, matrix: Matrix, unrounded: bool) -> Tensor:
     """The sum over the dense tensors."""
     tensors = pieces.tensors
     # Tracers and transforms know the operators, which record a derivative for each tensor.
-    if (
-        torch.is_grad_enabled()
-        and any(tensor.requires_grad for tensor in tensors)
-        and not (torch.compiler.is_compiling() or is_transforming() or is_tracing())
-    ):
+    is_eager = not (torch.compiler.is_compiling() or is_transforming() or is_tracing())
+    if is_eager and torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), tensors)):
         tracked: Tensor = _Tracked.apply(pieces, matrix, unrounded, *tensors)
         return tracked
     return _sums(pieces, matrix)
