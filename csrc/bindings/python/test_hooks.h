@@ -95,7 +95,7 @@ inline py::list list_plans(const at::Tensor& input, int64_t size, int64_t dim, i
                            int pieces) {
   const Call call = prepare_call(input, size, dim, c, offset, transposed, false);
   TORCH_CHECK_VALUE(call.output.numel() > 0, "an empty input needs no plan");
-  cuda::Planner planner(call.job, offset, bit_cast<cuda::Device>(limits), pieces);
+  cuda::Planner planner(call.job, offset, sjlt::bit_cast<cuda::Device>(limits), pieces);
   if (at::globalContext().deterministicAlgorithms()) planner.sorts = cuda::Sorts::kAlways;
   if (tables) {
     return transposed ? describe_candidates<cuda::TransposeTablesPlan>(planner)
@@ -109,7 +109,7 @@ inline bool uses_panels(int64_t lines, int64_t length, int64_t entries, int64_t 
                         const Limits& limits) {
   const SampledJob job{
       {true, {}, {}, lines, length, entries}, {}, {}, nullptr, 1, inner, DType::kFloat32};
-  return cuda::plan_panels(job, bit_cast<cuda::Device>(limits)).has_value();
+  return cuda::plan_panels(job, sjlt::bit_cast<cuda::Device>(limits)).has_value();
 }
 
 inline void define_test_hooks(py::module_& module) {
@@ -119,9 +119,9 @@ inline void define_test_hooks(py::module_& module) {
   module.def("_instruction_sets", cpu::instruction_sets);
   module.def("_use_instruction_set", cpu::use_instruction_set);
 #ifdef SJLT_WITH_CUDA
-  module.def("_gpu_limits", [] { return bit_cast<Limits>(CudaBackend::limits_of(0)); });
+  module.def("_gpu_limits", [] { return sjlt::bit_cast<Limits>(CudaBackend::limits_of(0)); });
   module.def("_pretend_gpu_limits", [](const Limits& limits) {
-    CudaBackend::pretend_limits(bit_cast<cuda::Device>(limits));
+    CudaBackend::pretend_limits(sjlt::bit_cast<cuda::Device>(limits));
   });
 #endif
 }
