@@ -7,10 +7,11 @@ using namespace sjlt;
 using namespace sjlt::cuda;
 
 template <class Plan>
-void write_costs(const Planner& planner, const int64_t* indices, int64_t count, double* cycles) {
+int write_costs(const Planner& planner, const int64_t* indices, int64_t count, double* cycles) {
   Candidates<Plan> all;
   add_candidates(planner, all);
-  for (int64_t i = 0; i < count; ++i) cycles[i] = all.at(indices[i]).cycles;
+  for (int64_t i = 0; i < count; ++i) cycles[i] = all[indices[i] % all.size()].cycles;
+  return static_cast<int>(all.size());
 }
 
 }  // namespace
@@ -20,8 +21,9 @@ struct Call {
   int64_t sample_stride, stride, address;
 };
 
-extern "C" void estimate(const Call* call, const Device* device, const int64_t* indices,
-                         int64_t count, double* cycles) {
+// Returns the number of candidates.
+extern "C" int estimate(const Call* call, const Device* device, const int64_t* indices,
+                        int64_t count, double* cycles) {
   const int64_t size = call->transposed ? call->d : call->k;
   const bool along_rows = call->dim == 1 || call->batch == 1;
   const Job job{{reinterpret_cast<void*>(call->address), 0, call->sample_stride, call->stride},
@@ -40,5 +42,5 @@ extern "C" void estimate(const Call* call, const Device* device, const int64_t* 
       call->tables
           ? (call->transposed ? write_costs<TransposeTablesPlan> : write_costs<ProjectTablesPlan>)
           : (call->transposed ? write_costs<TransposePlan> : write_costs<ProjectPlan>);
-  write(planner, indices, count, cycles);
+  return write(planner, indices, count, cycles);
 }

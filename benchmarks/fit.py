@@ -32,8 +32,8 @@ def find_constants(text: str, namespaces: list[str]) -> dict[str, re.Match[str]]
     found, namespace = {}, ""
     for match in CONSTANT.finditer(text):
         namespace = match[1] or namespace
-        line = text[text.rfind("\n", 0, match.start()) + 1 : match.start()]
-        if match[2] and namespace in namespaces and line.startswith("constexpr double"):
+        is_real = text.startswith("constexpr double", text.rfind("constexpr", 0, match.start()))
+        if match[2] and namespace in namespaces and is_real:
             found[f"{namespace}::{match[2]}"] = match
     return found
 
@@ -59,7 +59,9 @@ class Planner:
     def seconds(self, shape: "Shape") -> np.ndarray:
         cycles = np.empty(len(shape.indices))
         arrays = shape.call.ctypes, shape.limits.ctypes, shape.indices.ctypes
-        self.library.estimate(*arrays, ctypes.c_int64(len(cycles)), cycles.ctypes)
+        candidates = self.library.estimate(*arrays, ctypes.c_int64(len(cycles)), cycles.ctypes)
+        if candidates != (shape.candidates or candidates):
+            raise SystemExit("The planner offers other plans than those timed. Time them again.")
         return cycles / (1e6 * shape.limits[4])
 
 
@@ -70,6 +72,7 @@ class Shape:
         fields += [bool(record["tables"]), record["deterministic"]]
         fields += [record[key] for key in ("sample_stride", "stride", "address")]
         self.call = np.array(fields, np.int64)
+        self.candidates = record["candidates"]
         self.limits = np.array(record["limits"], np.int32)
         self.indices = np.array([plan["index"] for plan in record["plans"]], np.int64)
         self.seconds = np.array([plan["ratio"] for plan in record["plans"]]) * record["floor"]

@@ -62,7 +62,7 @@ def time_plans(case: Case, count: int) -> dict[str, Any]:
         timed.append({**plans[index], "index": index, "ratio": ratio})
     _C._force_plan(-1)
     timed.sort(key=lambda plan: plan["cost"])
-    return {**asdict(case), **seen, "floor": floor, "plans": timed}
+    return {**asdict(case), **seen, "floor": floor, "candidates": len(plans), "plans": timed}
 
 
 def main() -> None:

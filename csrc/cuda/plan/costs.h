@@ -71,16 +71,17 @@ constexpr double kSetupWait = 750, kTileWaste = 0.003, kLostBytesPerStore = 5;
 }  // namespace transpose_spread
 
 namespace transpose_streamed {
-constexpr double kSetupOps = 220, kTurnOps = 90, kBandOps = 100, kWrappedOps = 80, kLoadBusy = 1.5;
-constexpr double kSetupWait = 900, kBandWait = 600, kRereadWaste = 0.5, kWaste = 0.1;
-constexpr double kRoundCycles = 6000, kSignCycles = 0.4;
+constexpr double kSetupOps = 201, kTurnOps = 88.6, kBandOps = 103, kWrappedOps = 82,
+                 kLoadBusy = 1.51;
+constexpr double kSetupWait = 800, kBandWait = 955, kRereadWaste = 0.503, kWaste = 0.296;
+constexpr double kRoundCycles = 5130, kSignCycles = 1.51;
 }  // namespace transpose_streamed
 
 namespace transpose_packed {
-constexpr double kSetupOps = 120, kSeededEntryOps = 130, kTableEntryOps = 45, kTurnOps = 30;
-constexpr double kEntryOps = 6, kStoreOps = 5, kUnalignedStoreOps = 12, kLineBusy = 1.2;
-constexpr double kSetupWait = 1800, kTurnWait = 600, kRereadWaste = 0.5, kWaste = 0.05;
-constexpr double kLostBytesPerStore = 8, kRoundCycles = 3000, kCopyWaste = 2;
+constexpr double kSetupOps = 138, kSeededEntryOps = 117, kTableEntryOps = 127, kTurnOps = 33.4;
+constexpr double kEntryOps = 8.52, kStoreOps = 5.49, kUnalignedStoreOps = 38.6, kLineBusy = 1.03;
+constexpr double kSetupWait = 1950, kTurnWait = 750, kRereadWaste = 0.559, kWaste = 0.0401;
+constexpr double kLostBytesPerStore = 54.3, kRoundCycles = 10600, kCopyWaste = 2.48;
 }  // namespace transpose_packed
 
 namespace scatter_direct {
@@ -90,22 +91,23 @@ constexpr double kContendedRows = 1024;  // with so few, atomics take twice as l
 }  // namespace scatter_direct
 
 namespace tables_staged {
-constexpr double kGatherEntryOps = 20, kGatherAddOps = 2, kGatherStoreOps = 22;
+constexpr double kGatherEntryOps = 20.4, kGatherAddOps = 1.1, kGatherStoreOps = 26.4;
 constexpr double kScatterEntryOps = 68, kScatterAddOps = 25;
-constexpr double kLostBytesPerRaggedStore = 2.6, kTableRereadWaste = 0.1, kStridedByteBusy = 0.05;
-constexpr double kGatherWordBusy = 4.2, kScatterByteBusy = 2.7, kTurnWait = 1200;
+constexpr double kLostBytesPerRaggedStore = 5.72, kTableRereadWaste = 0.085,
+                 kStridedByteBusy = 0.05;
+constexpr double kGatherWordBusy = 4.5, kScatterByteBusy = 2.7, kTurnWait = 1210;
 // A thread reads a column's entries one by one, and past kCachedEntries they leave the cache.
-constexpr double kCachedEntryBusy = 1.5, kUncachedEntryBusy = 3.8;
+constexpr double kCachedEntryBusy = 1.04, kUncachedEntryBusy = 1.73;
 constexpr int kCachedEntries = 8;
 }  // namespace tables_staged
 
 namespace small {
-constexpr double kListingCycles = 5000, kEntryCycles = 2, kSetupOps = 200, kCellOps = 14,
+constexpr double kListingCycles = 3960, kEntryCycles = 3.4, kSetupOps = 146, kCellOps = 12,
                  kLoadOps = 4;
-constexpr double kTurnOps = 35, kStoreOps = 5, kListOps = 12, kTermOps = 5;
-constexpr double kLineBusy = 1.5, kElementBusy = 0.35, kTermBusy = 1.2;
-constexpr double kSetupWait = 800, kLoadWait = 1400, kTurnWait = 250, kListWait = 200;
-constexpr double kWaste = 0.05, kRaggedWaste = 0.3;
+constexpr double kTurnOps = 54.6, kStoreOps = 14.5, kListOps = 15.4, kTermOps = 4.48;
+constexpr double kLineBusy = 1.77, kElementBusy = 1.41, kTermBusy = 1.03;
+constexpr double kSetupWait = 681, kLoadWait = 1230, kTurnWait = 683, kListWait = 566;
+constexpr double kWaste = 0.0491, kRaggedWaste = 0.766;
 }  // namespace small
 
 namespace sort {
