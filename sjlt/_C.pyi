@@ -66,6 +66,15 @@ def _project_lines(
 def _project_lines_to_csr(
     pattern: Pattern, values: Tensor, matrix: Matrix, unrounded: bool, /
 ) -> tuple[Tensor, Tensor, Tensor]: ...
+def _project_to_csr_on_cpu(
+    pattern: Pattern,
+    values: Tensor,
+    matrix: Matrix,
+    unrounded: bool,
+    samples_are_lines: bool,
+    samples_first: bool,
+    /,
+) -> tuple[Tensor, Tensor, Tensor]: ...
 def _scatter_entries(
     pattern: Pattern,
     values: Tensor,

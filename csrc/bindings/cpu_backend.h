@@ -1,4 +1,4 @@
-// Runs jobs on PyTorch's threads. Its functions mirror those of CudaBackend.
+// Runs jobs on PyTorch's threads. Most of its functions mirror those of CudaBackend.
 #pragma once
 
 #include <ATen/Parallel.h>
@@ -14,6 +14,10 @@ struct CpuBackend {
   template <class Form>
   static void run(const Job& job, const Form& matrix, bool transposed) {
     transposed ? cpu::transpose(job, matrix, threads()) : cpu::project(job, matrix, threads());
+  }
+  static void project_list(const Job& job, const std::vector<cpu::ListPiece>& pieces,
+                           const Seed& seed) {
+    cpu::project(job, seed, threads(), pieces);
   }
   static void write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices,
                            int8_t* signs) {
@@ -32,6 +36,9 @@ struct CpuBackend {
   }
   static void scatter_entries(const SparseJob& job, const Matrix& matrix, const ScatterSink& sink) {
     cpu::scatter_entries(job, matrix, sink, threads());
+  }
+  static void project_to_csr(const SparseJob& job, const Matrix& matrix, const cpu::CsrSink& sink) {
+    cpu::project_to_csr(job, matrix, sink, threads());
   }
   static at::Tensor as_operand(const at::Tensor& rows) {
     return rows.stride(-1) == 1 ? rows : rows.contiguous();

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "bindings/call.h"
+#include "bindings/cpu_list.h"
 #include "bindings/cuda_backend.h"
 #include "bindings/operators.h"
 
@@ -32,7 +33,7 @@ at::Tensor plus(const at::Tensor& total, const at::Tensor& term) {
   return total.defined() ? total.add(term) : term;
 }
 
-// One call for each tensor. This serves the CPU, and whatever differentiates or batches.
+// One call for each tensor. This serves other devices, and whatever differentiates or batches.
 // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes SymInt by value.
 at::Tensor project_each(at::TensorList inputs, c10::SymIntArrayRef offsets, c10::SymInt k,
                         int64_t c, c10::SymInt seed, const std::optional<at::Tensor>& seed_tensor) {
@@ -58,6 +59,12 @@ at::Tensor project_or_record(c10::DispatchKeySet keys, at::TensorList inputs,
   const at::AutoDispatchBelowADInplaceOrView guard;
   return handle.redispatch(keys & c10::after_ADInplaceOrView_keyset, inputs, offsets, std::move(k),
                            c, std::move(seed), seed_tensor);
+}
+
+at::Tensor project_on_cpu(at::TensorList inputs, at::IntArrayRef offsets, int64_t k, int64_t c,
+                          int64_t seed, const std::optional<at::Tensor>& seed_tensor) {
+  check_list(inputs, offsets.size());
+  return project_list_on_cpu(inputs, offsets, k, c, checked_seed(inputs[0], seed, seed_tensor, 0));
 }
 
 #ifdef SJLT_WITH_CUDA
@@ -124,6 +131,7 @@ TORCH_LIBRARY_IMPL(sjlt, CompositeExplicitAutograd, library) {
 }
 TORCH_LIBRARY_IMPL(sjlt, FuncTorchBatched, library) { library.impl("project_list", project_each); }
 TORCH_LIBRARY_IMPL(sjlt, Autograd, library) { library.impl("project_list", project_or_record); }
+TORCH_LIBRARY_IMPL(sjlt, CPU, library) { library.impl("project_list", project_on_cpu); }
 #ifdef SJLT_WITH_CUDA
 TORCH_LIBRARY_IMPL(sjlt, CUDA, library) { library.impl("project_list", project_together); }
 #endif

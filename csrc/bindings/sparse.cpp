@@ -163,6 +163,36 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> project_lines_to_csr(const Patter
   });
 }
 
+std::tuple<at::Tensor, at::Tensor, at::Tensor> project_to_csr_on_cpu(
+    const PatternArguments& pattern, const at::Tensor& values, const MatrixArguments& matrix,
+    bool unrounded, bool samples_are_lines, bool samples_first) {
+  TORCH_CHECK_VALUE(values.is_cpu(), "the values must be on the CPU");
+  const SparseCall call(CpuBackend{}, pattern, values, matrix, samples_are_lines);
+  const int64_t samples = samples_are_lines ? pattern.lines : pattern.length;
+  const int64_t height = samples_first ? samples : matrix.k;
+  const int64_t width = samples_first ? matrix.k : samples;
+  const at::Tensor starts = large_result({height + 1}, values.options().dtype(at::kLong));
+  at::Tensor scratch;
+  at::Tensor positions;
+  at::Tensor sums;
+  const auto reserve = [&](size_t bytes) {
+    scratch = large_result({static_cast<int64_t>(bytes)}, starts.options().dtype(at::kByte));
+    return scratch.data_ptr();
+  };
+  const auto allocate = [&](int64_t entries) {
+    const bool wide = call.pattern.minor.wide || std::max(entries, width) > INT32_MAX;
+    positions = large_result({entries}, starts.options().dtype(wide ? at::kLong : at::kInt));
+    sums = call.empty({entries}, unrounded);
+    return cpu::CsrEntries{indices_of(positions), sums.data_ptr(), dtype_of(sums)};
+  };
+  run_checked(CpuBackend{}, call.pattern, [&] {
+    CpuBackend::project_to_csr(call.job, call.matrix,
+                               {samples_are_lines, samples_first, height, width,
+                                starts.data_ptr<int64_t>(), reserve, allocate});
+  });
+  return {starts.to(positions.scalar_type()), positions, sums};
+}
+
 at::Tensor scatter_entries(const PatternArguments& pattern, const at::Tensor& values,
                            const MatrixArguments& matrix, bool samples_are_lines,
                            bool samples_first) {

@@ -30,6 +30,11 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> project_lines_to_csr(const Patter
                                                                     const MatrixArguments& matrix,
                                                                     bool unrounded);
 
+// The same on the CPU for any pattern, with the samples along either axis of input and result.
+std::tuple<at::Tensor, at::Tensor, at::Tensor> project_to_csr_on_cpu(
+    const PatternArguments& pattern, const at::Tensor& values, const MatrixArguments& matrix,
+    bool unrounded, bool samples_are_lines, bool samples_first);
+
 // Unscaled sums in float64, (samples, k) or else (k, samples).
 at::Tensor scatter_entries(const PatternArguments& pattern, const at::Tensor& values,
                            const MatrixArguments& matrix, bool samples_are_lines,

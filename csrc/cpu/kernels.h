@@ -18,7 +18,36 @@ struct Threads {
   void (*run)(int64_t tasks, const std::function<void(int64_t)>& body);
 };
 
-void project(const Job& job, const Seed& seed, const Threads& threads);
+// One tensor of a list, which holds these columns of a job.
+struct ListPiece {
+  View in;
+  int64_t begin;
+  int64_t end;
+  DType dtype;  // the job's, or a narrower one
+};
+
+struct CsrEntries {
+  Indices positions;
+  void* values;
+  DType dtype;
+};
+
+// A (height, width) CSR result, whose number of entries is not known beforehand.
+struct CsrSink {
+  bool samples_are_lines;  // of the input
+  bool samples_first;      // the result is (samples, k), and not (k, samples)
+  int64_t height;
+  int64_t width;
+  int64_t* starts;
+  // Each is called once.
+  std::function<void*(size_t bytes)> scratch;
+  std::function<CsrEntries(int64_t entries)> allocate;
+};
+
+// If there are pieces, they replace the job's input, whose strides must be {0, 0, 1}. They run from
+// column 0 to d in order, and any columns between them are zero.
+void project(const Job& job, const Seed& seed, const Threads& threads,
+             const std::vector<ListPiece>& pieces = {});
 void transpose(const Job& job, const Seed& seed, const Threads& threads);
 // These throw std::out_of_range for a row outside [0, k).
 void project(const Job& job, const Tables& tables, const Threads& threads);
@@ -34,6 +63,8 @@ void project_lines(const SparseJob& job, const Matrix& matrix, const LineSink& s
                    const Threads& threads);
 void scatter_entries(const SparseJob& job, const Matrix& matrix, const ScatterSink& sink,
                      const Threads& threads);
+void project_to_csr(const SparseJob& job, const Matrix& matrix, const CsrSink& sink,
+                    const Threads& threads);
 // Operands have unit stride.
 void sample_product(const SampledJob& job, const Threads& threads);
 

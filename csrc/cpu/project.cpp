@@ -1,7 +1,9 @@
 // The seeded projection: a gather of a few tiles at a time into sums that stay in the cache.
+#include <optional>
 #include <utility>
 
 #include "cpu/layout.h"
+#include "cpu/list_reader.h"
 
 namespace sjlt::cpu {
 namespace {
@@ -23,7 +25,8 @@ constexpr std::array<T, Layout::kMaxLanes> kZeros{};
 template <class Isa, class T>
 class ProjectTask {
  public:
-  ProjectTask(const Job& job, const SeededMatrix& matrix, const Layout& layout, const Task& task)
+  ProjectTask(const Job& job, const SeededMatrix& matrix, const Layout& layout, const Task& task,
+              const std::vector<ListPiece>& pieces)
       : job_(job),
         matrix_(matrix),
         layout_(layout),
@@ -31,6 +34,7 @@ class ProjectTask {
         lanes_(layout.lanes(task)),
         signs_(task.rows),
         sums_(task.rows * task.samples) {
+    if (!pieces.empty()) list_.emplace(pieces, kFusedTiles);
     const bool narrow = matrix.width <= kNarrowWidthPerBand * std::min(job.c, 4);
     if (narrow && !layout.across && task.rows == job.k) {
       doubled_.resize(size_t{2} * kFusedTiles * matrix.height(0));
@@ -76,26 +80,30 @@ class ProjectTask {
   // Cutting narrow bands into pieces would cost more than adding them. So each tile is written out
   // twice in a row, where every rotation of it is one stretch.
   void add_narrow_tiles(int64_t turn, uint64_t tile) {
-    const T* sample = job_.in.at<T>(task_.group, task_.sample + turn);
     for (int32_t band = 0; band < job_.c; ++band) {
       const int64_t height = matrix_.height(band);
       std::array<Stretch<T>, kFusedTiles> stretches{};
       for (int n = 0; n < kFusedTiles; ++n) {
         const Landing landing = matrix_.landing(tile + n, band);
         T* copy = &doubled_[2 * height * n];
-        if (band == 0 || band == matrix_.taller) write_twice(copy, sample, landing, height);
+        if (band == 0 || band == matrix_.taller) write_twice(copy, turn, landing, height);
         stretches[n] = {copy + height - landing.start, 1, SeededMatrix::sign_shift(tile + n)};
       }
       const int64_t row = matrix_.first_row(band);
-      Prefetch<T> prefetch = prefetch_for(sample, tile, band);
+      Prefetch<T> prefetch = prefetch_for(turn, tile, band);
       layout_.add<Isa>(&sums_[turn * task_.rows + row], &signs_[row], stretches, height, 1,
                        prefetch);
     }
   }
 
-  void write_twice(T* copy, const T* sample, const Landing& landing, int64_t height) const {
-    const T* source = sample + landing.column * job_.in.stride;
-    if (job_.in.stride == 1) {
+  const T* input_at(int64_t turn, int64_t column) const {
+    return job_.in.at<T>(task_.group, task_.sample + turn, column);
+  }
+
+  void write_twice(T* copy, int64_t turn, const Landing& landing, int64_t height) {
+    if (list_) {
+      list_->copy(task_.sample + turn, landing.column, landing.count, copy);
+    } else if (const T* source = input_at(turn, landing.column); job_.in.stride == 1) {
       std::copy_n(source, landing.count, copy);
     } else {
       for (int64_t i = 0; i < landing.count; ++i) copy[i] = source[i * job_.in.stride];
@@ -105,12 +113,14 @@ class ProjectTask {
   }
 
   // The bands share out the fetching of the next tiles, which keeps memory busy throughout.
-  Prefetch<T> prefetch_for(const T* sample, uint64_t tile, int32_t band) const {
+  Prefetch<T> prefetch_for(int64_t turn, uint64_t tile, int32_t band) const {
     const int64_t column = matrix_.first_column(tile + kFusedTiles + band);
     if (task_.rows < job_.k || job_.in.stride != lanes_ || column >= job_.d) return {};
     const int64_t bytes = lanes_ * matrix_.width * kFusedTiles * int64_t{sizeof(T)};
     if (job_.c > 1 && bytes > kMaxPrefetchBytes) return {};
-    return {sample + column * lanes_, lanes_ * job_.c * matrix_.width,
+    const T* source = list_ ? list_->in_place(task_.sample + turn, column) : input_at(turn, column);
+    if (source == nullptr) return {};
+    return {source, lanes_ * job_.c * matrix_.width,
             band < kFusedTiles ? (kFusedTiles - 1 - band) / job_.c + 1 : 0};
   }
 
@@ -118,8 +128,7 @@ class ProjectTask {
   void add_band(int64_t turn, uint64_t tile, int32_t band) {
     std::array<Landing, kFusedTiles> landings{};
     for (int n = 0; n < kFusedTiles; ++n) landings[n] = matrix_.landing(tile + n, band);
-    const T* sample = job_.in.at<T>(task_.group, task_.sample + turn);
-    Prefetch<T> prefetch = prefetch_for(sample, tile, band);
+    Prefetch<T> prefetch = prefetch_for(turn, tile, band);
     const int64_t height = matrix_.height(band);
     const int64_t origin = matrix_.first_row(band) - task_.first_row;
     const int64_t end = std::min<int64_t>(origin + height, task_.rows);
@@ -132,9 +141,11 @@ class ProjectTask {
         if (position < 0) position += height;
         const uint32_t sign_shift = SeededMatrix::sign_shift(tile + n);
         if (position < landing.count) {
-          stretches[n] = {sample + (landing.column + position) * job_.in.stride, job_.in.stride,
-                          sign_shift};
+          const int64_t column = landing.column + position;
           count = std::min(count, landing.count - position);
+          stretches[n] = {
+              list_ ? list_->read(task_.sample + turn, column, count, n) : input_at(turn, column),
+              job_.in.stride, sign_shift};
         } else {
           stretches[n] = {kZeros<T>.data(), layout_.across ? 0 : 1, sign_shift};
           count = std::min({count, height - position, Layout::kMaxLanes});
@@ -153,6 +164,7 @@ class ProjectTask {
   std::vector<uint32_t> signs_;
   std::vector<Sum<T>> sums_;
   std::vector<T> doubled_;
+  std::optional<ListReader<T>> list_;
 };
 
 Tasks plan_tasks(const Job& job, const Layout& layout, int64_t tiles, int threads) {
@@ -169,7 +181,8 @@ Tasks plan_tasks(const Job& job, const Layout& layout, int64_t tiles, int thread
 
 }  // namespace
 
-void project(const Job& job, const Seed& seed, const Threads& threads) {
+void project(const Job& job, const Seed& seed, const Threads& threads,
+             const std::vector<ListPiece>& pieces) {
   const SeededMatrix matrix({job.d, job.k, job.c, seed.offset}, seed);
   const TileRange tiles = matrix.cover(kTilesPerSignWord);
   const Layout layout(job);
@@ -179,7 +192,7 @@ void project(const Job& job, const Seed& seed, const Threads& threads) {
     const Sink<T> sink(job, tasks.splits());
     tasks.run(threads, [&](const Task& task) {
       with_simd([&](auto isa) {
-        ProjectTask<decltype(isa), T>(job, matrix, layout, task).run(tiles.first, sink);
+        ProjectTask<decltype(isa), T>(job, matrix, layout, task, pieces).run(tiles.first, sink);
       });
     });
     sink.finish(threads);

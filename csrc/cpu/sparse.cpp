@@ -4,26 +4,10 @@
 #include <optional>
 #include <utility>
 
-#include "cpu/checked_tables.h"
-#include "cpu/kernels.h"
+#include "cpu/terms.h"
 
 namespace sjlt::cpu {
 namespace {
-
-// Less work than this is not worth a task.
-constexpr int64_t kGrain = 1 << 14;
-
-// Calls body(element, form) with the job's element type and form of the matrix.
-template <class Body>
-void with_types(const SparseJob& job, const Matrix& matrix, const Body& body) {
-  with_dtype(job.dtype, [&](auto element) {
-    if (const Seed* seed = std::get_if<Seed>(&matrix)) {
-      body(element, SeededMatrix({job.d, job.k, job.c, seed->offset}, *seed));
-    } else {
-      body(element, CheckedTables{std::get<Tables>(matrix), job.k});
-    }
-  });
-}
 
 // The sums of one sample, with a bit for each row that a term has reached.
 template <class T>
@@ -135,30 +119,6 @@ void project_lines_as(const SparseJob& job, const Form& matrix, const LineSink& 
   });
 }
 
-// Adds the entries of some samples, in their stored order.
-template <class T, class Form>
-void scatter_samples(const SparseJob& job, const Form matrix, const ScatterSink sink,
-                     Range samples) {
-  const Pattern pattern = job.pattern;
-  const auto add = [&](int64_t line, int64_t entry) {
-    const int64_t minor = pattern.minor[entry];
-    const int64_t sample = sink.samples_are_lines ? line : minor;
-    if (!is_below(sample - samples.begin, samples.end - samples.begin)) return;
-    const double value = widen(static_cast<const T*>(job.values)[entry]);
-    matrix.for_each_entry(sink.samples_are_lines ? minor : line, [&](Entry term) {
-      sink.sums[sample * sink.sample_stride + term.row * sink.row_stride] += value * term.sign;
-    });
-  };
-  if (!pattern.compressed) {
-    for (int64_t entry = 0; entry < pattern.entries; ++entry) add(pattern.major[entry], entry);
-    return;
-  }
-  for (int64_t line = 0; line < pattern.lines; ++line) {
-    const Range entries = pattern.entries_of(line);
-    for (int64_t entry = entries.begin; entry < entries.end; ++entry) add(line, entry);
-  }
-}
-
 }  // namespace
 
 bool is_well_formed(const Pattern& pattern, const Threads& threads) {
@@ -182,14 +142,18 @@ void project_lines(const SparseJob& job, const Matrix& matrix, const LineSink& s
   });
 }
 
-// Each task reads all the indices, and owns some of the samples.
 void scatter_entries(const SparseJob& job, const Matrix& matrix, const ScatterSink& sink,
                      const Threads& threads) {
-  const int64_t samples = sink.samples_are_lines ? job.pattern.lines : job.pattern.length;
-  const int64_t share = ceil_div(samples, clamp(job.pattern.entries / kGrain, 1, threads.count));
+  const int64_t count = owners(job, sink.samples_are_lines);
+  const int64_t share = ceil_div(count, clamp(job.pattern.entries / kGrain, 1, threads.count));
+  // Adding +0 turns a term of -0 into +0, so that a sum that starts at -0 shows whether it was hit.
+  const auto add = [sink](int64_t sample, int64_t row, double value) {
+    sink.sums[sample * sink.sample_stride + row * sink.row_stride] += value + 0.0;
+  };
   with_types(job, matrix, [&](auto element, const auto& form) {
-    threads.run(ceil_div(samples, share), [&](int64_t task) {
-      scatter_samples<decltype(element)>(job, form, sink, {task * share, (task + 1) * share});
+    threads.run(ceil_div(count, share), [&](int64_t task) {
+      const Range owned{task * share, (task + 1) * share};
+      for_each_term<decltype(element)>(job, form, sink.samples_are_lines, owned, add);
     });
   });
 }

@@ -89,10 +89,14 @@ class _Job(NamedTuple):
         return torch.mul(sums, scale, out=torch.empty_like(sums, dtype=self.dtype))
 
     def to_csr(self, values: Tensor, tracked: bool) -> Tensor:
-        has_kernel = self.samples_first and not tracked and self._has_kernel(values)
-        if has_kernel and (lines := self._own_lines(values, to_csr=True)):
-            arguments = lines, values, self.matrix, self.dtype != values.dtype
-            parts = call_kernel(self.x, native._project_lines_to_csr, *arguments)
+        has_kernel = not tracked and self._has_kernel(values)
+        operands = values, self.matrix, self.dtype != values.dtype
+        if has_kernel and self.samples_first and (lines := self._own_lines(values, to_csr=True)):
+            parts = call_kernel(self.x, native._project_lines_to_csr, lines, *operands)
+            return csr_tensor(*parts, self.shape())
+        if has_kernel and values.is_cpu:
+            arguments = self.pattern, *operands, self.samples_are_lines, self.samples_first
+            parts = call_kernel(self.x, native._project_to_csr_on_cpu, *arguments)
             return csr_tensor(*parts, self.shape())
         return self._sort_terms(values)
 

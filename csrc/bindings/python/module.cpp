@@ -40,6 +40,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("_csr_tensor", wrap_pybind_function(csr_tensor));
   module.def("_project_lines", wrap_pybind_function_no_gil(project_lines));
   module.def("_project_lines_to_csr", wrap_pybind_function_no_gil(project_lines_to_csr));
+  module.def("_project_to_csr_on_cpu", wrap_pybind_function_no_gil(project_to_csr_on_cpu));
   module.def("_scatter_entries", wrap_pybind_function_no_gil(scatter_entries));
   module.def("_sample_product", wrap_pybind_function_no_gil(sample_product));
 
