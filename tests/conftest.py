@@ -4,6 +4,7 @@ import torch
 from support import DEVICES, DTYPES
 
 from sjlt._backend import fallback, plain
+from sjlt._lstsq import routes, start
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -48,3 +49,16 @@ def without_native_functions(monkeypatch):
     """Sends sparse input and the sampled product down the path for devices without a kernel."""
     monkeypatch.setattr(fallback, "is_native", lambda device: False)
     monkeypatch.setattr(plain, "TERMS_PER_PIECE", 1000)
+
+
+@pytest.fixture(params=["cholesky, else qr", "qr", "sketch"])
+def route(request, monkeypatch):
+    """Makes lstsq start this way, whatever it would cost."""
+    ways = {
+        "cholesky": start.from_cholesky,
+        "qr": start.from_householder,
+        "sketch": start.from_sketch,
+    }
+    order = [ways[name] for name in request.param.split(", else ")]
+    monkeypatch.setattr(routes, "in_order", lambda problem: order)
+    return request.param

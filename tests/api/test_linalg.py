@@ -1,13 +1,15 @@
 """Least squares against LAPACK on the CPU, in float64."""
 
-import itertools
-
 import pytest
 import torch
 from support import normal
 
-from sjlt import linalg, project
+from sjlt import project
+from sjlt._lstsq import factors
 from sjlt.linalg import lstsq
+
+sketched = pytest.mark.parametrize("route", ["sketch"], indirect=True)
+loses_rank = pytest.mark.filterwarnings("ignore:A has .* columns, but rank")
 
 
 def conditioned(m, n, condition, coherent=False):
@@ -39,7 +41,7 @@ def residuals(A, x, b):
     ],
     ids=str,
 )
-def test_the_residual_matches_a_qr_solve(device, precision, condition, noise, coherent):
+def test_the_residual_matches_a_qr_solve(device, route, precision, condition, noise, coherent):
     A = conditioned(6000, 40, condition, coherent).to(precision)
     b = A @ normal(40, 3, dtype=precision) + noise * normal(6000, 3, dtype=precision)
     result = lstsq(A.to(device), b.to(device))
@@ -57,9 +59,9 @@ def test_the_residual_matches_a_qr_solve(device, precision, condition, noise, co
     "layout", [torch.strided, torch.sparse_csr, torch.sparse_csc, torch.sparse_coo], ids=str
 )
 @pytest.mark.parametrize("ridge", [0, 30.0])
-@pytest.mark.parametrize("m", [40, 5000])
-def test_layouts_and_ridge(device, layout, ridge, m):
-    A = normal(m, 20, dtype=torch.float64) * (torch.rand(m, 20) < 0.4)
+@pytest.mark.parametrize(("m", "density"), [(40, 0.4), (200, 0.1), (5000, 0.1)])
+def test_layouts_and_ridge(device, route, layout, ridge, m, density):
+    A = normal(m, 20, dtype=torch.float64) * (torch.rand(m, 20) < density)
     b = normal(m, dtype=torch.float64)
     exact = torch.linalg.solve(A.T @ A + ridge * torch.eye(20), A.T @ b)
     stored = A if layout == torch.strided else A.to_sparse(layout=layout)
@@ -68,7 +70,8 @@ def test_layouts_and_ridge(device, layout, ridge, m):
     torch.testing.assert_close(result.residual.cpu(), (A @ exact - b).norm())
 
 
-def test_a_very_tall_matrix_whose_leverage_is_in_runs_of_rows(device):
+@sketched
+def test_a_very_tall_matrix_whose_leverage_is_in_runs_of_rows(device, route):
     A = conditioned(256, 256, 1e10)
     A = torch.cat([A.view(8, 32, 256), 1e-14 * normal(8, 8200, 256, dtype=A.dtype)], 1).flatten(
         0, 1
@@ -88,7 +91,8 @@ def test_one_pass_is_nearly_optimal(device):
 
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.float64], ids=str)
-def test_a_rank_deficient_matrix_gives_the_least_norm(device, precision):
+@loses_rank
+def test_a_rank_deficient_matrix_gives_the_least_norm(device, route, precision):
     A, b = normal(4000, 12, dtype=precision), normal(4000, 2, dtype=precision)
     A[:, 3], A[:, 7], A[:, 9] = 0, 64 * A[:, 0], A[:, 1] + A[:, 2]
     result = lstsq(A.to(device), b.to(device))
@@ -100,33 +104,25 @@ def test_a_rank_deficient_matrix_gives_the_least_norm(device, precision):
     assert (zero.rank, zero.solution.count_nonzero()) == (0, 0)
 
 
-def test_the_least_norm_among_large_columns(device):
+@loses_rank
+def test_the_least_norm_among_large_columns(device, route):
     u = torch.rand(20_000, 3, device=device)
     A = torch.stack([1e6 * u[:, 0], 1e6 * u[:, 0], u[:, 1], torch.ones_like(u[:, 0])], 1)
     halves = 1e6 * lstsq(A, u.sum(1)).solution[:2]
     torch.testing.assert_close(halves.cpu(), torch.tensor([0.5, 0.5]), rtol=0, atol=0.02)
 
 
-@pytest.mark.parametrize(
-    ("first_years", "least_solved"), [((2000, 1000), 2), ((200,), 6)], ids=["edge", "inside"]
-)
-def test_near_the_limit_of_float32_it_raises_or_improves_on_the_sketch(
-    device, first_years, least_solved
-):
+@pytest.mark.parametrize("first_year", [200, 1000, 2000])
+def test_near_the_limit_of_float32(device, route, first_year):
     """A parabola through 20 years, which is worse conditioned the later they are."""
-    solved = 0
-    for first, seed in itertools.product(first_years, range(6)):
-        years = first + 20 * torch.rand(20_000, device=device)
-        A = torch.stack([years**0, years, years**2], 1)
-        b = ((years - first - 10) / 10) ** 2 + 0.01 * normal(20_000, device=device)
-        try:
-            residual = lstsq(A, b, seed=seed).residual
-        except torch.linalg.LinAlgError as error:
-            assert "use float64" in str(error)
-        else:
-            assert residual <= 1.001 * lstsq(A, b, seed=seed, method="sketch").residual
-            solved += 1
-    assert solved >= least_solved
+    years = first_year + 20 * torch.rand(20_000)
+    A = torch.stack([years**0, years, years**2], 1)
+    b = ((years[:, None] - first_year - 10) / 10) ** 2 + 0.01 * normal(20_000, 1)
+    exact = direct(A, b)
+    rounding = torch.finfo(A.dtype).eps / 2 * (A.double().norm(dim=0) @ exact.abs())
+    result = lstsq(A.to(device), b.to(device))
+    assert result.rank == 3
+    assert residuals(A, result.solution, b) <= torch.hypot(residuals(A, exact, b), rounding)
 
 
 def test_a_long_one_hot_design_in_float32(device):
@@ -137,7 +133,7 @@ def test_a_long_one_hot_design_in_float32(device):
     torch.testing.assert_close(result.solution.cpu(), exact.float(), rtol=0, atol=0.01)
 
 
-def test_units_and_views_do_not_matter(device):
+def test_units_and_views_do_not_matter(device, route):
     A, b = normal(3000, 20, device=device)[:, ::2], normal(3000, 3, device=device)
     b[:, 1] = 0
     units = torch.logspace(-10, 10, 10, device=device)
@@ -148,15 +144,16 @@ def test_units_and_views_do_not_matter(device):
     )
 
 
-def test_failures_are_reported(device, monkeypatch):
+@sketched
+def test_failures_are_reported(device, route, monkeypatch):
     A, b = normal(3000, 10, device=device), normal(3000, device=device)
     with pytest.raises(torch.linalg.LinAlgError, match="did not converge in 2 iterations"):
         lstsq(A, b, max_iterations=2)
 
     def unlucky(x, *arguments, **options):
-        return project(x, *arguments, **options) * (torch.arange(x.shape[1]) != 4).to(x)
+        return project(x, *arguments, **options).mul_((torch.arange(x.shape[1]) != 4).to(x))
 
-    monkeypatch.setattr(linalg, "project", unlucky)
+    monkeypatch.setattr(factors, "project", unlucky)
     with pytest.raises(torch.linalg.LinAlgError, match="lower rank than A"):
         lstsq(A, b)
 

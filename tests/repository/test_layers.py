@@ -16,7 +16,8 @@ PYTHON_LAYERS = [
     "_sparse",
     "_inputs",
     "_modules",
-    "attribution linalg",
+    "_lstsq",
+    "attribution linalg sklearn",
     "__init__",
     "__main__",
 ]

@@ -1,0 +1,1 @@
+"""The steps of sjlt.linalg.lstsq: factor A or its sketch, find the rank, and refine."""
