@@ -47,6 +47,22 @@ def whole_model(dtype: torch.dtype, c: int, device: str) -> Iterator[Comparison]
         yield compare(label, target, device, calls, moved)
 
 
+def cpu_lists(device: str) -> Iterator[Comparison]:
+    """Many small tensors, where a call for each would cost k apiece."""
+    for width, k, c in [(64, 2**18, 1), (64, 2**18, 4), (64, K, 1), (10_000, K, 4)]:
+        grads = [torch.randn(4, width) for _ in range(300)]
+        whole = flattened(grads)
+        proj = sjlt.SJLTProjection(whole.shape[1], k, c, device=device)
+        name = f"300 tensors of (4, {width:,}), k = {k:,}, c = {c}"
+        check(name, proj(grads), proj(whole), 1e-6)
+        calls = {
+            "sjlt": lambda proj=proj, grads=grads: proj(grads),
+            "one tensor": lambda proj=proj, whole=whole: proj(whole),
+            "after torch.cat": lambda proj=proj, grads=grads: proj(flattened(grads)),
+        }
+        yield compare(name, "0.5" if k > K else "", device, calls)
+
+
 def factgrass(device: str) -> Comparison:
     pairs = torch.randn(8, 2, 4, 1024, 4096, dtype=torch.float16, device=device)
     rotation = itertools.cycle([tuple(pair) for pair in pairs])

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+import scipy.linalg
 import scipy.sparse
 import torch
 from sklearn.random_projection import SparseRandomProjection
@@ -78,11 +79,15 @@ def skewed(even: Tensor, proj: sjlt.SJLTProjection) -> Iterator[Comparison]:
             yield compare(f"The same, {skew}, to {label}", "0.5", device, calls)
 
 
+def as_scipy(x: Tensor) -> scipy.sparse.csr_matrix:
+    parts = (each.numpy() for each in (x.values(), x.col_indices(), x.crow_indices()))
+    return scipy.sparse.csr_matrix(tuple(parts), shape=x.shape)
+
+
 def on_cpu(rows: int, d: int, entries: int, k: int, c: int) -> Iterator[Comparison]:
     x = random_csr(rows, d, entries, "cpu")
     proj = checked_projection(x, k, c)
-    parts = (each.numpy() for each in (x.values(), x.col_indices(), x.crow_indices()))
-    matrix = scipy.sparse.csr_matrix(tuple(parts), shape=x.shape)
+    matrix = as_scipy(x)
     name = f"{rows:,} × {d:,}, {entries:,} entries, k = {k}, c = {c}, to dense"
     peer = SparseRandomProjection(k, density=c / k, random_state=0).fit(matrix)
     for label, layout in ((name, None), ("The same, to CSR", torch.sparse_csr)):
@@ -93,6 +98,20 @@ def on_cpu(rows: int, d: int, entries: int, k: int, c: int) -> Iterator[Comparis
         }
         yield compare(label, "2", "cpu", calls)
     yield from skewed(x, proj)
+
+
+def tall_sketches(device: str) -> Iterator[Comparison]:
+    """The rows of a tall matrix to a sparse result, beside SciPy's CountSketch."""
+    for entries, k in itertools.product((200_000, 2_000_000), (1000, 20_000)):
+        x = random_csr(200_000, 100, entries, device)
+        proj, matrix = sjlt.SJLTProjection(len(x), k, device=device), as_scipy(x)
+        calls = {
+            "sjlt": lambda proj=proj, x=x: proj(x, 0, layout=torch.sparse_csr),
+            "SciPy": lambda A=matrix, k=k: scipy.linalg.clarkson_woodruff_transform(A, k),
+        }
+        name = f"200,000 × 100, {entries:,} entries, dim=0, k = {k:,}, to CSR"
+        check(name, calls["sjlt"]().to_dense(), proj(x.to_dense(), 0), 1e-5)
+        yield compare(name, "1.43", device, calls)
 
 
 def sums_by_label(device: str) -> Comparison:
