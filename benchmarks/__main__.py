@@ -13,7 +13,7 @@ from benchmarks.cases import Case
 from benchmarks.legacy import legacy_seconds
 from benchmarks.measure import SUITES, Record, measure
 from benchmarks.report import LEGACY, report
-from benchmarks.workloads import comparisons, gradients, least_squares, models, sparse
+from benchmarks.workloads import comparisons, gradients, least_squares, models, scikit_learn, sparse
 from sjlt import _C
 
 SUITES_WITH_LEGACY = ("forward", "transpose", "small", "tables")
@@ -26,8 +26,13 @@ COMPARISONS = {
     "sparse": sparse.sparse_input,
     "sampled": sparse.sampled_product,
     "lstsq": least_squares.least_squares,
+    "lstsq-routes": least_squares.crossover,
     "cpu-sparse": sparse.sparse_input,
+    "cpu-tall": sparse.tall_sketches,
+    "cpu-lists": gradients.cpu_lists,
+    "cpu-sklearn": scikit_learn.transformer,
     "cpu-lstsq": least_squares.least_squares,
+    "cpu-lstsq-routes": least_squares.crossover,
 }
 ALL_SUITES = [*SUITES, *COMPARISONS]
 GPU_SUITES = [suite for suite in ALL_SUITES if not suite.startswith("cpu")]

@@ -1,6 +1,8 @@
 """Sparse random projection (the sparse Johnson-Lindenstrauss transform) for PyTorch."""
 
+import importlib as _importlib
 import sys as _sys
+import typing as _typing
 
 from sjlt import attribution, linalg
 from sjlt._backend.info import CUDA_AVAILABLE, EXTENSION_AVAILABLE, get_cuda_info
@@ -32,3 +34,10 @@ for _function in (get_cuda_info, proj_dim_for, project, sampled_matmul, transpos
     _function.__module__ = __name__
 for _name in ("_functional", "_info", "_sampled", "_sizing"):
     _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]
+
+if not _typing.TYPE_CHECKING:  # or every misspelt name would pass a type check
+
+    def __getattr__(name: str) -> object:
+        if name == "sklearn":  # scikit-learn is optional, and slow to import
+            return _importlib.import_module("sjlt.sklearn")
+        raise AttributeError(f"module 'sjlt' has no attribute {name!r}")

@@ -9,6 +9,10 @@ from torch import Tensor
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MAX_PROJ_DIM = 2**31 - 1
 MAX_INT64 = 2**63 - 1
+_SKLEARN_HINT = (
+    ". For NumPy arrays, SciPy matrices, data frames and lists of numbers, use "
+    "sjlt.sklearn.SJLTRandomProjection."
+)
 
 
 def integer(name: str, value: Any) -> int:
@@ -92,7 +96,9 @@ def float_dtype(name: str, dtype: Any) -> None:
 def dense_input(name: str, tensor: Any, dim: SupportsIndex) -> int:
     """Checks a tensor to be projected or transposed, and returns `dim` as an int."""
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, but is {type(tensor).__name__}")
+        is_data = name.startswith("x") and (hasattr(tensor, "shape") or isinstance(tensor, list))
+        hint = _SKLEARN_HINT if is_data else ""
+        raise TypeError(f"{name} must be a torch.Tensor, but is {type(tensor).__name__}{hint}")
     float_dtype(name, tensor.dtype)
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout

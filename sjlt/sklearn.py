@@ -1,0 +1,187 @@
+"""The projection as a scikit-learn transformer. It needs scikit-learn 1.6 or later."""
+
+import numbers
+import warnings
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+import torch
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.exceptions import DataDimensionalityWarning
+from sklearn.random_projection import johnson_lindenstrauss_min_dim
+from sklearn.utils import Tags, assert_all_finite, check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
+
+from sjlt import _checks
+from sjlt._modules.projection import Device, SJLTProjection
+from sjlt._sparse.build import csr_tensor
+
+__all__ = ["SJLTRandomProjection"]
+
+_FLOATS = [np.float64, np.float32]  # any other dtype becomes the first
+# Dense integers are converted a block at a time, and so are left alone by the validation.
+_INTEGERS = [np.int64, np.int32, np.int16, np.int8, np.uint8, np.bool_]
+_BLOCK_ELEMENTS = 2**18  # for each thread
+
+
+class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """Stands in for `sklearn.random_projection.SparseRandomProjection`.
+
+    Args:
+        n_components: k, the number of output features. "auto" chooses it from `eps` and the number
+            of samples, by `johnson_lindenstrauss_min_dim`.
+        c: how many outputs each input feature is added to, so the density is c / k. If k is
+            smaller, all k are used.
+        random_state: an integer gives the matrix of that `seed` in the rest of sjlt. Otherwise
+            `fit` draws a seed, from the given `RandomState` or from NumPy's global one.
+        device: where to compute. The results are always NumPy or SciPy arrays.
+        eps: the distortion that "auto" allows.
+        dense_output: whether sparse input gives a dense result too.
+
+    Attributes:
+        n_components_, c_, seed_: k, c and the seed, as fitted. They define the matrix.
+    """
+
+    def __init__(
+        self,
+        n_components: int | str = "auto",
+        c: int = 4,
+        random_state: int | np.random.RandomState | None = None,
+        device: Device | None = "cpu",
+        *,
+        eps: float = 0.1,
+        dense_output: bool = False,
+    ) -> None:
+        self.n_components = n_components
+        self.c = c
+        self.random_state = random_state
+        self.device = device
+        self.eps = eps
+        self.dense_output = dense_output
+
+    def fit(self, X: Any, y: Any = None) -> "SJLTRandomProjection":
+        """Fixes the matrix. Only the shape of X matters."""
+        X = self._validate(X, reset=True)
+        self._require_finite(X)
+        self._choose_matrix(*X.shape)
+        return self
+
+    def transform(self, X: Any) -> Any:
+        """Returns X Sᵀ, in float32 if X is, and otherwise in float64."""
+        check_is_fitted(self, "seed_")
+        return self._project(self._validate(X, reset=False))
+
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        """The same as `fit(X).transform(X)`, but it converts and reads X only once."""
+        X = self._validate(X, reset=True)
+        self._choose_matrix(*X.shape)
+        return self._project(X)
+
+    def inverse_transform(self, X: Any) -> NDArray[Any]:
+        """Returns the shortest vectors whose transforms are nearest to the rows of X."""
+        S = self.components_
+        X = check_array(X, accept_sparse=["csr", "csc"], dtype=_FLOATS)
+        _checks.input_width(X.shape[1], "n_components", self.n_components_)
+        # The pseudo-inverse of S is Sᵀ (S Sᵀ)⁺, and only the small factor has to be dense.
+        restored = X @ scipy.linalg.pinvh((S @ S.T).toarray()) @ S
+        return np.asarray(restored, dtype=X.dtype)
+
+    @property
+    def components_(self) -> Any:
+        """S as a CSR matrix of shape (n_components, n_features). Each use builds it anew."""
+        check_is_fitted(self, "seed_")
+        S = self._projection("cpu").to_sparse(torch.float64)
+        return scipy.sparse.csr_matrix((S.values().numpy(), S.indices().numpy()), shape=S.shape)
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_components_
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _validate(self, X: Any, reset: bool) -> Any:
+        dtype = _FLOATS if scipy.sparse.issparse(X) else _FLOATS + _INTEGERS
+        return validate_data(
+            self, X, reset=reset, accept_sparse=["csr", "csc"], dtype=dtype, ensure_all_finite=False
+        )
+
+    def _require_finite(self, X: Any) -> None:
+        assert_all_finite(X, input_name="X", estimator_name=type(self).__name__)
+
+    def _choose_matrix(self, samples: int, features: int) -> None:
+        k: Any = self.n_components
+        if k == "auto":
+            k = johnson_lindenstrauss_min_dim(samples, eps=self.eps)
+            if not 1 <= k <= features:
+                raise ValueError(
+                    f"eps={self.eps} and {samples} samples call for {k} components, but X has "
+                    f"{features} features. Give n_components, or another eps."
+                )
+        k = _checks.in_range("n_components", k, 1, _checks.MAX_PROJ_DIM)
+        c = min(k, _checks.in_range("c", self.c, 1))
+        if k > features:
+            message = f"n_components is {k}, so it does not reduce the {features} features of X"
+            warnings.warn(message, DataDimensionalityWarning, stacklevel=3)
+        seed: Any = self.random_state
+        if not isinstance(seed, numbers.Integral):
+            seed = check_random_state(seed).randint(2**64, dtype=np.uint64)
+        self.seed_ = _checks.signed_seed(seed) % 2**64
+        self.n_components_, self.c_ = k, c
+
+    def _projection(self, device: Device | None) -> SJLTProjection:
+        sizes = self.n_features_in_, self.n_components_, self.c_
+        return SJLTProjection(*sizes, device=device, seed=self.seed_)
+
+    def _project(self, X: Any) -> Any:
+        projection = self._projection(self.device)
+        if not scipy.sparse.issparse(X):
+            y = _project_dense(projection, _as_tensor(X))
+        else:
+            y = projection(_as_sparse(X), layout=None if self.dense_output else torch.sparse_csr)
+        is_dense = y.layout == torch.strided
+        # A NaN or an infinity in X reaches the result, so the smaller of the two can be searched.
+        values = y if is_dense else y.values()
+        if X.size <= values.numel() or not values.sum().isfinite():
+            self._require_finite(X)
+        if is_dense:
+            return y.numpy(force=True)
+        parts = (each.numpy(force=True) for each in (values, y.col_indices(), y.crow_indices()))
+        kind = scipy.sparse.csr_matrix if scipy.sparse.isspmatrix(X) else scipy.sparse.csr_array
+        return kind(tuple(parts), shape=tuple(y.shape))
+
+
+def _project_dense(projection: SJLTProjection, x: Tensor) -> Tensor:
+    if x.is_floating_point():
+        return projection.forward(x)
+    # A float64 copy of all the integers would take longer than their projection.
+    rows = max(16, _BLOCK_ELEMENTS * torch.get_num_threads() // x.shape[1])
+    y = x.new_empty((len(x), projection.proj_dim), dtype=torch.float64)
+    for block, result in zip(x.split(rows), y.split(rows), strict=True):
+        result.copy_(projection(block.to(projection.device).double()))
+    return y
+
+
+def _as_sparse(X: Any) -> Tensor:
+    by_rows = X if X.format == "csr" else X.T
+    parts = by_rows.indptr, by_rows.indices[: X.nnz], by_rows.data[: X.nnz]
+    starts, positions, values = (_as_tensor(each).contiguous() for each in parts)
+    x = csr_tensor(starts, positions, values, by_rows.shape)
+    return x if by_rows is X else x.t()
+
+
+def _as_tensor(array: NDArray[Any]) -> Tensor:
+    """Shares the array's memory, unless a tensor cannot describe it."""
+    if not array.flags.aligned or any(step < 0 or step % array.itemsize for step in array.strides):
+        array = array.copy()
+    # PyTorch warns of read-only arrays, which data frames and memory maps give. Nothing is written.
+    writable = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=writable, base=array)))
