@@ -28,6 +28,11 @@ _FLOATS = [np.float64, np.float32]  # any other dtype becomes the first
 _INTEGERS = [np.int64, np.int32, np.int16, np.int8, np.uint8, np.bool_]
 _BLOCK_ELEMENTS = 2**18  # for each thread
 
+# PyTorch warns once that its sparse tensors are in beta, but users of this module never see one.
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    torch.zeros(1, 1, device="cpu").to_sparse_csr()
+
 
 class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Stands in for `sklearn.random_projection.SparseRandomProjection`.

@@ -51,14 +51,9 @@ def without_native_functions(monkeypatch):
     monkeypatch.setattr(plain, "TERMS_PER_PIECE", 1000)
 
 
-@pytest.fixture(params=["cholesky, else qr", "qr", "sketch"])
+@pytest.fixture(params=["cholesky", "householder", "sketch"])
 def route(request, monkeypatch):
-    """Makes lstsq start this way, whatever it would cost."""
-    ways = {
-        "cholesky": start.from_cholesky,
-        "qr": start.from_householder,
-        "sketch": start.from_sketch,
-    }
-    order = [ways[name] for name in request.param.split(", else ")]
+    """Makes lstsq try this start first, whatever it would cost."""
+    order = [getattr(start, f"from_{request.param}"), start.from_sketch]
     monkeypatch.setattr(routes, "in_order", lambda problem: order)
     return request.param

@@ -42,16 +42,13 @@ def cholesky(problem: Problem, matrix: Dense) -> Factor | None:
     return Factor(triangle, torch.linalg.solve_triangular(triangle.T, right_side, upper=False))
 
 
-def householder(problem: Problem) -> Factor:
+def householder(problem: Problem, matrix: Dense) -> Factor:
     """QR of A, a block of rows at a time."""
-    matrix, b = problem.matrix, problem.b
-    if not isinstance(matrix, Dense):
-        return _with_ridge(problem, _reduce(matrix.A.to_dense(), b))
     # Like the digits of a counter, level i holds factors of 8^i blocks. So few are held at once,
     # and each row is rounded only a few times.
     levels: list[list[Factor]] = [[] for _ in range(problem.m.bit_length())]
     for rows, block in matrix.blocks(least_rows=32 * problem.n):
-        factor = _reduce(block, b[rows])
+        factor = _reduce(block, problem.b[rows])
         for level in levels:
             level.append(factor)
             if len(level) < 8:
@@ -64,7 +61,9 @@ def householder(problem: Problem) -> Factor:
 def sketch(problem: Problem, widen: bool) -> Factor:
     """QR of a sketch of A, in the dtype that A is held in unless `widen`."""
     matrix, k, seed = problem.matrix, problem.sketch_rows(), problem.seed
-    if widen and isinstance(matrix, Dense):
+    if problem.m <= k:
+        left, right = _reflected(matrix.A.to_dense().double()), _reflected(problem.b)
+    elif widen and isinstance(matrix, Dense):
         left = problem.b.new_zeros(k, problem.n)
         for rows, block in matrix.blocks(least_rows=2 * k):
             project(block, k, _C, seed=seed, dim=0, offset=rows.start, out=left)
@@ -77,6 +76,12 @@ def sketch(problem: Problem, widen: bool) -> Factor:
         left, right = (_stacked_sketches(each, k, count, seed) for each in (matrix.A, problem.b))
     triangle, rotated = _reduce(left, right.to(left.dtype))
     return _with_ridge(problem, Factor(triangle.double(), rotated.double()))
+
+
+def _reflected(matrix: Tensor) -> Tensor:
+    """Makes equal rows differ. Their rounding errors would add up, and pass for rank."""
+    normal = torch.arange(1, len(matrix) + 1, dtype=matrix.dtype, device=matrix.device).sin()
+    return matrix.addr(normal, normal @ matrix / normal.dot(normal), alpha=-2)
 
 
 def _stacked_sketches(matrix: Tensor, k: int, count: int, seed: int) -> Tensor:
@@ -110,4 +115,5 @@ def _with_ridge(problem: Problem, factor: Factor) -> Factor:
     if not problem.ridge:
         return factor
     damping = factor.triangle.new_full((problem.n,), math.sqrt(problem.ridge)).diag()
-    return _merge([factor, Factor(damping, torch.zeros_like(factor.rotated))])
+    # Below the others, the rows of a large ridge would drown them.
+    return _merge([Factor(damping, torch.zeros_like(factor.rotated)), factor])

@@ -27,6 +27,13 @@ class Problem:
             return image_lengths
         return torch.hypot(image_lengths, lengths(math.sqrt(self.ridge) * x))
 
+    def there_and_back(self, x: Tensor, in_float32: bool) -> tuple[Tensor, Tensor]:
+        """The lengths of A x, and Aᵀ A x, both with the ridge."""
+        image_lengths, back = self.matrix.there_and_back(x, in_float32)
+        if self.ridge:
+            back.add_(x, alpha=self.ridge)
+        return self.with_ridge(image_lengths, x), back
+
     def sketch_rows(self) -> int:
         """More rows cost time in the factorisation, and save iterations."""
         return max(256, 4 * self.n, min(32 * self.n, self.m // 8))

@@ -24,13 +24,13 @@ class Refinement:
         self.tol = _DEFAULT_TOL[problem.dtype] if tol is None else tol
         # Well under the error that QR would make, for each unit of the terms that it rounds.
         self.grain = 0.03 * problem.eps / math.sqrt(problem.m)
-        condition = start.weakness / math.sqrt(problem.n)
+        is_ill_conditioned = start.weakness > 4 * math.sqrt(problem.n)
         self.aim = max(self.tol, self.grain * start.weakness)
-        if tol is None and (self.is_direct or condition > 100):
+        if tol is None and (self.is_direct or is_ill_conditioned):
             self.aim = min(self.tol, self.grain * start.weakness)
         # Errors in Aᵀr grow with the square of the condition number, and a plain sum makes larger
         # ones than QR does. float64 has digits to spare for float32 input.
-        self.needs_exact_sums = problem.eps == EPS64 and condition > 4 and self._is_within(900)
+        self.needs_exact_sums = problem.eps == EPS64 and is_ill_conditioned and self._is_within(900)
         self.in_float32 = problem.matrix.A.dtype == torch.float32 and not self.is_direct
         self.in_float32 = self.in_float32 and self._reach() < 0.01 and self._is_within(50)
 
@@ -82,11 +82,8 @@ class Refinement:
         last_gain = self.start.distortion if self.is_direct else 1
         step, direction, slope = torch.zeros_like(gradient), gradient, lengths(gradient)
         while self.iterations < self.limit and (active := last_gain * slope > goal).any():
-            move = basis @ direction
-            image_lengths, curvature = problem.matrix.there_and_back(move, self.in_float32)
-            if problem.ridge:
-                curvature.add_(move, alpha=problem.ridge)
-            length = torch.where(active, slope / problem.with_ridge(image_lengths, move), 0) ** 2
+            image_lengths, curvature = problem.there_and_back(basis @ direction, self.in_float32)
+            length = torch.where(active, slope / image_lengths, 0) ** 2
             step.addcmul_(length, direction)
             gradient = gradient.addcmul(length, basis.T @ curvature, value=-1)
             previous, slope = slope, lengths(gradient)

@@ -8,7 +8,6 @@ import torch
 
 from sjlt._lstsq import start
 from sjlt._lstsq.problem import Problem
-from sjlt._lstsq.products import Dense
 
 Route = Callable[[Problem], start.Start | None]
 
@@ -45,14 +44,16 @@ def costs_on(device: torch.device) -> Costs:
 
 def in_order(problem: Problem) -> list[Route]:
     """The routes to try. The last one always gives a start."""
-    if not isinstance(problem.matrix, Dense):
-        return [start.from_sketch]
     costs, m, n = costs_on(problem.b.device), problem.m, problem.n
     k, sides = problem.sketch_rows(), problem.b.shape[1]
     # Each iteration shrinks the error by √(n/k), and reads A twice.
     iterations = 0.7 * math.log(problem.eps) / math.log(math.sqrt(n / k))
     one_pass = m * n * (costs.read * problem.dtype.itemsize / 8 + sides * costs.multiply_add)
     sketch = m * n * costs.sketch + costs.qr(k, n) + iterations * (2 * one_pass + costs.iteration)
-    last = start.from_sketch if sketch < costs.qr(m, n + min(n, sides)) else start.from_householder
-    cholesky = 0.6 * m * n * n * costs.multiply_add
-    return [start.from_cholesky, last] if cholesky < sketch else [last]
+    qr = costs.qr(m, n + min(n, sides))
+    order: list[Route] = []
+    if 0.6 * m * n * n * costs.multiply_add < sketch:
+        order.append(start.from_cholesky)
+    if k < m and qr < sketch:  # a matrix of k rows or fewer is its own sketch
+        order.append(start.from_householder)
+    return [*order, start.from_sketch]

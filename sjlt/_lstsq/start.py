@@ -26,40 +26,46 @@ class Start(NamedTuple):
 
 
 def from_cholesky(problem: Problem) -> Start | None:
-    """None if A is too ill conditioned for it."""
+    """None if A is sparse, or too ill conditioned for it."""
     matrix = problem.matrix
     factor = factors.cholesky(problem, matrix) if isinstance(matrix, Dense) else None
-    if factor is None:
-        return None
-    start = _at_full_rank(factor)
-    if not _negligible(problem) * start.weakness < 1:
-        return None
-    one_rounding = EPS64 * start.weakness * start.weakness
-    distortion = _GROWTH * one_rounding
-    if distortion < 0.25 and one_rounding * problem.m > 0.01:
-        # Long sums of like terms can err by enough to hide that a column depends on the others.
-        # Its column of P would then be among the longest, and A would send it to nearly zero.
-        suspects = lengths(start.basis * start.column_sizes[:, None]).topk(min(8, problem.n))
-        probes = start.basis[:, suspects.indices]
-        images = problem.with_ridge(lengths(matrix.times(probes)), probes)
-        distortion += 8 * float((images - 1).abs().max())
-    return start._replace(distortion=distortion) if distortion < 0.25 else None
+    return None if factor is None else _if_accurate(problem, factor, squared=True)
 
 
-def from_householder(problem: Problem) -> Start:
-    return _at_any_rank(problem, factors.householder(problem), is_sketch=False)
+def from_householder(problem: Problem) -> Start | None:
+    """None if A is sparse, or may lack full rank. A sketch has shorter sums, and shows that best."""
+    if not isinstance(problem.matrix, Dense):
+        return None
+    return _if_accurate(problem, factors.householder(problem, problem.matrix), squared=False)
 
 
 def from_sketch(problem: Problem) -> Start:
-    if problem.m <= problem.sketch_rows():
-        return from_householder(problem)
     factor = factors.sketch(problem, widen=False)
-    if problem.matrix.A.dtype == torch.float32:
-        start = _at_full_rank(factor)
-        if problem.eps * start.weakness < 1e-3:
-            return start
+    start, negligible = _at_full_rank(factor), _negligible(problem)
+    if problem.matrix.A.dtype == torch.float32 and not problem.eps * start.weakness < 1e-3:
         factor = factors.sketch(problem, widen=True)  # rounding would blur the weak directions
-    return _at_any_rank(problem, factor, is_sketch=True)
+        start = _at_full_rank(factor)
+    if negligible * start.weakness < 1:
+        return start
+    check_finite(factor.triangle)
+    return _truncated(problem, factor, start.column_sizes, negligible)
+
+
+def _if_accurate(problem: Problem, factor: factors.Factor, squared: bool) -> Start | None:
+    start = _at_full_rank(factor)
+    one_rounding = EPS64 * start.weakness * (start.weakness if squared else 1)
+    distortion = _GROWTH * one_rounding
+    if not (distortion < 0.25 and _negligible(problem) * start.weakness < 1):
+        return None
+    if one_rounding * problem.m > 0.01:
+        # Long sums of like terms can err by enough to hide that a column depends on the others.
+        # Its column of P would then be among the longest, and A P would not be orthonormal there.
+        sizes = lengths(start.basis * start.column_sizes[:, None])
+        suspects = sizes.topk(min(4, problem.n)).indices
+        _, back = problem.there_and_back(start.basis[:, suspects], in_float32=False)
+        identity = torch.arange(problem.n, device=back.device)[:, None] == suspects
+        distortion += 8 * float(lengths(start.basis.T @ back - identity.double()).max())
+    return start._replace(distortion=distortion) if distortion < 0.25 else None
 
 
 def _at_full_rank(factor: factors.Factor) -> Start:
@@ -79,17 +85,7 @@ def _at_full_rank(factor: factors.Factor) -> Start:
 def _negligible(problem: Problem) -> float:
     """A singular value that the rounding of A's own entries, or ours, could account for."""
     root = math.sqrt(problem.n)
-    return max(problem.eps * (1 + root / 4), _GROWTH * EPS64 * root)
-
-
-def _at_any_rank(problem: Problem, factor: factors.Factor, is_sketch: bool) -> Start:
-    start, negligible = _at_full_rank(factor), _negligible(problem)
-    if not negligible * start.weakness < 1:
-        check_finite(factor.triangle)
-        start = _truncated(problem, factor, start.column_sizes, negligible)
-    if is_sketch or start.basis.shape[1] < problem.n:
-        return start
-    return start._replace(distortion=_GROWTH * EPS64 * start.weakness)
+    return max(problem.eps * (1 + root / 8), _GROWTH * EPS64 * root)
 
 
 def _truncated(problem: Problem, factor: factors.Factor, sizes: Tensor, negligible: float) -> Start:

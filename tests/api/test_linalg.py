@@ -125,6 +125,34 @@ def test_near_the_limit_of_float32(device, route, first_year):
     assert residuals(A, result.solution, b) <= torch.hypot(residuals(A, exact, b), rounding)
 
 
+@pytest.mark.parametrize("precision", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("m", [250, 100_000])
+def test_dependent_columns_whose_sums_all_round_one_way(device, route, precision, m):
+    """One column for each class, beside an intercept."""
+    labels, b = torch.arange(m) % 12, 3 + normal(m, dtype=precision)
+    A = 0.1 * torch.cat([torch.eye(12)[labels], torch.ones(m, 1)], 1).to(precision)
+    means = torch.stack([b[labels == each].double().mean() for each in range(12)]) / A[0, 0]
+    intercept = means.sum(0, keepdim=True) / 13
+    with pytest.warns(UserWarning, match="13 columns, but rank 12"):
+        result = lstsq(A.to(device), b.to(device))
+    exact = torch.cat([means - intercept, intercept]).to(precision)
+    torch.testing.assert_close(result.solution.cpu(), exact, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(256, 60), (30_000, 2)], ids=str)
+def test_a_matrix_whose_rows_are_all_the_same(device, route, shape):
+    row, b = torch.rand(shape[1], dtype=torch.float64), 1 + normal(shape[0], dtype=torch.float64)
+    with pytest.warns(UserWarning, match="but rank 1 "):
+        result = lstsq(row.to(device).expand(shape), b.to(device))
+    torch.testing.assert_close(result.solution.cpu(), row * b.mean() / row.dot(row))
+
+
+def test_a_huge_ridge_keeps_the_digits_of_a_tiny_solution(device, route):
+    A, b = normal(3000, 10, dtype=torch.float64), normal(3000, dtype=torch.float64)
+    result = lstsq(A.to(device), b.to(device), ridge=1e20)
+    torch.testing.assert_close(1e20 * result.solution.cpu(), A.T @ b, rtol=1e-3, atol=0)
+
+
 def test_a_long_one_hot_design_in_float32(device):
     classes = torch.nn.functional.one_hot(torch.randint(5, (10**6,))).float()
     A, b = torch.cat([torch.ones(10**6, 1), classes], 1), normal(10**6) + classes[:, 0]
