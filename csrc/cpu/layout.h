@@ -11,13 +11,16 @@ namespace sjlt::cpu {
 struct Layout {
   static constexpr int64_t kMaxLanes = 256;
   static constexpr int64_t kMaxTurns = 4;
+  static constexpr int64_t kStagedLanes = 64;
 
+  bool staged;  // the kernel copies the samples side by side, a few columns at a time
   bool across;
   int64_t block;
 
-  explicit Layout(const Job& job)
-      : across(job.in.sample_stride == 1 && job.in.stride != 1 && job.samples > 1),
-        block(std::min(job.samples, across ? kMaxLanes : kMaxTurns)) {}
+  explicit Layout(const Job& job, bool stage = false)
+      : staged(stage),
+        across(stage || (job.in.sample_stride == 1 && job.in.stride != 1 && job.samples > 1)),
+        block(std::min(job.samples, !across ? kMaxTurns : (stage ? kStagedLanes : kMaxLanes))) {}
 
   int64_t lanes(const Task& task) const { return across ? task.samples : 1; }
   int64_t turns(const Task& task) const { return across ? 1 : task.samples; }

@@ -4,6 +4,7 @@
 
 #include "cpu/layout.h"
 #include "cpu/list_reader.h"
+#include "cpu/staging.h"
 
 namespace sjlt::cpu {
 namespace {
@@ -14,6 +15,9 @@ constexpr int kFusedTiles = 4;
 constexpr int64_t kTilesPerFlush = 1024;
 // Copying a tile pays up to this width for each band that uses the copy, and for up to four bands.
 constexpr int32_t kNarrowWidthPerBand = 128;
+// Bands this narrow cost more to set up than to add, so many samples share that work.
+constexpr int32_t kMaxStagedWidth = 32;
+constexpr int64_t kMinStagedSamples = 16;
 // Fetching more than this ahead would evict tiles that later bands still need.
 constexpr int64_t kMaxPrefetchBytes = 512 << 10;
 constexpr int64_t kMaxSumsPerTask = 1 << 19;
@@ -35,6 +39,7 @@ class ProjectTask {
         signs_(task.rows),
         sums_(task.rows * task.samples) {
     if (!pieces.empty()) list_.emplace(pieces, kFusedTiles);
+    if (layout.staged) staged_.resize(kFusedTiles * lanes_ * matrix.width);
     const bool narrow = matrix.width <= kNarrowWidthPerBand * std::min(job.c, 4);
     if (narrow && !layout.across && task.rows == job.k) {
       doubled_.resize(size_t{2} * kFusedTiles * matrix.height(0));
@@ -72,6 +77,7 @@ class ProjectTask {
           add_narrow_tiles(turn, tile + i);
           continue;
         }
+        if (layout_.staged) stage_tiles(tile + i);
         for (int32_t band = first_band; band <= last_band; ++band) add_band(turn, tile + i, band);
       }
     }
@@ -94,6 +100,20 @@ class ProjectTask {
       layout_.add<Isa>(&sums_[turn * task_.rows + row], &signs_[row], stretches, height, 1,
                        prefetch);
     }
+  }
+
+  void stage_tiles(uint64_t tile) {
+    staged_column_ = clamp(matrix_.first_column(tile), 0, job_.d);
+    const int64_t end = clamp(matrix_.first_column(tile + kFusedTiles), 0, job_.d);
+    transpose_into(staged_.data(), input_at(0, staged_column_), job_.in.sample_stride, lanes_,
+                   end - staged_column_);
+  }
+
+  // May lower `count`, as ListReader::read does.
+  Stretch<T> stretch_at(int64_t turn, int64_t column, int64_t& count, int n, uint32_t sign_shift) {
+    if (layout_.staged) return {&staged_[(column - staged_column_) * lanes_], lanes_, sign_shift};
+    return {list_ ? list_->read(task_.sample + turn, column, count, n) : input_at(turn, column),
+            job_.in.stride, sign_shift};
   }
 
   const T* input_at(int64_t turn, int64_t column) const {
@@ -143,9 +163,7 @@ class ProjectTask {
         if (position < landing.count) {
           const int64_t column = landing.column + position;
           count = std::min(count, landing.count - position);
-          stretches[n] = {
-              list_ ? list_->read(task_.sample + turn, column, count, n) : input_at(turn, column),
-              job_.in.stride, sign_shift};
+          stretches[n] = stretch_at(turn, column, count, n, sign_shift);
         } else {
           stretches[n] = {kZeros<T>.data(), layout_.across ? 0 : 1, sign_shift};
           count = std::min({count, height - position, Layout::kMaxLanes});
@@ -164,6 +182,8 @@ class ProjectTask {
   std::vector<uint32_t> signs_;
   std::vector<Sum<T>> sums_;
   std::vector<T> doubled_;
+  std::vector<T> staged_;  // [column][lane], from staged_column_ on
+  int64_t staged_column_ = 0;
   std::optional<ListReader<T>> list_;
 };
 
@@ -185,7 +205,8 @@ void project(const Job& job, const Seed& seed, const Threads& threads,
              const std::vector<ListPiece>& pieces) {
   const SeededMatrix matrix({job.d, job.k, job.c, seed.offset}, seed);
   const TileRange tiles = matrix.cover(kTilesPerSignWord);
-  const Layout layout(job);
+  const Layout layout(job, pieces.empty() && job.in.stride == 1 &&
+                               matrix.width <= kMaxStagedWidth && job.samples >= kMinStagedSamples);
   const Tasks tasks = plan_tasks(job, layout, tiles.count, threads.count);
   with_dtype(job.dtype, [&](auto element) {
     using T = decltype(element);

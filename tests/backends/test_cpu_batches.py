@@ -1,4 +1,4 @@
-"""The CPU's kernels for whole lists and for sparse results, with any number of threads."""
+"""The CPU's kernels for whole lists, sparse results and narrow bands."""
 
 import pytest
 import torch
@@ -58,3 +58,13 @@ def test_a_sparse_result_holds_the_cells_that_terms_reach(kind, width, k):
         y = sjlt.project(x, k, 4, seed=1, dim=0, layout=torch.sparse_csr)
         for part in ("crow_indices", "col_indices", "values"):
             assert getattr(y, part)().equal(getattr(expected, part)()), part
+
+
+@pytest.mark.parametrize(("d", "k", "c"), [(1, 1, 1), (100, 35, 4), (999, 32, 1), (70, 9000, 300)])
+@pytest.mark.parametrize("samples", [16, 75])
+def test_many_samples_in_narrow_bands(dtype, samples, d, k, c):
+    x = torch.full((2, samples + 1, d + 3), torch.nan, dtype=dtype)[:, 1:, 1:-2]
+    x.copy_(integers(2, samples, d))
+    for offset in (0, 2**50 + 5):
+        y = sjlt.project(x, k, c, seed=3, offset=offset)
+        Matrix.seeded(d, k, c, 3, offset).project(x).check(y)
