@@ -24,8 +24,9 @@ from sjlt._sparse.build import csr_tensor
 __all__ = ["SJLTRandomProjection"]
 
 _FLOATS = [np.float64, np.float32]  # any other dtype becomes the first
-# Dense integers are converted a block at a time, and so are left alone by the validation.
-_INTEGERS = [np.int64, np.int32, np.int16, np.int8, np.uint8, np.bool_]
+# The validation leaves integers alone, since they are converted a block at a time.
+_DTYPES = [*_FLOATS, np.int64, np.int32, np.int16, np.int8, np.uint8, np.bool_]
+_FORMATS = ["csr", "csc"]
 _BLOCK_ELEMENTS = 2**18  # for each thread
 
 # PyTorch warns once that its sparse tensors are in beta, but users of this module never see one.
@@ -90,7 +91,7 @@ class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
     def inverse_transform(self, X: Any) -> NDArray[Any]:
         """Returns the shortest vectors whose transforms are nearest to the rows of X."""
         S = self.components_
-        X = check_array(X, accept_sparse=["csr", "csc"], dtype=_FLOATS)
+        X = check_array(X, accept_sparse=_FORMATS, dtype=_FLOATS)
         _checks.input_width(X.shape[1], "n_components", self.n_components_)
         # The pseudo-inverse of S is Sᵀ (S Sᵀ)⁺, and only the small factor has to be dense.
         restored = X @ scipy.linalg.pinvh((S @ S.T).toarray()) @ S
@@ -105,7 +106,7 @@ class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
 
     @property
     def _n_features_out(self) -> int:
-        return self.n_components_
+        return int(self.n_components_)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -114,9 +115,8 @@ class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         return tags
 
     def _validate(self, X: Any, reset: bool) -> Any:
-        dtype = _FLOATS if scipy.sparse.issparse(X) else _FLOATS + _INTEGERS
         return validate_data(
-            self, X, reset=reset, accept_sparse=["csr", "csc"], dtype=dtype, ensure_all_finite=False
+            self, X, reset=reset, accept_sparse=_FORMATS, dtype=_DTYPES, ensure_all_finite=False
         )
 
     def _require_finite(self, X: Any) -> None:
@@ -179,6 +179,7 @@ def _as_sparse(X: Any) -> Tensor:
     by_rows = X if X.format == "csr" else X.T
     parts = by_rows.indptr, by_rows.indices[: X.nnz], by_rows.data[: X.nnz]
     starts, positions, values = (_as_tensor(each).contiguous() for each in parts)
+    values = values if values.is_floating_point() else values.double()
     x = csr_tensor(starts, positions, values, by_rows.shape)
     return x if by_rows is X else x.t()
 

@@ -14,7 +14,12 @@ from benchmarks.workloads.comparisons import Comparison, check, compare
 from sjlt.sklearn import SJLTRandomProjection
 
 # samples, features, k and c
-DENSE = [(2000, 10_000, 256, 4), (2000, 10_000, 256, 1), (20_000, 768, 128, 4), (100_000, 100, 32, 4)]
+DENSE = [
+    (2000, 10_000, 256, 4),
+    (2000, 10_000, 256, 1),
+    (20_000, 768, 128, 4),
+    (100_000, 100, 32, 4),
+]
 # The same, and entries
 SPARSE = [(11_314, 130_107, 4096, 1, 1_800_000), (20_000, 2**20, 1024, 4, 2_000_000)]
 

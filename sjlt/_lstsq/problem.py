@@ -15,11 +15,12 @@ class Problem:
         self.dtype = b.dtype  # of the input and the result
         self.eps = torch.finfo(b.dtype).eps
         # Scaling keeps sums of squares within range.
-        self.scales = power_of_two(b.abs().amax(0).double())
+        self.scales = power_of_two(torch.maximum(b.amax(0), -b.amin(0)).double())
         self.b = b / self.scales
 
     def misfit(self, x: Tensor) -> Tensor:
-        return self.b - self.matrix.times(x)
+        image = self.matrix.times(x)
+        return torch.sub(self.b, image, out=image)
 
     def with_ridge(self, image_lengths: Tensor, x: Tensor) -> Tensor:
         """The lengths of the same vectors with the ridge's rows below them."""

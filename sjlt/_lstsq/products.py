@@ -1,10 +1,11 @@
 """Products with A in float64, whatever its dtype and layout."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm  # type: ignore[attr-defined]
+from torch.linalg import vector_norm
 
 from sjlt._sparse.build import coo_tensor, csr_tensor
 from sjlt._sparse.pattern import Pattern
@@ -15,6 +16,10 @@ EPS64 = torch.finfo(torch.float64).eps
 
 def lengths(matrix: Tensor) -> Tensor:
     """Of the columns."""
+    if matrix.is_cpu and matrix.shape[1] > 1 and matrix.numel() > _cached_elements():
+        # There, vector_norm walks down each column by itself, and misses the cache at every step.
+        blocks = matrix.split(max(16, _cached_elements() // matrix.shape[1]))
+        return torch.stack([block.square().sum(0) for block in blocks]).sum(0).sqrt()
     result: Tensor = vector_norm(matrix, dim=0)
     return result
 
@@ -32,7 +37,7 @@ def cross(left: Tensor, right: Tensor) -> Tensor:
         return left.T @ right
     # A small result has too few tiles to fill a GPU, so groups of rows go side by side.
     first, second = (each[:whole].unflatten(0, (-1, rows)) for each in (left, right))
-    total = (first.mT @ second).sum(0)
+    total: Tensor = (first.mT @ second).sum(0)
     return total if whole == len(left) else total.addmm_(left[whole:].T, right[whole:])
 
 
@@ -49,7 +54,7 @@ class Dense:
         With `in_place` the caller reads them once and makes no copies, so there is no such limit.
         """
         m, n = self.A.shape
-        elements = 2**16 * torch.get_num_threads() if self.A.is_cpu else 2**25
+        elements = _cached_elements() if self.A.is_cpu else 2**25
         step = m if in_place and self.A.dtype == torch.float64 else max(least_rows, elements // n)
         for first in range(0, m, step):
             rows = slice(first, first + step)
@@ -63,13 +68,13 @@ class Dense:
         # On the CPU, blocks also keep each sum short.
         blocks = self.blocks(in_place=not self.A.is_cpu)
         terms = (cross(block, y[rows]) for rows, block in blocks)
-        return sum(terms, next(terms))
+        return functools.reduce(torch.add, terms)
 
     def exact_transposed_times(self, y: Tensor, column_sizes: Tensor) -> Tensor:
         """Aᵀ y with almost no rounding. `_leading_bits` explains how."""
         leading_y, rounder = _leading_bits(y, _rounder(lengths(y))), _rounder(column_sizes)
         trailing_y = y - leading_y
-        exact, rest = y.new_zeros(2, len(rounder), y.shape[1])
+        exact, rest = y.new_zeros(2, len(rounder), y.shape[1]).unbind()
         for rows, block in self.blocks():
             part = _leading_bits(block, rounder)
             exact += cross(part, leading_y[rows])
@@ -123,6 +128,10 @@ def as_coo(A: Tensor) -> Tensor:
     indices = torch.stack([pattern.line_of_entries(), pattern.minor.long()])
     indices = indices.flip(0) if A.layout == torch.sparse_csc else indices
     return coo_tensor(indices, stored_values(A).detach().double(), tuple(A.shape), False)
+
+
+def _cached_elements() -> int:
+    return 2**16 * torch.get_num_threads()
 
 
 def _rounder(column_lengths: Tensor) -> Tensor:

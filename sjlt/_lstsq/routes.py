@@ -39,7 +39,8 @@ def costs_on(device: torch.device) -> Costs:
         return _H100 if is_fast else _SLOW_FLOAT64
     # Arithmetic gains more from threads than memory does.
     threads, core = torch.get_num_threads(), _ONE_CORE
-    return Costs(core.multiply_add / threads, *(each / threads**0.5 for each in core[1:5]), core[5])
+    scaled = Costs(*(each / math.sqrt(threads) for each in core))
+    return scaled._replace(multiply_add=core.multiply_add / threads, iteration=core.iteration)
 
 
 def in_order(problem: Problem) -> list[Route]:

@@ -33,7 +33,7 @@ def from_cholesky(problem: Problem) -> Start | None:
 
 
 def from_householder(problem: Problem) -> Start | None:
-    """None if A is sparse, or may lack full rank. A sketch has shorter sums, and shows that best."""
+    """None if A is sparse, or may lack full rank. A sketch's short sums show that best."""
     if not isinstance(problem.matrix, Dense):
         return None
     return _if_accurate(problem, factors.householder(problem, problem.matrix), squared=False)

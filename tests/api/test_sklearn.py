@@ -59,6 +59,7 @@ INPUTS = {
     "tensor": torch.tensor(FLOATS),
     "frame": pd.DataFrame(FLOATS).add_prefix("x"),
     "mixed frame": pd.DataFrame(COUNTS).astype({0: "Int64", 1: "float32"}),
+    "sparse frame": pd.DataFrame(COUNTS).astype(pd.SparseDtype(int, 0)),
     "csr_matrix": scipy.sparse.csr_matrix(COUNTS),
     "csr_array": scipy.sparse.csr_array(FLOATS.astype(np.float32)),
     "csc_matrix": scipy.sparse.csc_matrix(FLOATS),
@@ -77,7 +78,8 @@ def test_it_takes_and_returns_what_scikit_learn_does(device, name):
         peer = SparseRandomProjection(16, dense_output=dense_output).fit_transform(X)
         for y in (own.fit_transform(X), own.fit(X).transform(X)):
             if scipy.sparse.issparse(peer):
-                assert (y.format, scipy.sparse.isspmatrix(y)) == ("csr", scipy.sparse.isspmatrix(X))
+                assert y.format == "csr"
+                assert not scipy.sparse.issparse(X) or type(y) is type(X.tocsr())
                 y = y.toarray()
             assert (type(y), y.dtype) == (np.ndarray, peer.dtype)
             np.testing.assert_allclose(y, expected.value, rtol=4 * np.finfo(y.dtype).eps)
