@@ -36,18 +36,14 @@ class ListProjection {
       const auto begin = static_cast<uint64_t>(offset);
       if (begin < end || begin - end > static_cast<uint64_t>(kCallCost * k_)) flush();
     }
-    std::optional<View> view = view_as_rows(input);
+    const std::optional<View> view = view_as_rows(input);
     // The kernel for one tensor has quicker ways to read a strided one.
     if (view && view->stride != 1 && d >= kCallCost * k_ && dtype_of(input) == dtype_) {
       return run(*view, d, {seed_.value, seed_.stored, static_cast<uint64_t>(offset)}, {});
     }
-    if (!view) {
-      view = view_as_rows(copies_.emplace_back(input.contiguous()));
-      copied_bytes_ += input.nbytes();
-    }
     if (pieces_.empty()) seed_.offset = offset;
     const int64_t begin = offset - static_cast<int64_t>(seed_.offset);
-    pieces_.push_back({view.value(), begin, begin + d, dtype_of(input)});
+    pieces_.push_back({view ? *view : copy_of(input, d), begin, begin + d, dtype_of(input)});
     if (copied_bytes_ >= std::max<size_t>(kMaxCopiedBytes, samples_ * k_ * sum_bytes(dtype_))) {
       flush();
     }
@@ -59,6 +55,11 @@ class ListProjection {
   }
 
  private:
+  View copy_of(const at::Tensor& input, int64_t d) {
+    copied_bytes_ += input.nbytes();
+    return {view_of(copies_.emplace_back(input.contiguous())).data, 0, d, 1};
+  }
+
   void flush() {
     if (!pieces_.empty()) run({nullptr, 0, 0, 1}, pieces_.back().end, seed_, pieces_);
     pieces_.clear();
