@@ -1,8 +1,8 @@
 """The scikit-learn transformer against the oracle, and scikit-learn's own checks."""
 
 import pickle
-import subprocess
-import sys
+import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -207,8 +207,10 @@ def test_project_points_here(name):
             call(INPUTS[name])
 
 
-def test_scikit_learn_is_optional():
-    code = "import sys; sys.modules['sklearn'] = None; import sjlt; print('fine'); sjlt.sklearn"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stdout == "fine\n"
-    assert "ModuleNotFoundError: No module named 'sklearn" in result.stderr
+def test_scikit_learn_is_imported_only_on_request(monkeypatch):
+    statement = re.compile(r"^(from|import) .*\b(sklearn|scipy)\b", re.MULTILINE)
+    sources = Path(sjlt.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if statement.search(path.read_text())] == ["sklearn.py"]
+    monkeypatch.delattr(sjlt, "sklearn")
+    assert sjlt.sklearn.SJLTRandomProjection is SJLTRandomProjection
+    assert not hasattr(sjlt, "sk_learn")
