@@ -77,7 +77,7 @@ def least_squares(device: str) -> Iterator[Comparison]:
 
 
 def solve_by(route: routes.Route, A: Tensor, b: Tensor) -> sjlt.linalg.LstsqResult:
-    with mock.patch.object(routes, "in_order", lambda _: [route]):
+    with mock.patch.object(routes, "in_order", lambda _: [route, start.from_sketch]):
         return sjlt.linalg.lstsq(A, b)
 
 
