@@ -19,6 +19,7 @@ from benchmarks.workloads import (
     gradients,
     least_squares,
     models,
+    scikit_learn,
     sparse,
 )
 from sjlt import _C
@@ -34,8 +35,13 @@ COMPARISONS = {
     "sparse": sparse.sparse_input,
     "sampled": sparse.sampled_product,
     "lstsq": least_squares.least_squares,
+    "lstsq-routes": least_squares.crossover,
     "cpu-sparse": sparse.sparse_input,
+    "cpu-tall": sparse.tall_sketches,
+    "cpu-lists": gradients.cpu_lists,
+    "cpu-sklearn": scikit_learn.transformer,
     "cpu-lstsq": least_squares.least_squares,
+    "cpu-lstsq-routes": least_squares.crossover,
 }
 ALL_SUITES = [suite for suite in [*SUITES, *COMPARISONS] if suite != "fitting"]
 GPU_SUITES = [suite for suite in ALL_SUITES if not suite.startswith("cpu")]

@@ -7,6 +7,7 @@ from support import DEVICES, DTYPES, GPUS
 
 from sjlt import _C
 from sjlt._backend import fallback, plain
+from sjlt._lstsq import routes, start
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -54,3 +55,11 @@ def without_native_functions(monkeypatch):
     """Sends sparse input and the sampled product down the path for devices without a kernel."""
     monkeypatch.setattr(fallback, "is_native", lambda device: False)
     monkeypatch.setattr(plain, "TERMS_PER_PIECE", 1000)
+
+
+@pytest.fixture(params=["cholesky", "householder", "sketch"])
+def route(request, monkeypatch):
+    """Makes lstsq try this start first, whatever it would cost."""
+    order = [getattr(start, f"from_{request.param}"), start.from_sketch]
+    monkeypatch.setattr(routes, "in_order", lambda problem: order)
+    return request.param
