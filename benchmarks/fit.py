@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares
+from scipy.special import softmax
 
 SOURCE = Path(__file__).parents[1] / "csrc"
 COSTS = SOURCE / "cuda/plan/costs.h"
@@ -26,6 +27,8 @@ CONSTANT = re.compile(r"namespace (\w+) \{|\b(k\w+) = (\d+(?:\.\d+)?)(?=[,;])")
 INERTIA = 0.15
 # Choosing needs the order of one shape's plans far more than their common level.
 LEVEL_WEIGHT = 0.35
+# The time that the choice loses counts too. Plans whose estimates are this close share the choice.
+CHOICE_WEIGHT, CHOICE_BLUR = 8, 0.015
 
 
 def find_constants(text: str, namespaces: list[str]) -> dict[str, re.Match[str]]:
@@ -81,7 +84,9 @@ class Shape:
     def errors(self, estimates: np.ndarray) -> np.ndarray:
         errors = np.log(estimates / self.seconds)
         level = np.average(errors, weights=self.weights**2)
-        return self.weights * (errors - (1 - LEVEL_WEIGHT) * level)
+        chances = softmax(-np.log(estimates) / CHOICE_BLUR)
+        loss = CHOICE_WEIGHT * chances @ -np.log(self.weights)
+        return np.append(self.weights * (errors - (1 - LEVEL_WEIGHT) * level), loss)
 
 
 def describe_choices(planner: Planner, shapes: list[Shape]) -> str:
@@ -116,7 +121,7 @@ def main() -> None:
             errors = [shape.errors(planner.seconds(shape)) for shape in shapes]
             return np.concatenate([*errors, INERTIA * logarithms])
 
-        fitted = least_squares(residuals, 0 * start, loss="soft_l1", f_scale=0.2, max_nfev=12).x
+        fitted = least_squares(residuals, 0 * start, loss="soft_l1", f_scale=0.5, max_nfev=12).x
         values = np.array([float(f"{value:.3g}") for value in start * np.exp(fitted)])
         planner.set_constants(values)
         print(f"after, {describe_choices(planner, shapes)}")

@@ -22,38 +22,41 @@ constexpr double kStoredByteBusy = 1.4;  // for each warp
 constexpr double kStagedValueOps = 39;   // to move one between global and shared memory
 
 namespace project_direct {
-constexpr double kSetupOps = 240, kTileOps = 69, kLoadOps = 8;
-constexpr double kLoadBusy = 2.4, kScatteredStoreBusy = 5.5;
-constexpr double kSetupWait = 900, kStepWait = 850;
+constexpr double kSetupOps = 326, kTileOps = 69.1, kLoadOps = 9.1;
+constexpr double kLoadBusy = 1.04, kScatteredStoreBusy = 5.17;
+constexpr double kSetupWait = 490, kStepWait = 411;
 // Bands miss each other's data in the cache when there are more rows than running threads, and
 // when they drift apart. Half of the drift has set in after kDriftTiles.
-constexpr double kPassesPerWave = 1.85, kRereadWaste = 0.1, kDriftWaste = 0.15, kDriftTiles = 256;
-constexpr double kAlongRowsWaste = 0.1, kAcrossSamplesWaste = 0.02, kScatteredLaneWaste = 0.0005;
-constexpr double kLostBytesPerRead = 6.5;
+constexpr double kPassesPerWave = 1.13, kRereadWaste = 0.0365, kDriftWaste = 0.895,
+                 kDriftTiles = 718;
+constexpr double kAlongRowsWaste = 0.0311, kAcrossSamplesWaste = 0.0322,
+                 kScatteredLaneWaste = 0.000443;
+constexpr double kLostBytesPerRead = 4.76;
 }  // namespace project_direct
 
 namespace project_staged {
-constexpr double kSetupOps = 450, kStepOps = 145, kTileOps = 19, kRouteOps = 128;
-constexpr double kRowOps = 1.4, kWrappedRowOps = 6.2, kHashOps = 30, kStoreOps = 19;
-constexpr double kDivisionOps = 20, kScatteredStoreBusy = 2, kApartWaste = 0.8;
-constexpr double kLoadBusy = 0.24, kRouteBusy = 4, kCopyBusy = 14;
-constexpr double kCopiedBytesPerCycle = 32, kPackedBytesPerCycle = 9.4;
+constexpr double kSetupOps = 332, kStepOps = 162, kTileOps = 27.4, kRouteOps = 84.8;
+constexpr double kRowOps = 0.886, kWrappedRowOps = 4.57, kHashOps = 37.6, kStoreOps = 18.9;
+constexpr double kDivisionOps = 19.6, kScatteredStoreBusy = 4.53, kApartWaste = 0.633;
+constexpr double kLoadBusy = 0.11, kRouteBusy = 16, kCopyBusy = 14.5;
+constexpr double kCopiedBytesPerCycle = 41.2, kPackedPieceBusy = 0.744;
 // Bank conflicts, where bands do not have whole warps: extra loads for each byte of an element.
-constexpr double kConflictsPerByte = 1.3, kConflictLanes = 24;
-constexpr double kSetupWait = 1400, kStepWait = 430, kBufferWait = 275, kPackedWaitPerBusy = 0.45;
-constexpr double kFirstStepBytesPerCycle = 18;
+constexpr double kConflictsPerByte = 1.95, kConflictLanes = 21;
+constexpr double kSetupWait = 1800, kStepWait = 481, kBufferWait = 216, kPackedWaitPerBusy = 1.5;
+constexpr double kFirstStepBytesPerCycle = 18.7;
 // Memory serves many requests at once less well. These wastes are for each kFlightBytes on an SM.
-constexpr double kFlightBytes = 128 << 10, kFlightWaste = 0.076, kFlightRereadWaste = 0.045;
-constexpr double kRereadWaste = 0.18, kLostBytesPerCopy = 24;
+constexpr double kFlightBytes = 128 << 10, kFlightWaste = 0.0979, kFlightRereadWaste = 0.109;
+constexpr double kRereadWaste = 0.148, kLostBytesPerCopy = 22.6;
 // Blocks that share cache lines drift apart, fully so over an input of kDriftBytes.
-constexpr double kPackedWaste = 0.28, kPackedTeamsWaste = 0.3, kDriftWaste = 0.4, kDriftBytes = 4e9;
+constexpr double kPackedWaste = 0.404, kPackedTeamsWaste = 0.557, kDriftWaste = 0.233,
+                 kDriftBytes = 4e9;
 }  // namespace project_staged
 
 namespace transpose_direct {
-constexpr double kSetupOps = 140, kStoreOps = 38, kAddOps = 14;
-constexpr double kSeededEntryOps = 112, kTableEntryOps = 15;
-constexpr double kSeededLoadBusy = 8, kTableLoadBusy = 160, kEntryWait = 900;
-constexpr double kTableMissShare = 0.5;  // of the blocks of samples, that read the tables anew
+constexpr double kSetupOps = 132, kStoreOps = 39.3, kAddOps = 17.3;
+constexpr double kSeededEntryOps = 141, kTableEntryOps = 14.6;
+constexpr double kSeededLoadBusy = 8.02, kTableLoadBusy = 107, kEntryWait = 859;
+constexpr double kTableMissShare = 0.499;  // of the blocks of samples, that read the tables anew
 }  // namespace transpose_direct
 
 namespace transpose_staged {
@@ -71,65 +74,69 @@ constexpr double kSetupWait = 750, kTileWaste = 0.003, kLostBytesPerStore = 5;
 }  // namespace transpose_spread
 
 namespace transpose_streamed {
-constexpr double kSetupOps = 201, kTurnOps = 88.6, kBandOps = 103, kWrappedOps = 82,
-                 kLoadBusy = 1.51;
-constexpr double kSetupWait = 800, kBandWait = 955, kRereadWaste = 0.503, kWaste = 0.296;
-constexpr double kRoundCycles = 5130, kSignCycles = 1.51;
+constexpr double kSetupOps = 204, kTurnOps = 86.7, kBandOps = 84.1, kWrappedOps = 67.3,
+                 kLoadBusy = 1.47;
+constexpr double kSetupWait = 745, kBandWait = 1160, kRereadWaste = 0.466, kWaste = 0.13;
+constexpr double kRoundCycles = 4900, kSignCycles = 1.2;
 }  // namespace transpose_streamed
 
 namespace transpose_packed {
-constexpr double kSetupOps = 138, kSeededEntryOps = 117, kTableEntryOps = 127, kTurnOps = 33.4;
-constexpr double kEntryOps = 8.52, kStoreOps = 5.49, kUnalignedStoreOps = 38.6, kLineBusy = 1.03;
-constexpr double kSetupWait = 1950, kTurnWait = 750, kRereadWaste = 0.559, kWaste = 0.0401;
-constexpr double kLostBytesPerStore = 54.3, kRoundCycles = 10600, kCopyWaste = 2.48;
+constexpr double kSetupOps = 126, kSeededEntryOps = 114, kTableEntryOps = 97.1, kTurnOps = 29.2;
+constexpr double kEntryOps = 9.82, kStoreOps = 6.28, kUnalignedStoreOps = 32.5, kLineBusy = 1.99;
+constexpr double kSetupWait = 2310, kTurnWait = 1150, kRereadWaste = 0.503, kWaste = 0.0346;
+constexpr double kLostBytesPerStore = 60.7, kRoundCycles = 13600, kCopyWaste = 1.39;
 }  // namespace transpose_packed
 
 namespace scatter_direct {
-constexpr double kOps = 200, kAtomicBusy = 3.3, kWait = 900;
+constexpr double kOps = 138, kAtomicBusy = 3.17, kWait = 885;
 constexpr double kUncachedWaste = 1, kUncachedBytes = 1e9;  // for sums that leave the cache
-constexpr double kContendedRows = 1024;  // with so few, atomics take twice as long
+constexpr double kContendedRows = 1610;  // with so few, atomics take twice as long
 }  // namespace scatter_direct
 
 namespace tables_staged {
-constexpr double kGatherEntryOps = 20.4, kGatherAddOps = 1.1, kGatherStoreOps = 26.4;
-constexpr double kScatterEntryOps = 68, kScatterAddOps = 25;
-constexpr double kLostBytesPerRaggedStore = 5.72, kTableRereadWaste = 0.085,
-                 kStridedByteBusy = 0.05;
-constexpr double kGatherWordBusy = 4.5, kScatterByteBusy = 2.7, kTurnWait = 1210;
+constexpr double kGatherEntryOps = 7.79, kGatherAddOps = 0.878, kGatherStoreOps = 19.9;
+constexpr double kScatterEntryOps = 71.6, kScatterAddOps = 32.8;
+constexpr double kLostBytesPerRaggedStore = 6.13, kTableRereadWaste = 0.0342,
+                 kStridedByteBusy = 0.00521;
+constexpr double kStridedWaste = 0.424, kDriftWaste = 0.303, kDriftEntries = 442000;
+constexpr double kGatherWordBusy = 4.82, kScatterByteBusy = 3.19, kTurnWait = 1420;
 // A thread reads a column's entries one by one, and past kCachedEntries they leave the cache.
-constexpr double kCachedEntryBusy = 1.04, kUncachedEntryBusy = 1.73;
+constexpr double kCachedEntryBusy = 0.71, kUncachedEntryBusy = 1.72;
 constexpr int kCachedEntries = 8;
 }  // namespace tables_staged
 
 namespace small {
-constexpr double kListingCycles = 3960, kEntryCycles = 3.4, kSetupOps = 146, kCellOps = 12,
-                 kLoadOps = 4;
-constexpr double kTurnOps = 54.6, kStoreOps = 14.5, kListOps = 15.4, kTermOps = 4.48;
-constexpr double kLineBusy = 1.77, kElementBusy = 1.41, kTermBusy = 1.03;
-constexpr double kSetupWait = 681, kLoadWait = 1230, kTurnWait = 683, kListWait = 566;
-constexpr double kWaste = 0.0491, kRaggedWaste = 0.766;
+constexpr double kListingCycles = 2730, kEntryCycles = 5.86, kSetupOps = 139, kCellOps = 10.6,
+                 kLoadOps = 3.86;
+constexpr double kTurnOps = 46.1, kStoreOps = 21.8, kListOps = 16.6, kTermOps = 3.2;
+constexpr double kLineBusy = 1.7, kElementBusy = 1.53, kTermBusy = 0.718;
+constexpr double kSetupWait = 671, kLoadWait = 946, kTurnWait = 600, kListWait = 602;
+constexpr double kWaste = 0.0439, kRaggedWaste = 0.647;
 }  // namespace small
 
 namespace sort {
-constexpr double kRoundCycles = 4000, kSetupWait = 5000, kTileOps = 300;
-constexpr double kEntryOps = 60, kKeyBitOps = 4, kRowOps = 12, kCountOps = 2.5;
-constexpr double kEntryBusy = 0.7, kEntryWait = 2.5, kKeyBitWait = 0.5;
+constexpr double kRoundCycles = 3710, kSetupWait = 4340, kTileOps = 224;
+constexpr double kEntryOps = 180, kKeyBitOps = 4.95, kRowOps = 12.2, kCountOps = 2.4;
+constexpr double kEntryBusy = 0.731, kEntryWait = 5.46, kKeyBitWait = 0.774;
 }  // namespace sort
 
 namespace sorted_staged {
-constexpr double kSetupOps = 300, kStoreOps = 12, kTileOps = 100, kColumnOps = 10, kRowOps = 14;
-constexpr double kEntryOps = 6, kAddOps = 1;
-constexpr double kRowBusy = 3, kWordBusy = 0.9, kCellBusy = 1, kConflictBusy = 1.8;
-constexpr double kInterleaveBusy = 1, kCopiedBytesPerCycle = 100;
-constexpr double kSetupWait = 3000, kTileWait = 1200, kEntryWait = 30;
-constexpr double kWarpSumSteps = 5, kFirstTileBytesPerCycle = 20;
-constexpr double kWaste = 0.05, kRereadWaste = 0.4, kRecordWaste = 0.1;
+constexpr double kSetupOps = 229, kStoreOps = 15.5, kTileOps = 214, kColumnOps = 5.38,
+                 kRowOps = 34.2;
+constexpr double kEntryOps = 7.79, kAddOps = 1.45;
+constexpr double kRowBusy = 2.52, kWordBusy = 0.951, kCellBusy = 0.523, kConflictBusy = 1.58;
+constexpr double kInterleaveBusy = 1.33, kCopiedBytesPerCycle = 102;
+constexpr double kSetupWait = 1480, kTileWait = 3670, kEntryWait = 92.4;
+constexpr double kWarpSumSteps = 3.9, kFirstTileBytesPerCycle = 9.6;
+constexpr double kWaste = 0.0492, kRereadWaste = 0.631, kRecordWaste = 0.0961;
 }  // namespace sorted_staged
 
 namespace sorted_direct {
-constexpr double kSetupOps = 200, kTileOps = 25, kEntryOps = 25, kLoadOps = 4, kLoadBusy = 1.5;
-constexpr double kSetupWait = 1500, kTileWait = 500, kStepWait = 1400, kScatteredStoreBusy = 2;
-constexpr double kWaste = 0.03, kLostBytesPerRead = 16, kRereadWaste = 0.55, kRunsCycles = 5000;
+constexpr double kSetupOps = 190, kTileOps = 21.6, kEntryOps = 33.6, kLoadOps = 4.04,
+                 kLoadBusy = 0.942;
+constexpr double kSetupWait = 3010, kTileWait = 292, kStepWait = 905, kScatteredStoreBusy = 2;
+constexpr double kWaste = 0.0326, kLostBytesPerRead = 46.6, kRereadWaste = 0.431,
+                 kRunsCycles = 6130;
 }  // namespace sorted_direct
 
 namespace sparse {

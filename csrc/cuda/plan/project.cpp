@@ -83,12 +83,15 @@ Work work_of(const Planner& planner, const ProjectStagedPlan& plan, int resident
   const double loads = variant.items * variant.samples * std::max(1.0, element / 4);
   const double tile_busy =
       kLoadBusy * loads * (whole_warps ? 1 : 1 + conflicts) + kRouteBusy / std::min(plan.lanes, 8);
-  const double copying = variant.packed ? bytes / kPackedBytesPerCycle
-                                        : bytes / kCopiedBytesPerCycle + kCopyBusy * copies;
+  // Packs are copied in pieces, unless the block takes all samples.
+  const bool shares_lines = plan.sample_blocks > 1;
+  const double pieces = bytes / (shares_lines ? element * variant.samples : kBankBytes);
+  const double copying = bytes / kCopiedBytesPerCycle +
+                         (variant.packed ? kPackedPieceBusy * pieces : kCopyBusy * copies);
   const double flight = std::min<double>(resident, rounds(blocks, planner.device.num_sms)) * bytes /
                         steps * layout.buffers / kFlightBytes;
   const double drift = (layout.stages - 2) * kDriftWaste * share(planner.long_bytes(), kDriftBytes);
-  const double waste = variant.packed
+  const double waste = variant.packed && shares_lines
                            ? (layout.teams > 1 ? kPackedTeamsWaste : kPackedWaste) + drift
                            : kFlightWaste * flight + kLostBytesPerCopy * copies / bytes;
   // Parts that do not run at the same time share nothing.

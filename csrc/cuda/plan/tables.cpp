@@ -11,6 +11,7 @@ constexpr int kRegisters = kRegistersPerSm / kWideThreads;
 constexpr int kEntriesPerCacheLine = 16;
 // Each part of a staged scatter reads the whole input. Past this many, global atomics win.
 constexpr int kMaxScatterParts = 8;
+constexpr int kSumsPerSector = 4;
 constexpr int kMaxReplicas = 256;
 // A table may send every column to one row, and a float that has grown large drops small terms.
 constexpr int64_t kTermsPerFlush = 1 << 16;
@@ -71,9 +72,13 @@ void add_staged_scatter(const Planner& planner, Variant variant,
     }
     Work work = work_of(planner, split, own);
     // Strided input is read a sector for each element.
-    const double sector = std::min(32.0, static_cast<double>(job.in.stride) * planner.bytes());
-    if (job.in.stride > 1)
+    if (job.in.stride > 1) {
+      const double sector = std::min(32.0, static_cast<double>(job.in.stride) * planner.bytes());
+      const double reads =
+          split.parts * std::max(1.0, sector / (variant.samples * planner.bytes()));
+      work.memory_bytes += kStridedWaste * planner.long_bytes() * (reads - 1);
       work.busy += kStridedByteBusy * sector * static_cast<double>(size) * variant.samples;
+    }
     work.memory_bytes += kTableRereadWaste * planner.table_bytes() *
                          static_cast<double>(split.parts * split.sample_blocks - 1);
     planner.offer(all, split, resident, work);
@@ -99,8 +104,10 @@ void add_staged_gather(const Planner& planner, Variant variant,
     if (job.d * planner.bytes() % 32 != 0)
       work.memory_bytes +=
           planner.long_bytes() * kLostBytesPerRaggedStore / (variant.items * planner.bytes());
-    work.memory_bytes +=
-        kTableRereadWaste * planner.table_bytes() * static_cast<double>(split.sample_blocks - 1);
+    // Blocks that read the same tables drift apart.
+    const double drift = kDriftWaste * share(static_cast<double>(size * job.c), kDriftEntries);
+    work.memory_bytes += (kTableRereadWaste + drift) * planner.table_bytes() *
+                         static_cast<double>(split.sample_blocks - 1);
     planner.offer(all, split, resident, work);
   };
   const int64_t blocks = plan.sample_blocks * job.groups;
@@ -119,7 +126,10 @@ void add_candidates(const Planner& planner, Candidates<ProjectTablesPlan>& all) 
   if (planner.sorts == Sorts::kAlways) return;
   ColumnPlan plan = column_plan(job, Variant{1});
   plan.scratch_bytes = job.projected_elements() * int64_t{sizeof(double)};
-  const Work work{kOps, kAtomicBusy * kDirectThreads * job.c * (1 + kContendedRows / job.k), kWait,
+  const Work work{kOps,
+                  kAtomicBusy * kDirectThreads * job.c * (1 + kContendedRows / job.k) /
+                      std::min(plan.lanes, kSumsPerSector),
+                  kWait,
                   planner.long_bytes() + planner.table_bytes() +
                       kUncachedWaste * job.c * planner.long_bytes() *
                           share(static_cast<double>(plan.scratch_bytes), kUncachedBytes)};

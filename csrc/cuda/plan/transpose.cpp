@@ -112,7 +112,7 @@ void add_streamed(const Planner& planner, Candidates<TransposePlan>& all) {
   using namespace cost::transpose_streamed;
   constexpr int kStretch = kWarp * TransposeStreamedPlan::kColumns;
   const Job& job = planner.job;
-  if (job.in.stride != 1 || job.c > kWarp || planner.width() < kStretch) return;
+  if (job.in.stride != 1 || job.c == 1 || job.c > kWarp || planner.width() < kStretch) return;
   TransposeStreamedPlan plan{Variant{1, TransposeStreamedPlan::kColumns}, kDirectThreads};
   plan.chunks = (planner.tallest_band() - 1) / plan.kChunkRows + 2;
   plan.sample_blocks = job.samples;

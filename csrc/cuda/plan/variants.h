@@ -89,10 +89,11 @@ constexpr int sorted_direct_registers(int samples, int element_bytes) {
   return samples < 8 ? 64 : (element_bytes < 8 ? 80 : 128);
 }
 
-inline constexpr std::array kGatherStaged{Variant{1, 4}, Variant{2, 4}, Variant{4, 4},
+inline constexpr std::array kGatherStaged{Variant{1, 2}, Variant{1, 4}, Variant{2, 2},
+                                          Variant{2, 4}, Variant{4, 1}, Variant{4, 4},
                                           Variant{8, 1}, Variant{8, 4}};
 constexpr bool fits_gather(Variant variant, int element_bytes) {
-  return sum_registers(variant, element_bytes) <= 32;
+  return variant.samples * variant.items * element_bytes <= 64;
 }
 
 inline constexpr std::array kScatterStaged{Variant{1, 2}, Variant{1, 4}, Variant{2, 2},

@@ -61,6 +61,9 @@ __global__ void __launch_bounds__(kDirectThreads, kRegistersPerSm / (streamed_re
   uint32_t signs[kRows];
   const int64_t begin = slice.split * plan.tiles_per_split;
   const int64_t end = min(begin + plan.tiles_per_split, plan.tiles);
+  int own = first_true(0, pieces.count, [&](int i) {
+    return pieces.ends[i] > matrix.first_column(plan.first_tile + begin);
+  });
 #pragma unroll 1
   for (int64_t number = begin; number < end; ++number) {
     const uint64_t tile = plan.first_tile + number;
@@ -74,7 +77,9 @@ __global__ void __launch_bounds__(kDirectThreads, kRegistersPerSm / (streamed_re
     for (int done = 0, count = 1; done < rows; done += count) {
       const int position = matrix.rotate(start, done, height);
       const int64_t column = matrix.first_column(tile) + position;
-      const int own = first_true(0, pieces.count, [&](int i) { return pieces.ends[i] > column; });
+      // The first piece that ends after it lies near the last one read.
+      while (own > 0 && pieces.ends[own - 1] > column) --own;
+      while (own < pieces.count && pieces.ends[own] <= column) ++own;
       count = max(1, min(rows - done, matrix.width - position));
       if (position == matrix.width || own == pieces.count) continue;
       const auto& piece = pieces.all[own];
