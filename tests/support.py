@@ -3,6 +3,7 @@
 import pytest
 import torch
 from reference import Matrix
+from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.tune import gpu_limits
 from sjlt import _C, SJLTProjection
@@ -100,3 +101,18 @@ def check_and_poison(expected, result, plan):
     expected.check(result, plan)
     # The next plan gets this memory back, and must not pass by leaving it alone.
     result.fill_(torch.nan)
+
+
+def peak_bytes(call, device):
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        call()
+    events = [
+        each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"
+    ]
+    sizes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
+    return int(torch.tensor(sizes).cumsum(0).max())

@@ -3,10 +3,19 @@
 from sjlt.attribution import _old_pickles
 from sjlt.attribution._dataset import sketch_dataset
 from sjlt.attribution._losses import next_token_losses
-from sjlt.attribution._scores import scores
+from sjlt.attribution._scores import SketchStore, scores
 from sjlt.attribution._sketcher import GradientSketcher
+from sjlt.attribution._to_store import sketch_to_store
 from sjlt.attribution._trak import TRAKProjector
 
-__all__ = ["GradientSketcher", "TRAKProjector", "next_token_losses", "scores", "sketch_dataset"]
+__all__ = [
+    "GradientSketcher",
+    "SketchStore",
+    "TRAKProjector",
+    "next_token_losses",
+    "scores",
+    "sketch_dataset",
+    "sketch_to_store",
+]
 
 _old_pickles.register()

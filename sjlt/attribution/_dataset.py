@@ -9,7 +9,7 @@ from torch import Tensor
 from sjlt.attribution._batches.sketching import BatchSketcher, Result
 from sjlt.attribution._batches.transfer import on_host
 from sjlt.attribution._model import active_dropout
-from sjlt.attribution._sketcher import GradientSketcher, internals
+from sjlt.attribution._sketcher import GradientSketcher, State, internals
 
 MAX_NAMED = 20
 
@@ -37,26 +37,30 @@ def sketch_dataset(
     """
     from tqdm.auto import tqdm  # in a notebook without widgets, importing it warns
 
-    if not isinstance(sketcher, GradientSketcher):
-        raise TypeError(f"sketcher must be a GradientSketcher, but is {type(sketcher).__name__}")
-    state = internals(sketcher)
-    if name := active_dropout(state.model):
-        message = f"{name} applies dropout, which makes the sketches random: call model.eval()"
-        warnings.warn(message, stacklevel=2)
+    state = checked_state(sketcher)
     with state.sketching_batches(loss) as sketching:
         shown = tqdm(batches, "Sketching", disable=not progress, unit="batch")
         rows = _Rows(int(shown.total or 1))
-        for piece in on_host(_sketched(sketching, shown, state.plan.names), state.plan):
+        for piece in on_host(sketched(state, sketching, shown), state.plan):
             rows.append(piece)
             del piece
     return state.plan.as_sketch(rows.result())
 
 
-def _sketched(
-    sketching: BatchSketcher, batches: Iterable[Any], names: list[str]
-) -> Iterator[Result]:
+def checked_state(sketcher: GradientSketcher) -> State:
+    if not isinstance(sketcher, GradientSketcher):
+        raise TypeError(f"sketcher must be a GradientSketcher, but is {type(sketcher).__name__}")
+    state = internals(sketcher)
+    if name := active_dropout(state.model):
+        message = f"{name} applies dropout, which makes the sketches random: call model.eval()"
+        warnings.warn(message, stacklevel=3)
+    return state
+
+
+def sketched(state: State, sketching: BatchSketcher, batches: Iterable[Any]) -> Iterator[Result]:
     has_named_slow = has_named_mean = False
     for batch in batches:
+        state.sharding.start_batch()
         yield sketching.sketch(batch)
         if sketching.has_seen_mean and not has_named_mean:
             has_named_mean = True
@@ -67,7 +71,7 @@ def _sketched(
             )
         if sketching.slow and not has_named_slow:
             has_named_slow = True
-            slow = [names[index] for index in sorted(sketching.slow)]
+            slow = [state.plan.names[index] for index in sorted(sketching.slow)]
             rest = f" and {len(slow) - MAX_NAMED} more" if slow[MAX_NAMED:] else ""
             warnings.warn(
                 "taking the slow path, one sample at a time, as no fast path serves "

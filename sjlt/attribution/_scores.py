@@ -1,102 +1,167 @@
-"""Attribution scores from stored sketches."""
+"""Attribution scores, and the store that searches by them."""
 
-import math
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
 
 from sjlt import _checks
+from sjlt.attribution._scoring.scorer import Scorer
+from sjlt.attribution._scoring.tables import InMemory, Table
+from sjlt.attribution._scoring.top import highest
+from sjlt.attribution._store.reader import Reader
 
-KINDS = ("dot", "cosine", "influence")
 # Training sketches are read this many numbers at a time, so they may be mapped from a file.
-NUMBERS_PER_PIECE = 2**24
+NUMBERS_PER_PIECE = 2**22
 
 Sketches = Tensor | Mapping[str, Tensor]
 
 
+class SketchStore:
+    """The sketches that `sketch_to_store` wrote to a folder. They stay on the disk.
+
+    Opening checks the manifest and each shard's header and size. An incomplete store is an error.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        self._reader = Reader(self.path)
+
+    def __len__(self) -> int:
+        return self._reader.samples
+
+    def __repr__(self) -> str:
+        return f"SketchStore({str(self.path)!r})"
+
+    def __getitem__(self, index: SupportsIndex | slice | Sequence[int] | Tensor) -> Any:
+        """Rows as stored, on the CPU: a tensor, or a dict of them if the store is per layer."""
+        reader = self._reader
+        if isinstance(index, slice):
+            index = range(len(self))[index]
+        if (
+            isinstance(index, range)
+            and index.step == 1
+            and 0 <= index.start <= index.stop <= len(self)
+        ):
+            rows = reader.rows(index.start, index.stop)
+        else:
+            numbers = _row_numbers(index, len(self))
+            rows = reader.empty(numbers.numel())
+            for position, number in enumerate(numbers.flatten().tolist()):
+                reader.read_into(number, rows[position : position + 1])
+            rows = rows.view(*numbers.shape, rows.shape[1])
+        if (layers := reader.manifest.layers) is None:
+            return rows
+        return dict(zip(layers, rows.chunk(len(layers), -1), strict=True))
+
+    @torch.no_grad()
+    def search(
+        self,
+        queries: "Sketches | SketchStore",
+        top: SupportsIndex = 10,
+        kind: str = "cosine",
+        damping: float = 0.1,
+        *,
+        device: torch.device | str | int | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Finds the rows with the highest scores for each query, exactly and in bounded memory.
+
+        A row with a NaN or an infinity is left out, with a warning.
+
+        Args:
+            queries: (queries, k), a dict of those by layer, or another store.
+            top: the number of rows for each query. It gives all, if the store has fewer.
+            kind: as for `scores`. The first search by influence fits H, and this object keeps it.
+            damping: as for `scores`.
+            device: where to compute. By default the queries' device, which for a store is the CPU.
+
+        Returns:
+            The scores and the row numbers, each (queries, top), with the highest first. Of equal
+            scores, the lower row comes first.
+        """
+        top = min(_checks.in_range("top", top, 1), len(self))
+        scorer = _scorer(queries, self, kind, damping, device, top)
+        values = scorer.empty(top)
+        indices = torch.empty_like(values, dtype=torch.int64)
+        for own, block in scorer.blocks():
+            if len(faulty := (~block.sum(1).isfinite()).nonzero()):
+                raise ValueError(
+                    f"queries must be finite, but row {own.start + int(faulty[0])} holds a NaN or "
+                    "an infinity"
+                )
+            values[own], indices[own] = highest(scorer.tiles(block), top)
+        found = len(self) - scorer.report_left_out("is left out", stacklevel=3)
+        return values[:, :found], indices[:, :found]
+
+
 def scores(
-    queries: Sketches, train: Sketches, kind: str = "dot", *, damping: float = 0.1
+    queries: Sketches | SketchStore,
+    train: Sketches | SketchStore,
+    kind: str = "dot",
+    *,
+    damping: float = 0.1,
 ) -> Tensor:
     """Scores every training sample for every query, on the queries' device.
 
     Args:
-        queries: (queries, k), or a dict of those by layer.
-        train: (samples, k), or a dict with the same keys. It may be on another device.
+        queries: (queries, k), a dict of those by layer, or a store.
+        train: (samples, k), a dict with the same keys, or a store. It may be on another device.
         kind: "dot", "cosine", or "influence", which is qᵀ (H + λ I)⁻¹ g with H the mean of g gᵀ
             over the training samples. Each layer of a dict has its own H.
         damping: λ, as a multiple of the mean eigenvalue of H.
 
     Returns:
         (queries, samples), in at least float32. A high score means that training on the sample
-        lowers the query's loss.
+        lowers the query's loss. A sample with a NaN or an infinity scores −∞, with a warning.
     """
-    if kind not in KINDS:
-        raise ValueError(f"kind must be one of {KINDS}, but is {kind!r}")
-    if not 0 < damping < math.inf:
-        raise ValueError(f"damping must be positive and finite, but is {damping}")
-    pairs = _pairs(queries, train)
-    first, first_train = pairs[0]
-    total = first.new_zeros(len(first), len(first_train), dtype=torch.float64)
-    for left, right in pairs:
-        left = left.to(total)
-        total += _influence(left, right, damping) if kind == "influence" else _dots(left, right)
-    if kind == "cosine":
-        for side, shape in ((0, (-1, 1)), (1, (1, -1))):
-            squares = sum((_squares(pair[side], total) for pair in pairs), total.new_zeros(()))
-            total /= squares.sqrt().where(squares != 0, 1).view(shape)
-    return total.to(torch.promote_types(first.dtype, torch.float32))
+    scorer = _scorer(queries, train, kind, damping)
+    result = scorer.empty()
+    for own, block in scorer.blocks():
+        for columns, tile in scorer.tiles(block):
+            result[own, columns] = tile
+    scorer.report_left_out("scores -inf", stacklevel=2)
+    return result
 
 
-def _pairs(queries: Sketches, train: Sketches) -> list[tuple[Tensor, Tensor]]:
-    left, right = (each if isinstance(each, Mapping) else {"": each} for each in (queries, train))
-    if left.keys() != right.keys() or not left:
+def _scorer(
+    queries: Any, train: Any, kind: str, damping: float, device: Any = None, top: int = 0
+) -> Scorer:
+    left, right = _table("queries", queries), _table("train", train)
+    if (
+        isinstance(left, Reader)
+        and isinstance(right, Reader)
+        and (differences := left.manifest.differences(right.manifest, for_queries=True))
+    ):
         raise ValueError(
-            "queries and train must be two tensors, or two dicts with the same layers, "
-            f"but differ in {sorted(left.keys() ^ right.keys())}"
+            f"the queries in {queries.path} were not sketched as {train.path} was. For the "
+            f"queries, {differences}"
         )
-    pairs = [(left[name], right[name]) for name in left]
-    for query, sample in pairs:
-        _checks.dense_input("queries", query, -1)
-        _checks.dense_input("train", sample, -1)
-        k = query.shape[-1]
-        if (query.shape, sample.shape) != ((len(pairs[0][0]), k), (len(pairs[0][1]), k)):
-            raise ValueError(
-                "queries and train must be (queries, k) and (samples, k) in every layer, but are "
-                f"{list(query.shape)} and {list(sample.shape)}"
-            )
-    return pairs
+    if device is None:
+        device = left.device if isinstance(left, InMemory) else "cpu"
+    kept = right.curvatures if isinstance(right, Reader) else None
+    return Scorer(left, right, kind, damping, torch.device(device), NUMBERS_PER_PIECE, kept, top)
 
 
-def _pieces(sketches: Tensor, like: Tensor) -> Iterator[Tensor]:
-    """In float64, where the squares of small gradients do not vanish."""
-    for piece in sketches.split(max(1, NUMBERS_PER_PIECE // max(1, sketches.shape[1]))):
-        yield piece.to(like.device).to(like.dtype)
+def _table(name: str, sketches: Sketches | SketchStore) -> Table:
+    return reader_of(sketches) if isinstance(sketches, SketchStore) else InMemory(name, sketches)
 
 
-def _squares(sketches: Tensor, like: Tensor) -> Tensor:
-    return torch.cat([piece.square().sum(1) for piece in _pieces(sketches, like)])
+def reader_of(store: SketchStore) -> Reader:
+    return store._reader
 
 
-def _dots(queries: Tensor, train: Tensor) -> Tensor:
-    return torch.cat([queries @ piece.T for piece in _pieces(train, queries)], 1)
-
-
-def _influence(queries: Tensor, train: Tensor, damping: float) -> Tensor:
-    samples, k = train.shape
-    # With G the training sketches, (GᵀG + λ)⁻¹ Gᵀ = Gᵀ (GGᵀ + λ)⁻¹. Invert the smaller of the two.
-    if samples < k:
-        moments = _dots(train.to(queries), train)
-    else:
-        products = (piece.T @ piece for piece in _pieces(train, queries))
-        moments = sum(products, next(products))
-    mean_eigenvalue = moments.trace() / k
-    if not mean_eigenvalue.isfinite():
-        raise ValueError(
-            "train must be finite for influence scores, but holds a NaN or an infinity"
+def _row_numbers(index: Any, samples: int) -> Tensor:
+    numbers = torch.as_tensor(index, device="cpu")
+    is_integer = not (numbers.is_floating_point() or numbers.dtype == torch.bool)
+    if isinstance(index, tuple) or (numbers.numel() and not is_integer):
+        raise TypeError(
+            "a store's index must be an integer, a slice, or a list or tensor of integers, but is "
+            f"a {type(index).__name__} of {numbers.dtype}"
         )
-    moments.diagonal().add_(damping * mean_eigenvalue.where(mean_eigenvalue > 0, 1))
-    factor = torch.linalg.cholesky(moments / max(1, samples))
-    if samples < k:
-        return torch.cholesky_solve(_dots(queries, train).T, factor).T
-    return _dots(torch.cholesky_solve(queries.T, factor).T, train)
+    numbers = numbers.long()
+    if len(outside := numbers[(numbers < -samples) | (numbers >= samples)]):
+        raise IndexError(f"the store has {samples} rows, so there is no row {int(outside[0])}")
+    return numbers % samples

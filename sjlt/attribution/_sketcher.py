@@ -15,9 +15,11 @@ from sjlt._core import masks
 from sjlt._core.matrix import Matrix
 from sjlt.attribution._batches.passes import Passes
 from sjlt.attribution._batches.sketching import BatchSketcher, Verdict
+from sjlt.attribution._methods.adam import Adam
 from sjlt.attribution._methods.plan import METHODS, Plan, Settings
 from sjlt.attribution._model import trainable
 from sjlt.attribution._proof.rule_check import RuleCheck
+from sjlt.attribution._ranks.sharding import Sharding, whole
 from sjlt.attribution._riding.rider import Rider
 from sjlt.attribution._torch_private import register_first_hook
 
@@ -29,7 +31,7 @@ class GradientSketcher:
     latter it hooks the model, from construction until `close()` or the end of a `with` block.
 
     Args:
-        model: any module whose samples do not interact.
+        model: any module whose samples do not interact. Under FSDP2, all ranks make a sketcher.
         proj_dim: k, the size of a sketch.
         c: entries per column of the projection.
         seed: with the model's shapes and the other arguments, it fixes the sketch for good.
@@ -39,7 +41,11 @@ class GradientSketcher:
         mask_size: the entries that "grass" and "factgrass" keep, 4k by default: in all for "grass"
             without `per_layer`, and otherwise in each layer.
         rescale: scale what those two keep, so that inner products are unbiased.
+        optimizer: an Adam or AdamW. "exact" then sketches the step that it would take on each
+            sample alone, in place of the gradient.
     """
+
+    _optimizer: torch.optim.Optimizer | None = None  # for pickles that have none
 
     def __init__(
         self,
@@ -52,16 +58,23 @@ class GradientSketcher:
         per_layer: bool = False,
         mask_size: SupportsIndex | None = None,
         rescale: bool = False,
+        optimizer: torch.optim.Optimizer | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, but is {type(model).__name__}")
         if method not in METHODS:
             raise ValueError(f"method must be one of {METHODS}, but is {method!r}")
+        if optimizer is not None:
+            if not isinstance(optimizer, (torch.optim.Adam, torch.optim.AdamW)):
+                kind = type(optimizer).__name__
+                raise TypeError(f"optimizer must be a torch.optim.Adam or AdamW, but is {kind}")
+            if method != "exact":
+                raise ValueError(f"with an optimizer, method must be 'exact', but is {method!r}")
         _, self.proj_dim, c = _checks.matrix_sizes(1, proj_dim, c)
         seed = _checks.signed_seed(seed)
         mask_size = min(4 * self.proj_dim, masks.MAX_SIZE) if mask_size is None else mask_size
         mask_size = _checks.in_range("mask_size", mask_size, 1, masks.MAX_SIZE)
-        self._model = model
+        self._model, self._optimizer = model, optimizer
         self._settings = self.proj_dim, c, seed, method, bool(per_layer), mask_size, bool(rescale)
         self._state.hook()
 
@@ -69,7 +82,8 @@ class GradientSketcher:
     def _state(self) -> "State":
         if not hasattr(self, "_settings"):
             raise RuntimeError("this sketcher was pickled by sjlt 0.2.0: make a new one")
-        return State(self._model, Settings(Matrix(*self._settings[:3]), *self._settings[3:]))
+        settings = Settings(Matrix(*self._settings[:3]), *self._settings[3:])
+        return State(self._model, settings, self._optimizer)
 
     def collect(self) -> Any:
         """Returns the sketches of all backward passes since the last call, added up.
@@ -77,6 +91,8 @@ class GradientSketcher:
         That is a (batch, proj_dim) tensor in at least float32, or with `per_layer` a dict of them.
         """
         state = self._state
+        if state.sharding.is_sharded:
+            raise RuntimeError("under FSDP2 there is nothing to collect: use sketch_dataset")
         try:
             state.check_parameters()
             return state.plan.as_sketch(state.rider.ledger.take())
@@ -111,21 +127,22 @@ _hooked: "weakref.WeakSet[State]" = weakref.WeakSet()
 
 
 class State:
-    def __init__(self, model: nn.Module, settings: Settings) -> None:
-        parameters = trainable(model)
-        if not parameters:
-            raise ValueError("the model must have a trainable parameter, but all are frozen")
-        for name, parameter in parameters.items():
-            if nn.parameter.is_lazy(parameter) or _checks.is_distributed(parameter):
-                raise TypeError(f"cannot sketch {name}, which is a {type(parameter).__name__}")
-            _checks.float_dtype(name, parameter.dtype)
-        self.model, self.plan = model, Plan(model, parameters, settings)
-        self._check = RuleCheck(self.plan)
-        self.rider = Rider(model, self.plan, self._check)
+    def __init__(
+        self, model: nn.Module, settings: Settings, optimizer: torch.optim.Optimizer | None
+    ) -> None:
+        self.model, self.sharding = model, Sharding(model)
+        with self.sharding.whole_parameters():
+            parameters = _checked(trainable(model))
+            adam = Adam(optimizer, self.sharding.as_held(parameters)) if optimizer else None
+            self.plan = Plan(model, parameters, settings, adam)
+            self._check = RuleCheck(self.plan)
+            self.rider = Rider(model, self.plan, self._check)
         self._verdicts: dict[Hashable, Verdict] = {}
         self._handles: list[RemovableHandle] = []
 
     def hook(self) -> None:
+        if self.sharding.is_sharded:  # a probe on one rank would leave the others waiting
+            return
         _hooked.add(self)
         self.rider.ledger.is_open = True
         before, after = _Hook(self.rider.before, self), _Hook(self.rider.after, self)
@@ -148,7 +165,8 @@ class State:
 
     def check_parameters(self) -> None:
         before = dict(zip(self.plan.parameters, self.plan.names, strict=True))
-        now = {parameter: name for name, parameter in trainable(self.model).items()}
+        with self.sharding.whole_parameters():
+            now = {parameter: name for name, parameter in trainable(self.model).items()}
         if changed := [(now | before)[each] for each in now.keys() ^ before.keys()]:
             raise RuntimeError(
                 f"{changed[0]} was replaced, frozen or unfrozen: make a new sketcher"
@@ -164,8 +182,12 @@ class State:
         for state in paused:
             state.unhook()
         try:
-            passes = Passes(self.model, self.plan, loss)
-            with passes.installed():
+            with contextlib.ExitStack() as stack:
+                if self.plan.adam:
+                    stack.enter_context(self.plan.adam.fixed(whole))
+                in_lockstep = stack.enter_context(self.sharding.in_lockstep(loss))
+                passes = Passes(self.model, self.plan, in_lockstep)
+                stack.enter_context(passes.installed())
                 yield BatchSketcher(passes, self._verdicts, self._check, _identity(loss))
         finally:
             # Training may wake a site that was idle, and then it has not been proved.
@@ -175,6 +197,21 @@ class State:
             self._verdicts = kept
             for state in paused:
                 state.hook()
+
+
+def _checked(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    if not parameters:
+        raise ValueError("the model must have a trainable parameter, but all are frozen")
+    for name, parameter in parameters.items():
+        if nn.parameter.is_lazy(parameter):
+            raise TypeError(f"cannot sketch {name}, which is a {type(parameter).__name__}")
+        if _checks.is_distributed(parameter):
+            raise TypeError(
+                f"cannot sketch {name}, which is a DTensor: only FSDP2 may shard parameters, and "
+                "the model must hold the modules that were given to fully_shard"
+            )
+        _checks.float_dtype(name, parameter.dtype)
+    return parameters
 
 
 def _identity(loss: Any) -> Any:

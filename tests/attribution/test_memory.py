@@ -2,25 +2,10 @@
 
 import pytest
 import torch
+from support import peak_bytes
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
 
 from sjlt.attribution import GradientSketcher, sketch_dataset
-
-
-def peak_bytes(call, device):
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        call()
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        call()
-    events = [
-        each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"
-    ]
-    sizes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
-    return int(torch.tensor(sizes).cumsum(0).max())
 
 
 @pytest.mark.parametrize(

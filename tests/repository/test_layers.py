@@ -21,6 +21,7 @@ PYTHON_LAYERS = [
     "__main__",
 ]
 HEIGHTS = {name: height for height, names in enumerate(PYTHON_LAYERS) for name in names.split()}
+OWN_CLASSES = {("_sketcher.py", "sketcher"), ("_scores.py", "store")}
 
 
 def files(pattern):
@@ -52,6 +53,7 @@ def test_python_imports(path):
 @pytest.mark.parametrize("path", files("sjlt/attribution/_*/*.py"))
 def test_imports_within_attribution(path):
     heights = {"_methods": 0, "_capture": 1, "_proof": 2, "_batches": 3, "_riding": 3}
+    heights |= {"_ranks": 0, "_scoring": 0, "_store": 1}
     own = path.parent.name
     used = set(re.findall(r"sjlt\.attribution\.(\w+)", path.read_text())) - {own}
     assert all(heights[each] < heights[own] for each in used - {"_model", "_torch_private"})
@@ -66,7 +68,7 @@ def test_private_members_stay_with_their_owner(path):
         if isinstance(node, ast.Attribute)
         and re.fullmatch(r"_[^_].*", node.attr)
         and node.attr != "_replace"  # public in a named tuple
-        and (path.name, ast.unparse(node.value)) != ("_sketcher.py", "sketcher")  # its own class
+        and (path.name, ast.unparse(node.value)) not in OWN_CLASSES
         and ast.unparse(node.value) not in ("self", "super()", "native")
     }
     assert bool(borrowed) == path.name.endswith("torch_private.py"), borrowed

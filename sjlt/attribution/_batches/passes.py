@@ -127,18 +127,27 @@ class Passes:
             self._stray_receiver, self.tapper.anchor.grad = None, None
 
     def sketch_as_one(self, losses: Tensor, is_plain: bool = False) -> Tensor:
-        """The sketch of a whole gradient, (layers, 1, k). It needs no layouts."""
-        sums = Sums(self.plan, 1)
+        """The sketch of a whole gradient, (1, layers, 1, k). It needs no layouts.
+
+        With an optimizer there are two: first that of the step, and last that of the gradient.
+        """
+        both = [Sums(self.plan, 1)] if self.plan.adam else []
+        both.append(Sums(self.plan, 1, is_linear=True))
 
         def add(site: Site, delta: Tensor, saved: list[Tensor]) -> None:
-            site.add_to(sums, self.plan, as_one_sample, delta, saved)
+            for sums in both:
+                site.add_to(sums, self.plan, as_one_sample, delta, saved)
+
+        def add_stray(index: int, gradient: Tensor) -> None:
+            for sums in both:
+                add_whole(sums, index, gradient)
 
         uses_taps, self.uses_taps = self.uses_taps, self.uses_taps and not is_plain
         try:
-            self.backward(losses, add, functools.partial(add_whole, sums), keep=not is_plain)
+            self.backward(losses, add, add_stray, keep=not is_plain)
         finally:
             self.uses_taps = uses_taps
-        return sums.stacked()
+        return torch.stack([sums.stacked() for sums in both])
 
     def others(self, leaves: Iterable[Tensor]) -> list[Tensor]:
         """The leaves that are not ours."""

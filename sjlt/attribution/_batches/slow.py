@@ -40,10 +40,10 @@ class Splitter:
         # A sum cannot show whether samples or tokens were split.
         dims = 2 if self._is_vector or self._passes.has_tokens_first else 1
         for split in possible_splits(self._batch, self._samples, dims):
-            result = self.run(split)
+            result = self._each_alone(split)
             if isinstance(result, Tensor):
-                if self._adds_up(result):
-                    return split, result
+                if self._adds_up(result[-1]):
+                    return split, result[0]
                 result = Failure.OTHER_SKETCH
             if result is not Failure.NOT_RUN and self._is_random(split):
                 return Failure.RANDOM
@@ -53,6 +53,10 @@ class Splitter:
         return failure if is_whole or self._is_vector else Failure.NOT_RUN
 
     def run(self, split: Split) -> Tensor | Failure:
+        result = self._each_alone(split)
+        return result[0] if isinstance(result, Tensor) else result
+
+    def _each_alone(self, split: Split) -> Tensor | Failure:
         sketches, values = [], []
         for index in range(self._samples):
             own = self._loss_of(split, index)
@@ -66,7 +70,7 @@ class Splitter:
             alone, together, scale = alone.sum(), together.sum(), alone.abs().sum()
         # Losses near zero, as of memorised samples, have a large relative error.
         differs = (alone - together).abs() > LOSS_TOLERANCES[self._rough] * (scale + 1e-3)
-        return Failure.OTHER_LOSSES if differs.any() else torch.cat(sketches, 1)
+        return Failure.OTHER_LOSSES if differs.any() else torch.cat(sketches, 2)
 
     def _loss_of(self, split: Split, index: int) -> Tensor | None:
         try:
@@ -83,7 +87,7 @@ class Splitter:
         return bool(totals.max() - totals.min() > 1e-5 * totals.abs().max())
 
     def _adds_up(self, sketches: Tensor) -> bool:
-        error = sketches.sum(1, keepdim=True) - self._passes.sketch_as_one(self._losses)
+        error = sketches.sum(1, keepdim=True) - self._passes.sketch_as_one(self._losses)[-1]
         return not error.norm() > SKETCH_TOLERANCES[self._rough] * sketches.norm()
 
 
@@ -94,6 +98,6 @@ def backward_for_each(passes: Passes, losses: Tensor, cut: Cut, samples: int) ->
         with cut.keeping(torch.arange(samples) == index):
             return passes.sketch_as_one(losses)
 
-    if (sketch(-1).abs() > 0).any():
+    if (sketch(-1)[-1].abs() > 0).any():
         return None
-    return torch.cat([sketch(index) for index in range(samples)], 1)
+    return torch.cat([sketch(index)[0] for index in range(samples)], 1)

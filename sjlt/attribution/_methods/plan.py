@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sjlt._core import masks
 from sjlt._core.matrix import Matrix
+from sjlt.attribution._methods.adam import Adam, HeldGradient
 from sjlt.attribution._methods.gradients import Gradient, Selection
 from sjlt.attribution._methods.layers import Layer, find_layers
 from sjlt.attribution._methods.projectors import (
@@ -30,6 +31,7 @@ MIN_SIDE, SIDE_FACTOR = 512, 8
 # that ordinary gradients would, within these bounds. Beside those gradients they stay smaller.
 FORMED_SHARE = 3 / 4
 MIN_FORMED_BYTES, MAX_FORMED_BYTES, MAX_FORMED_BYTES_RIDING = 2**25, 2**32, 2**28
+MAX_STEP_BYTES = 2**28  # Adam's steps gain nothing from larger pieces
 
 Sketch = Tensor | dict[str, Tensor]
 Assigned = Iterator[tuple[Tensor, Projector]]
@@ -46,8 +48,10 @@ class Settings(NamedTuple):
 class Plan:
     """Parameters are known by their index in `names`."""
 
-    def __init__(self, model: nn.Module, trainable: dict[str, Tensor], settings: Settings) -> None:
-        self.settings = settings
+    def __init__(
+        self, model: nn.Module, trainable: dict[str, Tensor], settings: Settings, adam: Adam | None
+    ) -> None:
+        self.settings, self.adam = settings, adam
         self.names, self.parameters = list(trainable), list(trainable.values())
         layers = find_layers(model, self.parameters)
         assigned = dict(_projectors(self.parameters, layers, settings))
@@ -72,31 +76,63 @@ class Sums:
     """Adds up the sketches of one batch."""
 
     def __init__(
-        self, plan: Plan, samples: int, is_riding: bool = False, postpones: bool = False
+        self,
+        plan: Plan,
+        samples: int,
+        is_riding: bool = False,
+        postpones: bool = False,  # some of the work waits for `stacked`
+        is_linear: bool = False,  # sketch the gradients, even if there is an optimizer
     ) -> None:
-        """With `postpones`, some of the work waits for `stacked`."""
         self.samples = samples
         self._plan = plan
         formed = min(plan.formed_bytes, MAX_FORMED_BYTES_RIDING) if is_riding else plan.formed_bytes
         self._layers = {name: LayerSum(formed, postpones) for name in plan.layer_names}
+        self._adam = None if is_linear or not samples else plan.adam
+        self._held = [
+            HeldGradient(each, samples) if each.numel() else None
+            for each in (plan.parameters if self._adam else ())
+        ]
+        self._steps_taken = self._adam.steps_taken() if self._adam and is_riding else None
 
     def add(self, index: int, gradient: Gradient) -> None:
-        if projector := self._plan.projectors[index]:
+        if self._adam:
+            if held := self._held[index]:
+                held.add(gradient)
+        elif projector := self._plan.projectors[index]:
             total = self._layers[self._plan.owners[index]]
             projector.add(gradient, total)
             if self._plan.settings.per_layer:  # or terms would wait in every layer at once
                 total.result()
 
     def waiting_tensors(self) -> list[Tensor]:
-        return [tensor for layer in self._layers.values() for tensor in layer.waiting_tensors()]
+        holders: list[LayerSum | HeldGradient] = [*self._layers.values(), *filter(None, self._held)]
+        return [tensor for holder in holders for tensor in holder.waiting_tensors()]
 
     def stacked(self) -> Tensor:
         """(layers, samples, k), in at least float32, on the device of the first parameter."""
+        if self._adam:
+            self._add_steps(self._adam)
         first = self._plan.parameters[0]
         dtype = torch.promote_types(first.dtype, torch.float32)
         zeros = first.new_zeros((), dtype=dtype).expand(self.samples, self._plan.settings.matrix.k)
         results = (layer.result() for layer in self._layers.values())
         return torch.stack([zeros if each is None else each.to(first.device) for each in results])
+
+    def _add_steps(self, adam: Adam) -> None:
+        """Also for a parameter that got no gradient, as its momentum still moves it."""
+        if self._steps_taken is not None and self._steps_taken != adam.steps_taken():
+            raise RuntimeError("with an optimizer, call collect() before optimizer.step()")
+        plan = self._plan
+        starts = _first_columns(plan.parameters)
+        for held, moments, start, owner in zip(
+            self._held, adam.moments(), starts[:-1], plan.owners, strict=True
+        ):
+            if held:
+                total = self._layers[owner]
+                for offset, steps in held.steps(moments, min(total.max_bytes, MAX_STEP_BYTES)):
+                    total.add_projection(plan.settings.matrix.shifted(start + offset), steps)
+                if plan.settings.per_layer:
+                    total.result()
 
 
 def _projectors(parameters: list[Tensor], layers: list[Layer], settings: Settings) -> Assigned:

@@ -1,0 +1,133 @@
+"""Adam's step for each sample, which the exact method can project in place of the gradient."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sjlt.attribution._methods.gradients import Dense, Gradient, Lookup, Outer
+
+# Forming a step takes a gradient and two more tensors of its size.
+COPIES = 3
+
+
+class Moments(NamedTuple):
+    """Adam's state for one parameter. A parameter that has had no step has no tensors."""
+
+    first: Tensor | None
+    second: Tensor | None
+    betas: tuple[float, float]
+    eps: float
+
+
+class Adam:
+    """Reads an optimizer's state as it is at the time, and never changes it."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, parameters: dict[str, Tensor]) -> None:
+        self._optimizer, self._parameters = optimizer, parameters
+        self._fixed: list[Moments] | None = None
+        self.moments()
+
+    def moments(self) -> list[Moments]:
+        if self._fixed is not None:
+            return self._fixed
+        groups = {each: group for group in self._optimizer.param_groups for each in group["params"]}
+        return [self._read(name, each, groups.get(each)) for name, each in self._parameters.items()]
+
+    def steps_taken(self) -> int:
+        states = (self._optimizer.state.get(each) for each in self._parameters.values())
+        return int(sum(state["step"] for state in states if state))
+
+    @contextlib.contextmanager
+    def fixed(self, whole: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Reads the state once for many batches. `whole` gathers a tensor that is sharded."""
+        moments = self.moments()
+        if all(each.first is None for each in moments):
+            warnings.warn(
+                "the optimizer has taken no step, so only the signs of the gradients count: load "
+                "its state, or leave out optimizer=",
+                stacklevel=2,
+            )
+        self._fixed = [
+            each
+            if each.first is None or each.second is None
+            else each._replace(first=whole(each.first), second=whole(each.second))
+            for each in moments
+        ]
+        try:
+            yield
+        finally:
+            self._fixed = None
+
+    def _read(self, name: str, parameter: Tensor, group: dict[str, Any] | None) -> Moments:
+        if group is None:
+            raise ValueError(f"the optimizer must hold every trainable parameter, but lacks {name}")
+        for option in ("amsgrad", "maximize"):
+            if group.get(option):
+                raise ValueError(f"cannot sketch the step of an optimizer with {option}=True")
+        state = self._optimizer.state.get(parameter, {})  # indexing would add an entry
+        betas = float(group["betas"][0]), float(group["betas"][1])
+        return Moments(state.get("exp_avg"), state.get("exp_avg_sq"), betas, float(group["eps"]))
+
+
+class HeldGradient:
+    """A parameter's per-sample gradients, as (samples, height, width), summed over its uses.
+
+    The step is not linear, so it must wait for the last use. Until then the gradients stay as
+    factors, unless those take more memory.
+    """
+
+    def __init__(self, parameter: Tensor, samples: int) -> None:
+        height = len(parameter) if parameter.dim() else 1
+        self._shape = torch.Size((samples, height, parameter.numel() // height))
+        self._dtype = torch.promote_types(parameter.dtype, torch.float32)
+        self._device = parameter.device
+        self._terms: list[Gradient] = []
+
+    def add(self, gradient: Gradient) -> None:
+        self._terms.append(gradient)
+        held_bytes = sum(each.nbytes for each in self.waiting_tensors())
+        if held_bytes >= self._shape.numel() * self._dtype.itemsize:
+            self._terms = [Dense(self._rows(0, self._shape[1]))]
+        else:  # compiled code, or the user, may overwrite the tensors that we were given
+            copies: list[Any] = [x.clone() if isinstance(x, Tensor) else x for x in gradient]
+            self._terms[-1] = type(gradient)(*copies)
+
+    def waiting_tensors(self) -> list[Tensor]:
+        return [each for term in self._terms for each in term if isinstance(each, Tensor)]
+
+    def steps(self, moments: Moments, max_bytes: int) -> Iterator[tuple[int, Tensor]]:
+        """The steps in pieces, each with the position of its first entry in the parameter."""
+        samples, height, width = self._shape
+        count = max(1, max_bytes // (COPIES * samples * width * self._dtype.itemsize))
+        beta1, beta2 = moments.betas
+        for start in range(0, height, count):
+            stop = min(start + count, height)
+            gradient = self._rows(start, stop)
+            first, second = (
+                gradient.new_zeros(())
+                if each is None
+                else each.reshape(height, width)[start:stop].to(gradient)
+                for each in (moments.first, moments.second)
+            )
+            root = torch.addcmul(beta2 * second, gradient, gradient, value=1 - beta2).sqrt_()
+            yield start * width, gradient.lerp_(first, beta1).div_(root.add_(moments.eps))
+        self._terms.clear()
+
+    def _rows(self, start: int, stop: int) -> Tensor:
+        samples, _, width = self._shape
+        total = torch.zeros(samples, stop - start, width, dtype=self._dtype, device=self._device)
+        for term in self._terms:
+            if isinstance(term, Outer):
+                total += term.rows[..., start:stop].mT @ term.columns
+            elif isinstance(term, Lookup):
+                ids = term.ids.long()[..., None] - start
+                inside = ids.clamp(0, stop - start - 1)
+                columns = term.columns.to(self._dtype).where(inside == ids, 0)
+                total.scatter_add_(1, inside.expand_as(columns), columns)
+            else:
+                total += term.values.reshape(self._shape)[:, start:stop]
+        return total

@@ -1,0 +1,1 @@
+"""Several processes on one job, with a model that is replicated or sharded."""

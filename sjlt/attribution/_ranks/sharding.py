@@ -1,0 +1,134 @@
+"""A model under FSDP2, whose ranks must join each other's all-gathers.
+
+Ranks run different numbers of passes: their shares are uneven, and one may probe a new kind of
+batch or take the slow path while another does not. So before each all-gather, every rank says which
+unit it needs, if any, and all take part in the all-gather of each unit that was named. No gradient
+is ever reduced, because the sketcher takes each one as it arrives.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from sjlt import _checks
+from sjlt.attribution._ranks.group import Ranks
+from sjlt.attribution._ranks.torch_private import (
+    fsdp_resetter,
+    fsdp_units,
+    routing_all_gathers,
+    showing_whole_parameters,
+    whole_and_shard,
+)
+
+# What a rank says in place of a unit's number.
+BETWEEN_BATCHES, FINISHED, FAILED = -1, -2, -3
+
+Loss = Callable[[Any], Tensor]
+
+
+def whole(tensor: Any) -> Tensor:
+    """All ranks must call this for a DTensor, whose shards may have been offloaded to the CPU."""
+    if _checks.is_distributed(tensor):
+        tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
+    return tensor  # type: ignore[no-any-return]
+
+
+class Sharding:
+    """For a model that is not sharded, it does nothing."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._units = model, fsdp_units(model)
+        self._lockstep: _Lockstep | None = None
+        self.is_sharded = bool(self._units)
+        for unit in self._units:
+            unit.modules[0].unshard()  # the first one makes the whole parameters
+            unit.modules[0].reshard()
+
+    @contextlib.contextmanager
+    def whole_parameters(self) -> Iterator[None]:
+        """The model holds the parameters that its passes use. Their values must not be read."""
+        with contextlib.ExitStack() as stack:
+            for unit in self._units:
+                stack.enter_context(showing_whole_parameters(unit))
+            yield
+
+    def as_held(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+        """From whole parameters to those that the user and the optimizer hold."""
+        shards = {key: own for unit in self._units for key, own in whole_and_shard(unit).items()}
+        return {name: shards.get(each, each) for name, each in parameters.items()}
+
+    @contextlib.contextmanager
+    def in_lockstep(self, loss: Loss) -> Iterator[Loss]:
+        """Gives the loss to call. A rank leaves only when all have finished, or one has failed."""
+        if not self.is_sharded:
+            yield loss
+            return
+        reset = fsdp_resetter(self._model)
+
+        def from_a_clean_start(batch: Any) -> Tensor:
+            reset()
+            return loss(batch)
+
+        with Ranks() as ranks, _Lockstep(ranks, self._units).running() as self._lockstep:
+            try:
+                yield from_a_clean_start
+            finally:
+                self._lockstep = None
+                reset()
+
+    def start_batch(self) -> None:
+        """Ranks that start together mostly need the same units, which saves all-gathers."""
+        if self._lockstep:
+            self._lockstep.wait(BETWEEN_BATCHES)
+
+
+class _Lockstep:
+    def __init__(self, ranks: Ranks, units: list[Any]) -> None:
+        self._ranks, self._units = ranks, units
+        self._failure: str | None = None  # kept, as the slow path catches errors in the loss
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator["_Lockstep"]:
+        with routing_all_gathers(self._units, self._route) as self._contribute:
+            try:
+                yield self
+            except BaseException:
+                with contextlib.suppress(RuntimeError):
+                    self._exchange(FAILED)
+                raise
+            self.wait(FINISHED)
+
+    def wait(self, state: int) -> None:
+        """Serves the other ranks until they have come as far."""
+        while max(said := self._exchange(state)) > state:
+            for number in _units_in(said):
+                self._contribute(number)
+
+    def _route(self, own: int | None, all_gather: Callable[[], Any]) -> Any:
+        if own is None:
+            raise RuntimeError(
+                "the loss runs a module under FSDP2 that is outside the sketcher's model: make "
+                "the sketcher on a module that holds them all"
+            )
+        results = {
+            number: all_gather() if number == own else self._contribute(number)
+            for number in _units_in(self._exchange(own))
+        }
+        return results[own]
+
+    def _exchange(self, own: int) -> list[int]:
+        if self._failure is None:
+            try:
+                said = self._ranks.exchange(own)
+                if FAILED not in said:
+                    return said
+                self._failure = f"sketching has failed on rank {said.index(FAILED)}"
+            except RuntimeError as error:
+                self._failure = str(error)
+        raise RuntimeError(self._failure)
+
+
+def _units_in(said: list[int]) -> list[int]:
+    return sorted({number for number in said if number >= 0})

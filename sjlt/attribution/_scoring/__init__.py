@@ -1,0 +1,1 @@
+"""From sketches to scores, a piece at a time and in float64."""

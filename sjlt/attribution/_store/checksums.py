@@ -1,0 +1,46 @@
+"""Checksums of tensors, computed where the tensors are, and the same on every device."""
+
+import functools
+import hashlib
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+WORDS_PER_BLOCK = 2**16
+# At once. A few stay in a CPU's cache, and many keep a GPU busy.
+BLOCKS_ON_CPU, BLOCKS_ON_GPU = 4, 256
+
+
+def checksum(tensor: Tensor) -> str:
+    """Of its dtype, shape and bits. Integer sums do not depend on their order, as floats would."""
+    digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
+    for part in _dense_parts(tensor.detach()):
+        data = part.contiguous().view(-1).view(torch.uint8)
+        at_once = BLOCKS_ON_CPU if data.is_cpu else BLOCKS_ON_GPU
+        sums = [_block_sums(piece) for piece in data.split(4 * WORDS_PER_BLOCK * at_once)]
+        digest.update(torch.cat(sums).cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _dense_parts(tensor: Tensor) -> list[Tensor]:
+    if tensor.is_meta or not tensor.numel():
+        return []
+    if tensor.layout == torch.strided:
+        return [tensor.dequantize() if tensor.is_quantized else tensor]
+    entries = tensor.to_sparse_coo().coalesce()
+    return _dense_parts(entries.indices()) + _dense_parts(entries.values())
+
+
+def _block_sums(data: Tensor) -> Tensor:
+    width = min(WORDS_PER_BLOCK, -(len(data) // -4))
+    if len(data) % (4 * width) or data.storage_offset() % 4:
+        data = pad(data, (0, -len(data) % (4 * width)))
+    words = data.view(torch.int32).view(-1, width)
+    return (words * _multipliers(data.device)[:width]).sum(1)
+
+
+@functools.cache
+def _multipliers(device: torch.device) -> Tensor:
+    stream = hashlib.shake_128(b"sjlt").digest(8 * WORDS_PER_BLOCK)
+    return torch.frombuffer(bytearray(stream), dtype=torch.int64).to(device)

@@ -1,0 +1,118 @@
+"""Starting, resuming and finishing a store. One process of a job does this, under a lock."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from sjlt.attribution._store.files import PARTIAL
+from sjlt.attribution._store.manifest import NAME, Manifest
+from sjlt.attribution._store.shards import Shards, cover
+
+LOCK = ".sjlt-lock"
+
+
+def begin(folder: Path, wanted: Manifest, held: contextlib.ExitStack) -> tuple[str, list[range]]:
+    """The store's id, and the rows that it lacks. If there is work, `held` gets the lock."""
+    found = _matching_manifest(folder, wanted)
+    if found and found.shards:
+        shards = Shards(folder, found)
+        listed = [range(*each) for each in found.shards]
+        if set(listed) <= set(shards.present()):  # so a finished store may be read-only
+            return found.id, []
+    folder.mkdir(parents=True, exist_ok=True)
+    held.enter_context(_locked(folder))
+    found = _matching_manifest(folder, wanted)  # another job may have come and gone
+    manifest = dataclasses.replace(found or wanted, shards=None)
+    _, gaps = _checked_cover(Shards(folder, manifest))
+    for partial in folder.glob(PARTIAL.format("*")):
+        partial.unlink(missing_ok=True)
+    if manifest != found:
+        manifest.write(folder)
+    return manifest.id, gaps
+
+
+def finish(folder: Path) -> None:
+    """Lists the shards in the manifest, which marks the store as complete."""
+    manifest = Manifest.read(folder)
+    if manifest.shards is None:
+        used, gaps = _checked_cover(Shards(folder, manifest))
+        if gaps:
+            raise RuntimeError(
+                f"{folder} lacks row {gaps[0].start}, although it was written. All processes must "
+                "share the folder, and nothing else may change it"
+            )
+        listed = [[rows.start, rows.stop] for rows in used]
+        dataclasses.replace(manifest, shards=listed).write(folder)
+
+
+def open_complete(folder: Path) -> tuple[Shards, list[range]]:
+    """The shards in order, each of them checked."""
+    try:
+        manifest = Manifest.read(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        raise FileNotFoundError(f"there is no sketch store: {folder / NAME} is missing") from None
+    shards = Shards(folder, manifest)
+    if manifest.shards is None:
+        _, gaps = cover(shards.present(), manifest.samples)
+        raise ValueError(
+            f"{folder} is incomplete, with {manifest.samples - sum(map(len, gaps)):,} of "
+            f"{manifest.samples:,} samples: wait for its job, or run sketch_to_store again"
+        )
+    listed = [range(*each) for each in manifest.shards]
+    if cover(listed, manifest.samples) != (listed, []):
+        raise ValueError(
+            f"{folder / NAME} is damaged: its shards do not hold its {manifest.samples:,} samples"
+        )
+    for rows in listed:
+        shards.check(rows)
+    return shards, listed
+
+
+def _matching_manifest(folder: Path, wanted: Manifest) -> Manifest | None:
+    """None if a new store may start here. It changes nothing."""
+    if not os.path.lexists(folder):
+        return None
+    if not folder.is_dir():
+        raise ValueError(f"{folder} must be a folder, but is a file")
+    names = [path.name for path in folder.iterdir() if not path.match(PARTIAL.format("*"))]
+    if not os.path.lexists(folder / NAME):
+        if others := sorted(set(names) - {LOCK}):
+            raise ValueError(
+                f"{folder} must be empty or a sketch store, but holds {others[0]} and no {NAME}"
+            )
+        return None
+    found = Manifest.read(folder)
+    if differences := found.differences(wanted):
+        raise ValueError(
+            f"{folder} was made in another way, so it cannot be resumed. There, {differences}. "
+            "Choose another folder, or delete this one"
+        )
+    return found
+
+
+def _checked_cover(shards: Shards) -> tuple[list[range], list[range]]:
+    present = shards.present()
+    for rows in present:
+        shards.check(rows)
+    return cover(present, shards.manifest.samples)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system releases the lock when its process dies."""
+    import filelock  # it takes long to import, and most users write no store
+
+    lock = filelock.FileLock(folder / LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise RuntimeError(
+            f"another job is writing to {folder}. The processes of one job must call "
+            "torch.distributed.init_process_group() first"
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
