@@ -13,7 +13,7 @@ from benchmarks.cases import Case
 from benchmarks.legacy import legacy_seconds
 from benchmarks.measure import SUITES, Record, measure
 from benchmarks.report import LEGACY, report
-from benchmarks.workloads import comparisons, gradients, least_squares, models, sparse
+from benchmarks.workloads import comparisons, gradients, least_squares, models, sparse, store
 from sjlt import _C
 
 SUITES_WITH_LEGACY = ("forward", "transpose", "small", "tables")
@@ -23,6 +23,7 @@ COMPARISONS = {
     "llama": models.llamas,
     "compiled": models.compiled,
     "models": models.other_models,
+    "store": store.store,
     "sparse": sparse.sparse_input,
     "sampled": sparse.sampled_product,
     "lstsq": least_squares.least_squares,
@@ -92,7 +93,8 @@ def main() -> None:
         device = "cuda" if suite in GPU_SUITES else "cpu"
         if suite in COMPARISONS:
             records = list(COMPARISONS[suite](device))
-            text = (models.table if "peak_bytes" in records[0] else comparisons.table)(records)
+            table = models.table if "peak_bytes" in records[0] else comparisons.table
+            text = (store.table if suite == "store" else table)(records)
         else:
             records = [
                 measure(case, device, suite, not arguments.no_peers) for case in SUITES[suite]

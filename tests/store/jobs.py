@@ -131,4 +131,5 @@ def exit_codes(*calls):
 
 def _call(function, *arguments):
     torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)  # for a DataLoader's workers
     function(*arguments)

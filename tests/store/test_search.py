@@ -33,7 +33,7 @@ def truth(queries, train, kind, damping=0.1):
     left, right = ([own[name].cpu().double() for name in layers[1]] for own in layers)
     if kind == "influence":
         moments = [g.T @ g / len(g) for g in right]
-        damped = [H + damping * H.diag().mean() * torch.eye(len(H)) for H in moments]
+        damped = [H + damping * H.diag().mean() * torch.eye(len(H)).double() for H in moments]
         left = [q @ H.inverse() for q, H in zip(left, damped, strict=True)]
     left, right = torch.cat(left, 1), torch.cat(right, 1)
     if kind == "cosine":

@@ -249,6 +249,9 @@ class Stream(IterableDataset):
     def __len__(self):
         return 3
 
+    def __iter__(self):
+        return iter(jobs.inputs(3))
+
 
 @pytest.mark.parametrize(
     ("change", "error", "message"),
