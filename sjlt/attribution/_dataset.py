@@ -54,14 +54,24 @@ def checked_state(sketcher: GradientSketcher) -> State:
     if name := active_dropout(state.model):
         message = f"{name} applies dropout, which makes the sketches random: call model.eval()"
         warnings.warn(message, stacklevel=3)
+    if state.plan.adam and not state.plan.adam.steps_taken():
+        warnings.warn(
+            "the optimizer has taken no step, so only the signs of the gradients count: load its "
+            "state, or leave out optimizer=",
+            stacklevel=3,
+        )
     return state
 
 
-def sketched(state: State, sketching: BatchSketcher, batches: Iterable[Any]) -> Iterator[Result]:
+def sketched(
+    state: State, sketching: BatchSketcher, batches: Iterable[Any], sizes: Iterable[int] = ()
+) -> Iterator[Result]:
+    """`sizes` has the number of samples in each batch, if that is known."""
     has_named_slow = has_named_mean = False
+    sizes = iter(sizes)
     for batch in batches:
         state.sharding.start_batch()
-        yield sketching.sketch(batch)
+        yield sketching.sketch(batch, next(sizes, None))
         if sketching.has_seen_mean and not has_named_mean:
             has_named_mean = True
             warnings.warn(

@@ -85,7 +85,8 @@ def sketch_to_store(
             state.sketching_batches(loss) as sketching,
             Writer(shards) as writer,
         ):
-            done, pieces = 0, on_host(sketched(state, sketching, batches), state.plan)
+            sizes = map(len, _batches(share, batch_size))
+            done, pieces = 0, on_host(sketched(state, sketching, batches, sizes), state.plan)
             for rows, piece in zip(_batches(share, batch_size), pieces, strict=True):
                 _check_count(rows, piece.shape[1])
                 writer.add(rows.start, piece.transpose(0, 1))

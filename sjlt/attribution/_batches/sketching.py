@@ -23,6 +23,8 @@ INTERACTION = (
     "or hold a term such as weight decay. Return each sample's own loss, as a vector"
 )
 
+MAX_TRACED_LOSSES = 8
+
 # A (layers, samples, k) tensor, or the sums that are still to give one.
 Result = Tensor | Sums
 
@@ -52,23 +54,27 @@ class BatchSketcher:
     ) -> None:
         self._passes, self._verdicts, self._check, self._loss = passes, verdicts, check, loss
         self._has_seen_vector = False
+        self._by_rows: dict[Hashable, bool] = {}  # for vectors of losses with another length
         self._latest = Verdict(0, Proof(), set())
         self.slow: set[int] = set()  # so far
         self.has_seen_mean = False
 
-    def sketch(self, batch: Any) -> Result:
+    def sketch(self, batch: Any, samples: int | None = None) -> Result:
+        """`samples` is their number, if the caller knows it."""
         for _ in range(2):
             try:
-                return self._attempt(batch)
+                return self._attempt(batch, samples)
             except _Surprise:
                 continue
             except NeedsPlainAutograd:
                 break
         self._passes.uses_taps = False
-        return self._attempt(batch)
+        return self._attempt(batch, samples)
 
-    def _attempt(self, batch: Any) -> Result:
-        run = _Run(self._passes, batch, self._has_seen_vector)
+    def _attempt(self, batch: Any, samples: int | None) -> Result:
+        run = _Run(self._passes, batch, self._has_seen_vector, samples)
+        if run.is_in_doubt:
+            run.settle_doubt(self._by_rows, self._check)
         self._has_seen_vector |= run.is_vector and run.counts[0] > 1
         self.has_seen_mean |= run.is_mean
         if not run.counts[0]:
@@ -83,7 +89,7 @@ class BatchSketcher:
         if is_compiled and verdict.slow and run.counts[verdict.reading] > 1:
             # Samples cannot be selected inside compiled code, which may hold the sum of the losses.
             del run
-            result = self._attempt_eagerly(batch)
+            result = self._attempt_eagerly(batch, samples)
             verdict = self._latest
         elif is_new or (known := run.follow(verdict)) is None:
             verdict, result = run.decide(
@@ -97,12 +103,12 @@ class BatchSketcher:
             self._verdicts[signature] = verdict
         return result
 
-    def _attempt_eagerly(self, batch: Any) -> Result:
+    def _attempt_eagerly(self, batch: Any, samples: int | None) -> Result:
         tapper = self._passes.tapper
         tapper.acts_compiled = True
         try:
             with torch.compiler.set_stance("force_eager"):
-                return self._attempt(batch)
+                return self._attempt(batch, samples)
         finally:
             tapper.acts_compiled = False
 
@@ -110,17 +116,47 @@ class BatchSketcher:
 class _Run:
     """One forward pass, and what can be done with its graph."""
 
-    def __init__(self, passes: Passes, batch: Any, expects_vector: bool) -> None:
+    def __init__(
+        self, passes: Passes, batch: Any, expects_vector: bool, samples: int | None
+    ) -> None:
         self._passes, self._batch, self.tapper = passes, batch, passes.tapper
         self._losses = passes.forward(batch)
         self.graph = Graph([self._losses])
         self._leaves = self.graph.leaves()
         in_batch = [shape for shape in shapes_in(batch) if shape]
         shapes = [*self.tapper.input_shapes, *in_batch, (*self._losses.shape, 1)]
-        self.is_vector = self._has_one_loss_each(shapes, expects_vector)
+        self._input_shape = first = shapes[0]
+        is_told = self._losses.shape[:1] == (samples,) == (self._losses.numel(),)
+        self.is_vector = is_told or self._has_one_loss_each(shapes, expects_vector)
         # The candidates for the number of samples, with 0 for none.
-        self.counts = [len(self._losses)] if self.is_vector else self._counts_in_sum(shapes[0])
+        self.counts = [len(self._losses)] if self.is_vector else self._counts_in_sum(first)
+        if samples == 1 and first[0] and not is_told:
+            self.is_vector, self.counts = False, [1, 0, 0]
+        self.is_in_doubt = (
+            self.is_vector
+            and samples != self.counts[0]
+            and self._may_be_of_rows(in_batch, expects_vector)
+        )
         self.is_mean = not self.is_vector and self.counts[0] > 1 and self.graph.ends_in_mean()
+
+    def settle_doubt(self, known: dict[Hashable, bool], check: RuleCheck) -> None:
+        """A vector such as `losses[mask]` counts as its sum, with a sample for each input row."""
+        rows, losses = self._input_shape[0], len(self._losses)
+        fits_second = self._input_shape[1:2] == (losses,)
+        key = self.graph.kinds, fits_second, rows == 1
+        as_vector, self.counts, self.is_vector = self.counts, [rows, 0, 0], False
+        if (by_rows := known.get(key)) is None:
+            traced = self._rows_behind_losses(rows)
+            reached = [row for own in traced for row in own]
+            # Pairs and graphs take several rows for each loss, and so do tokens that come first.
+            is_grouped = any(own[1:] for own in traced)
+            by_rows = not is_grouped or (len(set(reached)) < len(reached) and not fits_second)
+            if by_rows and rows > 1 and self.examine(0, check).slow:
+                by_rows = not isinstance(self._splitter(rows).search(), Failure)
+            if reached:
+                known[key] = by_rows
+        if not by_rows:
+            self.counts, self.is_vector = as_vector, True
 
     def signature(self) -> Hashable:
         """Batches that agree in this share a verdict. Their sizes and lengths may differ."""
@@ -177,7 +213,7 @@ class _Run:
                     "the loss is a mean, which the slow path cannot scale as the fast one does: "
                     "return each sample's loss, or their sum"
                 )
-            found = self._splitter(samples).search()
+            found = self._search_split(samples)
             if not isinstance(found, Failure):
                 verdict.split, result = found
                 return verdict, result
@@ -218,9 +254,41 @@ class _Run:
         self._passes.backward(self._losses, add, add_stray, keep=False)
         return sums
 
-    def _splitter(self, samples: int) -> Splitter:
-        rough = self.graph.has_16_bits()
-        return Splitter(self._passes, self._batch, self._losses, samples, self.is_vector, rough)
+    def _splitter(self, samples: int, as_sum: bool = False) -> Splitter:
+        is_vector, rough = self.is_vector and not as_sum, self.graph.has_16_bits()
+        return Splitter(self._passes, self._batch, self._losses, samples, is_vector, rough)
+
+    def _search_split(self, samples: int) -> tuple[Split, Tensor] | Failure:
+        found = self._splitter(samples).search()
+        may_be_chance = self.is_vector and samples == self._input_shape[0]
+        if may_be_chance and found in (Failure.NOT_RUN, Failure.OTHER_LOSSES):
+            # The losses may be sorted, or be those of as many tokens as there are samples.
+            as_sum = self._splitter(samples, as_sum=True).search()
+            return found if isinstance(as_sum, Failure) else as_sum
+        return found
+
+    def _may_be_of_rows(self, in_batch: list[tuple[int, ...]], expects_vector: bool) -> bool:
+        (rows, *rest), losses = self._input_shape, len(self._losses)
+        lengths = {shape[0] for shape in in_batch}
+        if rows in (0, losses) or (losses in lengths and rows not in lengths):
+            return False
+        has_tokens_first = self._passes.has_tokens_first or (rows == 1 and expects_vector)
+        return not (has_tokens_first and rest[:1] == [losses])
+
+    def _rows_behind_losses(self, rows: int) -> list[list[int]]:
+        """For some of the losses, the input rows on which each depends in its last steps."""
+        losses, inputs = len(self._losses), self.graph.cut(rows, 0)
+        backward = self.graph.repeatable(
+            lambda: self._passes.backward(self._losses, lambda *_: None, lambda *_: None, True)
+        )
+        traced = []
+        for number in range(0, losses, losses // MAX_TRACED_LOSSES + 1):
+            with (
+                preserved_gradients(self._passes.others(self._leaves)),
+                self.graph.cut(losses, 0).keeping(torch.arange(losses) == number),
+            ):
+                traced.append(inputs.reached(backward).tolist())
+        return traced
 
     def _has_one_loss_each(self, shapes: list[tuple[int, ...]], expects_vector: bool) -> bool:
         """Not so for a sum, also one of shape (1,), or for a loss for each token."""

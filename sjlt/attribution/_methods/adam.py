@@ -1,7 +1,6 @@
 """Adam's step for each sample, which the exact method can project in place of the gradient."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -44,18 +43,11 @@ class Adam:
     @contextlib.contextmanager
     def fixed(self, whole: Callable[[Tensor], Tensor]) -> Iterator[None]:
         """Reads the state once for many batches. `whole` gathers a tensor that is sharded."""
-        moments = self.moments()
-        if all(each.first is None for each in moments):
-            warnings.warn(
-                "the optimizer has taken no step, so only the signs of the gradients count: load "
-                "its state, or leave out optimizer=",
-                stacklevel=2,
-            )
         self._fixed = [
             each
             if each.first is None or each.second is None
             else each._replace(first=whole(each.first), second=whole(each.second))
-            for each in moments
+            for each in self.moments()
         ]
         try:
             yield
