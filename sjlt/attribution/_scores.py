@@ -154,13 +154,12 @@ def reader_of(store: SketchStore) -> Reader:
 
 
 def _row_numbers(index: Any, samples: int) -> Tensor:
+    wanted = "a store's index must be an integer, a slice, or a list or tensor of integers"
+    if isinstance(index, (tuple, str)) or index is None:
+        raise TypeError(f"{wanted}, but is {index!r}")
     numbers = torch.as_tensor(index, device="cpu")
-    is_integer = not (numbers.is_floating_point() or numbers.dtype == torch.bool)
-    if isinstance(index, tuple) or (numbers.numel() and not is_integer):
-        raise TypeError(
-            "a store's index must be an integer, a slice, or a list or tensor of integers, but is "
-            f"a {type(index).__name__} of {numbers.dtype}"
-        )
+    if numbers.numel() and (numbers.is_floating_point() or numbers.dtype == torch.bool):
+        raise TypeError(f"{wanted}, but is a {type(index).__name__} of {numbers.dtype}")
     numbers = numbers.long()
     if len(outside := numbers[(numbers < -samples) | (numbers >= samples)]):
         raise IndexError(f"the store has {samples} rows, so there is no row {int(outside[0])}")

@@ -195,9 +195,10 @@ def test_scores_take_their_result_and_a_bounded_piece(device, kind):
     assert 160e6 <= peak_bytes(lambda: scores(queries, train, kind), device) < 160e6 + 50e6
 
 
-def test_the_memory_of_a_search_does_not_follow_the_store(tmp_path, device):
-    queries, peaks = normal(50, 4, device=device), []
-    for samples in (40_000, 160_000):
+def test_the_memory_of_a_search_does_not_follow_the_store(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(scorer, "MAX_ROWS", 1024)
+    queries, peaks = normal(200, 4, device=device), []
+    for samples in (10_240, 40_960):
         store = store_of(tmp_path / str(samples), normal(samples, 4))
         store.search(queries)
         peaks.append(peak_bytes(lambda store=store: store.search(queries), device))
