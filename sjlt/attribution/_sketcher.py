@@ -91,7 +91,7 @@ class GradientSketcher:
         That is a (batch, proj_dim) tensor in at least float32, or with `per_layer` a dict of them.
         """
         state = self._state
-        if state.sharding.is_sharded:
+        if state.sharding.shards_gradients:
             raise RuntimeError("under FSDP2 there is nothing to collect: use sketch_dataset")
         try:
             state.check_parameters()
@@ -141,7 +141,7 @@ class State:
         self._handles: list[RemovableHandle] = []
 
     def hook(self) -> None:
-        if self.sharding.is_sharded:  # a probe on one rank would leave the others waiting
+        if self.sharding.shards_gradients:  # a probe on one rank would leave the others waiting
             return
         _hooked.add(self)
         self.rider.ledger.is_open = True

@@ -1,4 +1,4 @@
-"""A vector of losses that is not one for each input row: its sum counts, unless rows form groups."""
+"""A vector that is not one loss for each input row counts as its sum, unless it groups the rows."""
 
 import pytest
 import torch

@@ -21,7 +21,7 @@ PYTHON_LAYERS = [
     "__main__",
 ]
 HEIGHTS = {name: height for height, names in enumerate(PYTHON_LAYERS) for name in names.split()}
-OWN_CLASSES = {("_sketcher.py", "sketcher"), ("_scores.py", "store")}
+OWN_CLASSES = {("_sketcher.py", "sketcher"), ("_scores.py", "store"), ("reader.py", "part")}
 
 
 def files(pattern):

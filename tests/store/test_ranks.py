@@ -238,7 +238,7 @@ def disagree(folder):
 
     fully_shard(model := jobs.linear(), mesh=init_device_mesh("cpu", (2,)))
     for options in ({}, {"model": model}):
-        with pytest.raises(ZeroDivisionError if rank else RuntimeError, match="zero|failed"):
+        with pytest.raises(ZeroDivisionError if rank else RuntimeError, match=r"zero|failed"):
             run(folder / "store", seen=lambda rows: 1 / (1 - rank), **options)
     assert torch.equal(run(folder / "store", model=model)[:], expected(23))
 
@@ -248,6 +248,20 @@ def disagree(folder):
         assert torch.equal(sketches, expected(23)[own])
         with pytest.raises(RuntimeError, match="under FSDP2 there is nothing to collect"):
             sketcher.collect()
+
+
+def with_a_frozen_base(folder):
+    base, head = nn.Linear(jobs.WIDTH, jobs.WIDTH, bias=False), jobs.linear()
+    nn.init.eye_(base.weight).requires_grad_(False)
+    model = nn.Sequential(fully_shard(base, mesh=init_device_mesh("cpu", (2,))), head)
+    with GradientSketcher(model, jobs.K, seed=jobs.SEED) as sketcher:
+        model(jobs.inputs(23)).sum().backward()
+        assert torch.equal(sketcher.collect(), expected(23))
+    assert torch.equal(run(folder / "store", model=model)[:], expected(23))
+
+
+def test_only_frozen_weights_are_sharded(tmp_path):
+    assert on_ranks(2, with_a_frozen_base, tmp_path) == [0, 0]
 
 
 def test_a_mistake_on_one_rank_is_an_error_on_all(tmp_path):

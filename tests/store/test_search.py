@@ -161,9 +161,10 @@ def test_the_settings_of_two_stores_are_compared(tmp_path):
                 call(queries)
 
 
-@pytest.mark.parametrize("samples", [6, 60])
+@pytest.mark.parametrize(("samples", "per_pass"), [(6, 1000), (6, 1), (60, 1000), (60, 1)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_rows_that_are_not_finite(tmp_path, device, kind, samples):
+def test_rows_that_are_not_finite(tmp_path, device, kind, samples, per_pass, monkeypatch):
+    monkeypatch.setattr(influence, "NUMBERS_PER_PASS", per_pass)
     rows = {name: normal(samples, 8) for name in "ab"}
     queries = {name: normal(3, 8, device=device) for name in "ab"}
     rows["a"][1, 2], rows["b"][4, 0] = math.nan, math.inf
@@ -183,7 +184,7 @@ def test_rows_that_are_not_finite(tmp_path, device, kind, samples):
 @pytest.mark.parametrize("samples", [3, 7])
 @pytest.mark.parametrize("kind", KINDS)
 def test_scores_have_gradients(kind, samples, monkeypatch):
-    monkeypatch.setattr(_scores, "NUMBERS_PER_PIECE", 8)
+    monkeypatch.setattr(_scores, "NUMBERS_PER_PIECE", 1)
     both = [normal(count, 4, dtype=torch.float64).requires_grad_() for count in (2, samples)]
     assert torch.autograd.gradcheck(lambda *own: scores(*own, kind), both, fast_mode=True)
 

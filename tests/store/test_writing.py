@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from jobs import contents, expected, linear, rows_on_disk, run
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.data import IterableDataset
 
 from sjlt.attribution import GradientSketcher, SketchStore, sketch_dataset, sketch_to_store
@@ -211,6 +212,8 @@ def test_checksums_see_every_change_and_no_layout(device, dtype):
         x[:0],
         x[0, 0],
         x[0, :9].to_sparse(),
+        TwoTensor(x, x),
+        TwoTensor(x, last),
     ]
     assert len({checksums.checksum(each.to(device)) for each in others}) == len(others)
 

@@ -41,10 +41,11 @@ class Sharding:
     def __init__(self, model: nn.Module) -> None:
         self._model, self._units = model, fsdp_units(model)
         self._lockstep: _Lockstep | None = None
-        self.is_sharded = bool(self._units)
         for unit in self._units:
             unit.modules[0].unshard()  # the first one makes the whole parameters
             unit.modules[0].reshard()
+        shards = (each for unit in self._units for each in whole_and_shard(unit).values())
+        self.shards_gradients = any(each.requires_grad for each in shards)
 
     @contextlib.contextmanager
     def whole_parameters(self) -> Iterator[None]:
@@ -62,7 +63,7 @@ class Sharding:
     @contextlib.contextmanager
     def in_lockstep(self, loss: Loss) -> Iterator[Loss]:
         """Gives the loss to call. A rank leaves only when all have finished, or one has failed."""
-        if not self.is_sharded:
+        if not self._units:
             yield loss
             return
         reset = fsdp_resetter(self._model)

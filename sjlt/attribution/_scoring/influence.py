@@ -1,7 +1,6 @@
 """H, the mean of g gᵀ over the training sketches g, for each layer."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -37,39 +36,51 @@ class Curvature:
         return (basis @ torch.cholesky_solve((queries @ basis).T, factor)).T
 
 
-def fit(train: Table, rows: int, device: torch.device) -> Iterator[Curvature]:
+def numbers_in_curvatures(train: Table) -> list[int]:
+    return [k * min(k, train.samples) for k in train.widths.values()]
+
+
+def fit(train: Table, pieces: Callable[[Table], Iterator[Tensor]]) -> Iterator[Curvature]:
     """In the order of the layers. A sample that is not finite in some layer counts in none."""
-    edges = [0, *itertools.accumulate(train.widths.values())]
-    layers = [range(*each) for each in itertools.pairwise(edges)]
-    widest = max(map(len, layers))
-    at_once = max(1, NUMBERS_PER_PASS // max(1, widest * min(widest, train.samples)))
+    layers = list(train.widths)
+    at_once = max(1, NUMBERS_PER_PASS // max(1, *numbers_in_curvatures(train)))
+    if len(layers) <= at_once:
+        yield from _fit_together(train, pieces(train), None)
+        return
+    is_finite = torch.cat([_finite_rows(piece) for piece in pieces(train)])
     for first in range(0, len(layers), at_once):
-        yield from _fit_together(train, layers[first : first + at_once], rows, device)
+        part = train.part(layers[first : first + at_once])
+        yield from _fit_together(part, pieces(part), is_finite)
+
+
+def _finite_rows(piece: Tensor) -> Tensor:
+    return piece.sum(1, keepdim=True).isfinite()
 
 
 def _fit_together(
-    train: Table, layers: list[range], rows: int, device: torch.device
+    train: Table, pieces: Iterator[Tensor], is_finite: Tensor | None
 ) -> Iterator[Curvature]:
-    samples = train.samples
-    count = torch.zeros((), dtype=torch.float64, device=device)
-    # GᵀG, or the sketches G themselves if they are smaller.
-    totals = [count.new_zeros(min(samples, len(each)), len(each)) for each in layers]
-    for number, piece in enumerate(train.pieces(rows, device)):
-        is_finite = piece.sum(1, keepdim=True).isfinite()
-        count += is_finite.sum()
-        for columns, total in zip(layers, totals, strict=True):
-            own = piece[:, columns.start : columns.stop].where(is_finite, 0)
-            if samples < len(columns):
-                total[number * rows : number * rows + len(own)] = own
+    samples, widths = train.samples, list(train.widths.values())
+    totals: list[Tensor] = []  # GᵀG, or the sketches G themselves if they are smaller
+    rows, counts = slice(0), torch.zeros((), dtype=torch.int64, device="cpu")
+    for piece in pieces:
+        totals = totals or [piece.new_zeros(min(samples, k), k) for k in widths]
+        rows = slice(rows.stop, rows.stop + len(piece))
+        is_kept = _finite_rows(piece) if is_finite is None else is_finite[rows]
+        counts = counts + is_kept.sum()
+        for layer, total in zip(piece.split_with_sizes(widths, 1), totals, strict=True):
+            own = layer.where(is_kept, 0)
+            if samples < own.shape[1]:
+                total[rows] = own
             else:
                 total.addmm_(own.T, own)
             del own
-    if not count:
+    if not (count := int(counts)):
         raise ValueError(
             "train must be finite for influence scores, but every row holds a NaN or an infinity"
         )
-    for columns, total in zip(layers, totals, strict=True):
-        if samples < len(columns):
+    for total in totals:
+        if samples < total.shape[1]:
             basis, coordinates = torch.linalg.qr(total.T)
             yield Curvature(coordinates @ coordinates.T / count, basis)
         else:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sjlt.attribution._scoring.influence import Curvature, fit
+from sjlt.attribution._scoring.influence import Curvature, fit, numbers_in_curvatures
 from sjlt.attribution._scoring.tables import Table, check_alike
 from sjlt.attribution._scoring.top import GROUP
 
@@ -42,12 +42,11 @@ class Scorer:
         check_alike(queries, train)
         self._queries, self._train, self._device = queries, train, device
         self._kind, self._damping = kind, float(damping)
-        width = max(1, sum(train.widths.values()))
-        fitting = MAX_QUERY_NUMBERS // max(width, 8 * top)
+        self._numbers, room = numbers, MAX_QUERY_NUMBERS
+        if kind == "influence" and kept is None:  # a second block would have to keep every H
+            room = max(room, sum(numbers_in_curvatures(train)))
+        fitting = room // max(_width(train), 8 * top)
         self._block = max(1, min(queries.samples, MAX_QUERIES, fitting))
-        numbers *= 1 if device.type == "cpu" else GPU_FACTOR
-        rows = max(1, min(MAX_ROWS, numbers // max(width, self._block)))
-        self._rows = rows - rows % GROUP or rows
         self._kept = [] if kept is None and queries.samples > self._block else kept
         self._is_finite = torch.ones(train.samples, dtype=torch.bool, device=device)
 
@@ -76,8 +75,9 @@ class Scorer:
         elif self._kind == "influence":
             layers = zip(self._curvatures(), _by_layer(block, self._train), strict=True)
             block = torch.cat([each.solve(own, self._damping) for each, own in layers], 1)
-        for number, piece in enumerate(self._train.pieces(self._rows, self._device)):
-            columns = slice(number * self._rows, number * self._rows + len(piece))
+        columns = slice(0)
+        for piece in self._pieces(self._train):
+            columns = slice(columns.stop, columns.stop + len(piece))
             sizes = piece.norm(dim=1) if is_cosine else piece.sum(1)
             self._is_finite[columns] = is_finite = sizes.isfinite()
             tile = block @ piece.T
@@ -98,13 +98,23 @@ class Scorer:
             )
         return len(rows)
 
+    def _pieces(self, table: Table) -> Iterator[Tensor]:
+        rows = min(MAX_ROWS, GPU_FACTOR * self._numbers // max(_width(table), self._block))
+        if self._device.type == "cpu":  # with too few rows, a product waits for memory
+            rows = min(rows, max(GROUP, self._numbers // max(_width(table), self._block)))
+        return table.pieces(rows - rows % GROUP or max(1, rows), self._device)
+
     def _curvatures(self) -> Iterator[Curvature]:
-        fitted = fit(self._train, self._rows, self._device)
+        fitted = fit(self._train, self._pieces)
         if self._kept is None:
             return fitted
         if not self._kept:
             self._kept[:] = [each.cpu() for each in fitted]
         return iter(self._kept)
+
+
+def _width(table: Table) -> int:
+    return max(1, sum(table.widths.values()))
 
 
 def _by_layer(rows: Tensor, table: Table) -> tuple[Tensor, ...]:

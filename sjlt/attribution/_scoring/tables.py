@@ -19,6 +19,9 @@ class Table(Protocol):
     def pieces(self, rows: int, device: torch.device) -> Iterator[Tensor]:
         """All rows in order, in float64. A piece must not be changed, or kept beyond the next."""
 
+    def part(self, layers: list[str]) -> "Table":
+        """Of some layers that follow each other."""
+
 
 class InMemory:
     def __init__(self, name: str, sketches: Tensor | Mapping[str, Tensor]) -> None:
@@ -44,6 +47,10 @@ class InMemory:
     def pieces(self, rows: int, device: torch.device) -> Iterator[Tensor]:
         for start in range(0, self.samples, rows):
             yield self.rows(start, start + rows).to(device).double()
+
+    def part(self, layers: list[str]) -> "InMemory":
+        by_name = dict(zip(self.widths, self._layers, strict=True))
+        return InMemory("a part", {name: by_name[name] for name in layers})
 
 
 def check_alike(queries: Table, train: Table) -> None:

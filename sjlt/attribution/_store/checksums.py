@@ -26,6 +26,8 @@ def checksum(tensor: Tensor) -> str:
 def _dense_parts(tensor: Tensor) -> list[Tensor]:
     if tensor.is_meta or not tensor.numel():
         return []
+    if flatten := getattr(tensor, "__tensor_flatten__", None):  # as in torchao's quantised weights
+        return [part for name in flatten()[0] for part in _dense_parts(getattr(tensor, name))]
     if tensor.layout == torch.strided:
         return [tensor.dequantize() if tensor.is_quantized else tensor]
     entries = tensor.to_sparse_coo().coalesce()

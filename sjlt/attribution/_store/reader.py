@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import copy
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -30,6 +31,13 @@ class Reader:
         self.samples, self.dtype = manifest.samples, DTYPES[manifest.dtype]
         self.widths = dict.fromkeys(manifest.layers or [""], manifest.row_shape[1])
         self.curvatures: list[Curvature] = []  # once a score by influence has fitted them
+        self._first_column = 0
+
+    def part(self, layers: list[str]) -> "Reader":
+        part = copy.copy(self)
+        part.widths = {name: self.widths[name] for name in layers}
+        part._first_column += list(self.widths).index(layers[0]) * self.manifest.row_shape[1]
+        return part
 
     def empty(self, rows: int, pinned: bool = False) -> Tensor:
         shape = rows, sum(self.widths.values())
@@ -39,7 +47,8 @@ class Reader:
         number, row, stop = bisect.bisect(self._stops, start), start, start + len(out)
         while row < stop:
             end = min(stop, self._stops[number])
-            self._shards.read(self._ranges[number], row, out[row - start : end - start])
+            own = out[row - start : end - start]
+            self._shards.read(self._ranges[number], row, self._first_column, own)
             number, row = number + 1, end
         return out
 
@@ -58,7 +67,7 @@ class Reader:
         """Threads read ahead. A piece stays as it is until the second one after it is asked for."""
         starts = range(0, self.samples, rows)
         buffers = [self.empty(rows, pinned) for _ in starts[:HOST_BUFFERS]]
-        step = max(-(rows // -READS_PER_BUFFER), MIN_READ_BYTES // self.manifest.row_bytes)
+        step = max(-(rows // -READS_PER_BUFFER), MIN_READ_BYTES // buffers[0][0].nbytes)
         pending: collections.deque[tuple[Tensor, list[Future[Tensor]]]] = collections.deque()
 
         def oldest() -> Tensor:

@@ -41,12 +41,17 @@ class Shards:
         with self._opened(rows):
             pass
 
-    def read(self, rows: range, start: int, out: Tensor) -> None:
-        """Fills `out` from the shard of these `rows`, beginning with the store's row `start`."""
+    def read(self, rows: range, start: int, column: int, out: Tensor) -> None:
+        """Fills `out` from the shard of these `rows`, from the store's row `start` and `column`."""
+        row_bytes, data = self.manifest.row_bytes, _bytes_of(out)
+        size = len(data) if out[0].nbytes == row_bytes else out[0].nbytes  # of one read
         with self._opened(rows) as file:
-            file.seek((start - rows.start) * self.manifest.row_bytes, 1)
-            if file.readinto(_bytes_of(out)) != out.nbytes:  # type: ignore[attr-defined]
-                raise ValueError(f"{self.path(rows)} was truncated while it was being read")
+            first = file.tell() + (start - rows.start) * row_bytes + column * out.element_size()
+            for number in range(len(data) // size):
+                own = data[number * size : (number + 1) * size]
+                file.seek(first + number * row_bytes)
+                if file.readinto(own) != size:  # type: ignore[attr-defined]
+                    raise ValueError(f"{self.path(rows)} was truncated while it was being read")
 
     @contextlib.contextmanager
     def _opened(self, rows: range) -> Iterator[BinaryIO]:
