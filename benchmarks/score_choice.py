@@ -1,7 +1,8 @@
 """Which score finds the source of a memorised fact: python -m benchmarks.score_choice
 
 distilgpt2 learns made-up facts and ordinary prose with LoRA, on all tokens of each text. A query is
-an answer that it gives correctly to a reworded prompt. It needs transformers and peft.
+an answer that it gives correctly to a reworded prompt. The facts are sketched in two ways: with the
+loss on all tokens, and on the answer alone, where it is nearly zero. It needs transformers and peft.
 """
 
 import argparse
@@ -49,16 +50,15 @@ def main() -> None:
     model, tokenizer = task.load(task.MODEL)
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", fan_in_fan_out=True)
     model, facts = get_peft_model(model, lora).eval(), task.made_up_facts()
-    texts = facts + tokenizer.batch_decode(real_texts(tokenizer)[:, :12])
-    adam, loss = fine_tune(model, tokenizer, texts), functools.partial(task.losses, model)
+    prose = tokenizer.batch_decode(real_texts(tokenizer)[:, :12])
+    adam, loss = fine_tune(model, tokenizer, facts + prose), functools.partial(task.losses, model)
 
-    answers, sources, counts = [], [], []
+    answers, sources = [], []
     for prompt in (task.prefixed, reordered):
         predictions = [task.continued(model, tokenizer, prompt(fact)) for fact in facts]
         recalled = task.recalled(facts, predictions)
         answers += [predictions[index] for index in recalled]
         sources += recalled
-        counts.append(len(recalled))
 
     def sketch(batches: list[task.Batch], seed: int, **options: Any) -> torch.Tensor:
         with GradientSketcher(model, K, seed=seed, **options) as sketcher:
@@ -68,13 +68,22 @@ def main() -> None:
     for seed in seeds:
         queries = sketch(task.batches(tokenizer, answers), seed)
         for name, optimizer in (("gradients", None), ("Adam's steps", adam)):
-            train = sketch(whole_texts(tokenizer, texts), seed, optimizer=optimizer)
+            groups = whole_texts(tokenizer, prose), whole_texts(tokenizer, facts)
+            others, *both = (
+                sketch(each, seed, optimizer=optimizer)
+                for each in (*groups, task.batches(tokenizer, facts))
+            )
             for kind in ("dot", "cosine", "influence"):
-                is_first = scores(queries, train, kind).argmax(1).cpu() == torch.tensor(sources)
-                firsts[name, kind].append([int(each.sum()) for each in is_first.split(counts)])
+                best = (scores(queries, torch.cat([own, others]), kind).argmax(1) for own in both)
+                firsts[name, kind].append(
+                    [int((own == torch.tensor(sources)).sum()) for own in best]
+                )
 
-    title = f"Queries whose source ranks first among {len(texts)} texts, over {len(seeds)} seeds."
-    header(title, "Sketches", "Score", f"Of {counts[0]} prefixed", f"Of {counts[1]} reordered")
+    title = (
+        f"How many of {len(sources)} queries rank their source first among {len(facts + prose)} "
+        f"texts, over {len(seeds)} seeds."
+    )
+    header(title, "Sketches", "Score", "Loss on all tokens", "Loss on the answer")
     for key, runs in firsts.items():
         row(*key, *(summary(own, 1) for own in zip(*runs, strict=True)))
 

@@ -57,15 +57,13 @@ def die_at_a_step(path, step):
 
 
 def test_a_kill_at_every_step_of_writing(tmp_path):
-    kept = set()
-    for step in itertools.count():
-        (code,) = exit_codes((die_at_a_step, tmp_path / str(step), step))
-        kept.add(check_and_resume(tmp_path / str(step), 6))
-        if code == 0:
-            break
-        assert code == -signal.SIGKILL
-    assert step > 40  # two manifests and two shards
-    assert kept == {0, 4, 6}
+    codes = []
+    while 0 not in codes:
+        steps = range(len(codes), len(codes) + 4)
+        codes += exit_codes(*[(die_at_a_step, tmp_path / str(step), step) for step in steps])
+        assert set(codes) <= {0, -signal.SIGKILL}
+    assert codes.index(0) > 40  # two manifests and two shards
+    assert {check_and_resume(tmp_path / str(step), 6) for step in range(len(codes))} == {0, 4, 6}
 
 
 def run_and_tell(path, batch_size, has_begun):

@@ -1,10 +1,9 @@
-"""Opening stores: a frozen one, and damaged ones."""
+"""Opening stores that are damaged or have been moved."""
 
 import json
 import os
 import re
 import shutil
-from pathlib import Path
 
 import jobs
 import pytest
@@ -110,25 +109,3 @@ def test_a_store_may_be_moved_linked_to_and_annotated(folder, monkeypatch):
     store = SketchStore("store")
     monkeypatch.chdir(moved)
     assert torch.equal(store[:], jobs.expected(23))
-
-
-FROZEN = Path(__file__).parents[1] / "store_format1"
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [("whole", {}), ("layers", {"dtype": torch.bfloat16, "sketching": {"per_layer": True}})],
-)
-def test_the_frozen_stores_open_and_resume(tmp_path, device, name, options):
-    """They must never be written anew."""
-
-    def rows(store):
-        return (store[:][""] if options else store[:]).float()
-
-    assert torch.equal(rows(SketchStore(FROZEN / name)), jobs.expected(23))
-    copy, seen = shutil.copytree(FROZEN / name, tmp_path / name), []
-    min(copy.glob("*.safetensors")).unlink()
-    store = run(copy, seen=seen.extend, model=jobs.linear(device), **options)
-    assert seen == list(range(10))
-    assert torch.equal(rows(store), jobs.expected(23))
-    assert contents(FROZEN / name).items() <= contents(copy).items()

@@ -1,0 +1,69 @@
+"""The format that docs/store.md defines. The stores in store_format1 must never be written anew."""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+import jobs
+import numpy as np
+import pytest
+import torch
+from jobs import contents, run
+from reference import Matrix
+from torch import nn
+
+from sjlt.attribution import SketchStore
+from sjlt.attribution._store.checksums import checksum
+
+FROZEN = Path(__file__).parents[1] / "store_format1"
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("whole", {}), ("layers", {"dtype": torch.bfloat16, "sketching": {"per_layer": True}})],
+)
+def test_the_frozen_stores_open_and_resume(tmp_path, device, name, options):
+    def rows(store):
+        return (store[:][""] if options else store[:]).float()
+
+    assert torch.equal(rows(SketchStore(FROZEN / name)), jobs.expected(23))
+    copy, seen = shutil.copytree(FROZEN / name, tmp_path / name), []
+    min(copy.glob("*.safetensors")).unlink()
+    store = run(copy, seen=seen.extend, model=jobs.linear(device), **options)
+    assert seen == list(range(10))
+    assert torch.equal(rows(store), jobs.expected(23))
+    assert contents(FROZEN / name).items() <= contents(copy).items()
+
+
+def job_with_adam(device):
+    model = nn.Sequential(jobs.linear(device), nn.Linear(1, 1, bias=False, device=device))
+    nn.init.ones_(model[1].weight)
+    adam = torch.optim.Adam(model.parameters(), betas=(0.5, 0.75), eps=0.25)
+    for each in model.parameters():
+        moments = {"exp_avg": torch.ones_like(each), "exp_avg_sq": torch.full_like(each, 4)}
+        adam.state[each] = {"step": torch.tensor(1.0), **moments}
+    sketching = {"per_layer": True, "optimizer": adam}
+    return {"model": model, "dtype": torch.float16, "sketching": sketching}
+
+
+def test_the_frozen_store_of_adams_steps(tmp_path, device):
+    x = jobs.inputs(23).double()
+    g = torch.cat([x, x.sum(1, keepdim=True)], 1)
+    steps = (0.5 + 0.5 * g) / ((3 + 0.25 * g**2).sqrt() + 0.25)
+    wanted = {
+        "0": Matrix.seeded(6, jobs.K, 1, jobs.SEED).project(steps[:, :6]).value.half(),
+        "1": Matrix.seeded(1, jobs.K, 1, jobs.SEED, 6).project(steps[:, 6:]).value.half(),
+    }
+    torch.testing.assert_close(SketchStore(FROZEN / "steps")[:], wanted)
+    copy = shutil.copytree(FROZEN / "steps", tmp_path / "steps")
+    max(copy.glob("*.safetensors")).unlink()
+    torch.testing.assert_close(run(copy, **job_with_adam(device))[:], wanted)
+
+
+def test_a_checksum_is_as_defined(device):
+    tensor = torch.randn(7, 100_001).half()
+    data = tensor.numpy().tobytes()
+    words = np.frombuffer(data + bytes(-len(data) % 2**18), "<i4").reshape(-1, 2**16)
+    sums = words.astype("<i8") @ np.frombuffer(hashlib.shake_128(b"sjlt").digest(2**19), "<i8")
+    digest = hashlib.sha256(b"torch.float16 [7, 100001]" + sums.tobytes())
+    assert checksum(tensor.to(device)) == digest.hexdigest()[:16]
