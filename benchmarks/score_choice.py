@@ -2,7 +2,7 @@
 
 distilgpt2 learns made-up facts and ordinary prose with LoRA, on all tokens of each text. A query is
 an answer that it gives correctly to a reworded prompt. The facts are sketched in two ways: with the
-loss on all tokens, and on the answer alone, where it is nearly zero. It needs transformers and peft.
+loss on all tokens, and on the answer alone, where it is small. It needs transformers and peft.
 """
 
 import argparse

@@ -26,9 +26,10 @@ K, SEED, SAMPLES = 16, 3, 11
 
 
 @contextlib.contextmanager
-def group(folder, rank, count, backend="gloo"):
+def group(folder, rank, count, backend="gloo", **options):
     patience = datetime.timedelta(seconds=60)
-    distributed.init_process_group(backend, f"file://{folder}/group", patience, count, rank)
+    address = f"file://{folder}/group"
+    distributed.init_process_group(backend, address, patience, count, rank, **options)
     try:
         yield
     finally:
@@ -174,7 +175,7 @@ def test_replicated_ddp_and_fsdp2_over_gloo(tmp_path, count):
 
 @needs_cuda
 def test_nccl_on_one_gpu(tmp_path):
-    with group(tmp_path, 0, 1, "nccl"):
+    with group(tmp_path, 0, 1, "nccl", device_id=torch.device("cuda", 0)):
         every_kind_of_model(tmp_path, "cuda")
 
 

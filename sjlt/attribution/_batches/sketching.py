@@ -149,7 +149,7 @@ class _Run:
             traced = self._rows_behind_losses(rows)
             reached = [row for own in traced for row in own]
             # Pairs and graphs take several rows for each loss, and so do tokens that come first.
-            is_grouped = any(own[1:] for own in traced)
+            is_grouped = any(len(own) > 1 for own in traced)
             by_rows = not is_grouped or (len(set(reached)) < len(reached) and not fits_second)
             if by_rows and rows > 1 and self.examine(0, check).slow:
                 by_rows = not isinstance(self._splitter(rows).search(), Failure)
@@ -275,7 +275,7 @@ class _Run:
         has_tokens_first = self._passes.has_tokens_first or (rows == 1 and expects_vector)
         return not (has_tokens_first and rest[:1] == [losses])
 
-    def _rows_behind_losses(self, rows: int) -> list[list[int]]:
+    def _rows_behind_losses(self, rows: int) -> list[set[int]]:
         """For some of the losses, the input rows on which each depends in its last steps."""
         losses, inputs = len(self._losses), self.graph.cut(rows, 0)
         backward = self.graph.repeatable(
@@ -287,7 +287,7 @@ class _Run:
                 preserved_gradients(self._passes.others(self._leaves)),
                 self.graph.cut(losses, 0).keeping(torch.arange(losses) == number),
             ):
-                traced.append(inputs.reached(backward).tolist())
+                traced.append(inputs.reached(backward))
         return traced
 
     def _has_one_loss_each(self, shapes: list[tuple[int, ...]], expects_vector: bool) -> bool:

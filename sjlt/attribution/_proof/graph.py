@@ -44,20 +44,20 @@ class Cut(NamedTuple):
             for handle in handles:
                 handle.remove()
 
-    def reached(self, backward: Callable[[], None]) -> Tensor:
+    def reached(self, backward: Callable[[], None]) -> set[int]:
         """The indices along `dim` at which this backward pass brings a gradient."""
-        found = [torch.empty(0, dtype=torch.int64, device="cpu")]
+        found: set[int] = set()
 
         def note(number: int, gradients: Any) -> None:
             if (gradient := gradients[number]) is not None:
                 rows = gradient.movedim(self.dim, 0).reshape(gradient.shape[self.dim], -1)
-                found.append((rows.abs() > 0).any(1).nonzero()[:, 0].cpu())
+                found.update((rows.abs() > 0).any(1).nonzero()[:, 0].tolist())
 
         with contextlib.ExitStack() as hooks:
             for node, number in self.edges:
                 hooks.enter_context(node.register_prehook(functools.partial(note, number)))
             backward()
-        return torch.cat(found).unique()
+        return found
 
     def _mask(self, number: int, kept: Tensor, gradients: Any) -> Any:
         if (gradient := gradients[number]) is None:
