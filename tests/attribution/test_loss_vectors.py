@@ -141,3 +141,31 @@ def test_rows_that_are_selected_after_they_have_mixed(device):
 
     expected = expected_sketch(model, gradients_of(model, map(loss, x.split(3))))
     assert_rows_close(sketched(model, loss, x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*slow path")
+def test_a_first_input_that_all_samples_share(device):
+    """As an operator network takes a grid, and then the functions."""
+    model, grid = make(device, 6)
+    functions = normal(4, 2, dtype=torch.float64, device=device)
+
+    def loss(batch):
+        return (model(batch[0]).sum(1) @ batch[1].T).sin().sum(0)
+
+    alone = (loss((grid, own)) for own in functions.split(1))
+    expected = expected_sketch(model, gradients_of(model, alone))
+    assert_rows_close(sketched(model, loss, (grid, functions)), expected)
+
+
+@pytest.mark.parametrize("name", ["masked", "some tokens", "two terms"])
+def test_on_the_slow_path(device, name):
+    model, x = make(device, 5)
+    batch = {"x": x, "kept": x[..., 0] > 0}
+    batch["kept"][:, 0] = torch.tensor([1, 0, 1, 1, 0])
+
+    def loss(batch):
+        return LOSSES[name](model(batch["x"]).sigmoid() ** model.b.bias, batch)
+
+    expected = expected_sketch(model, one_at_a_time(model, loss, batch))
+    with path("b.bias"):
+        assert_rows_close(sketched(model, loss, batch, batch), expected.repeat(2, 1))

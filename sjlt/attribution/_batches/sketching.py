@@ -125,35 +125,37 @@ class _Run:
         self._leaves = self.graph.leaves()
         in_batch = [shape for shape in shapes_in(batch) if shape]
         shapes = [*self.tapper.input_shapes, *in_batch, (*self._losses.shape, 1)]
-        self._input_shape = first = shapes[0]
-        is_told = self._losses.shape[:1] == (samples,) == (self._losses.numel(),)
-        self.is_vector = is_told or self._has_one_loss_each(shapes, expects_vector)
-        # The candidates for the number of samples, with 0 for none.
-        self.counts = [len(self._losses)] if self.is_vector else self._counts_in_sum(first)
-        if samples == 1 and first[0] and not is_told:
+        self._input_shape, self._lengths = shapes[0], {shape[0] for shape in in_batch}
+        # `counts` has the candidates for the number of samples, with 0 for none.
+        self.is_in_doubt = False
+        if self._losses.shape[:1] == (samples,) == (self._losses.numel(),):
+            self.is_vector, self.counts = True, [len(self._losses)]
+        elif samples == 1 and shapes[0][0]:
             self.is_vector, self.counts = False, [1, 0, 0]
-        self.is_in_doubt = (
-            self.is_vector
-            and samples != self.counts[0]
-            and self._may_be_of_rows(in_batch, expects_vector)
-        )
+        elif self._has_one_loss_each(shapes, expects_vector):
+            self.is_vector, self.counts = True, [len(self._losses)]
+            self.is_in_doubt = self._may_be_of_rows(expects_vector)
+        else:
+            self.is_vector, self.counts = False, self._counts_in_sum(shapes[0])
         self.is_mean = not self.is_vector and self.counts[0] > 1 and self.graph.ends_in_mean()
 
     def settle_doubt(self, known: dict[Hashable, bool], check: RuleCheck) -> None:
         """A vector such as `losses[mask]` counts as its sum, with a sample for each input row."""
         rows, losses = self._input_shape[0], len(self._losses)
-        fits_second = self._input_shape[1:2] == (losses,)
-        key = self.graph.kinds, fits_second, rows == 1
+        fits_second, fits_batch = self._input_shape[1:2] == (losses,), losses in self._lengths
+        key = self.graph.kinds, fits_second, fits_batch, rows == 1
         as_vector, self.counts, self.is_vector = self.counts, [rows, 0, 0], False
         if (by_rows := known.get(key)) is None:
             traced = self._rows_behind_losses(rows)
             reached = [row for own in traced for row in own]
-            # Pairs and graphs take several rows for each loss, and so do tokens that come first.
-            is_grouped = any(len(own) > 1 for own in traced)
-            by_rows = not is_grouped or (len(set(reached)) < len(reached) and not fits_second)
+            # Pairs and graphs have several rows for each loss. Losses that share rows are terms
+            # of a sum, unless the rows are tokens, or an input that is the same for all samples.
+            are_terms = len(set(reached)) < len(reached) and not (fits_second or fits_batch)
+            by_rows = are_terms or all(len(own) <= 1 for own in traced)
             if by_rows and rows > 1 and self.examine(0, check).slow:
-                by_rows = not isinstance(self._splitter(rows).search(), Failure)
-            if reached:
+                may_split = not fits_batch and bool(reached or not fits_second)
+                by_rows = may_split and not isinstance(self._splitter(rows).search(), Failure)
+            if reached or not by_rows:
                 known[key] = by_rows
         if not by_rows:
             self.counts, self.is_vector = as_vector, True
@@ -267,10 +269,9 @@ class _Run:
             return found if isinstance(as_sum, Failure) else as_sum
         return found
 
-    def _may_be_of_rows(self, in_batch: list[tuple[int, ...]], expects_vector: bool) -> bool:
+    def _may_be_of_rows(self, expects_vector: bool) -> bool:
         (rows, *rest), losses = self._input_shape, len(self._losses)
-        lengths = {shape[0] for shape in in_batch}
-        if rows in (0, losses) or (losses in lengths and rows not in lengths):
+        if rows in (0, losses) or (losses in self._lengths and rows not in self._lengths):
             return False
         has_tokens_first = self._passes.has_tokens_first or (rows == 1 and expects_vector)
         return not (has_tokens_first and rest[:1] == [losses])
