@@ -28,7 +28,7 @@ from sjlt.attribution._store.manifest import Manifest
 from sjlt.attribution._store.shards import Shards
 
 K, QUERIES, CHECKED_QUERIES, TOP = 4096, 1000, 8, 10
-SEARCHES = [(100_000, "float32"), (1_000_000, "float32"), (1_000_000, "bfloat16")]
+SEARCHES = [(100_000, "bfloat16"), (100_000, "float32"), (1_000_000, "float32")]
 PIECE_ROWS = 8192  # of the stages that run alone
 
 
@@ -93,7 +93,7 @@ def random_store(path: Path, samples: int, dtype: str, queries: Tensor) -> Tenso
     def write(start: int) -> Tensor:
         shape = min(step, samples - start), K
         rows = torch.randn(shape, dtype=getattr(torch, dtype), device=queries.device)
-        shards.write(start, rows.cpu())
+        shards.write(start, torch.empty(shape, dtype=rows.dtype, pin_memory=True).copy_(rows))
         return normalize(queries.double()) @ normalize(rows.double()).T
 
     with mock.patch.object(os, "fsync"), ThreadPoolExecutor(8) as threads:
@@ -105,7 +105,8 @@ def random_store(path: Path, samples: int, dtype: str, queries: Tensor) -> Tenso
 
 def stages(store: SketchStore, queries: Tensor) -> dict[str, Callable[[], object]]:
     rows, device = reader.Reader(store.path), queries.device
-    pinned = store[:PIECE_ROWS].pin_memory()
+    pageable = store[:PIECE_ROWS]
+    pinned = pageable.pin_memory()
     resident = pinned.to(device)
     counts = [min(PIECE_ROWS, len(store) - start) for start in range(0, len(store), PIECE_ROWS)]
 
@@ -119,8 +120,9 @@ def stages(store: SketchStore, queries: Tensor) -> dict[str, Callable[[], object
             store.search(queries, TOP)
 
     return {
-        "files to host": lambda: drain(rows.host_pieces(PIECE_ROWS, pinned=True)),
-        "host to GPU": lambda: drain(resident[:n].copy_(pinned[:n], True) for n in counts),
+        "files to pinned memory": lambda: drain(rows.host_pieces(PIECE_ROWS, pinned=True)),
+        "pinned memory to GPU": lambda: drain(resident[:n].copy_(pinned[:n], True) for n in counts),
+        "ordinary memory to GPU": lambda: drain(resident[:n].copy_(pageable[:n]) for n in counts),
         "files to GPU": lambda: drain(rows.pieces(PIECE_ROWS, device)),
         "multiply in float32": multiply(torch.float32),
         "multiply in float64": multiply(torch.float64),
@@ -145,34 +147,36 @@ def searching(samples: int, dtype: str, device: str) -> Comparison:
     with tempfile.TemporaryDirectory() as path:
         wanted = random_store(Path(path), samples, dtype, queries[:CHECKED_QUERIES]).topk(TOP)
         store = SketchStore(path)
-        values, indices = store.search(queries, TOP)
-        check("the scores", values[:CHECKED_QUERIES], wanted.values, 1e-6)
-        check("the rows", indices[:CHECKED_QUERIES], wanted.indices, 0)
+
+        def checked_search() -> None:
+            values, indices = store.search(queries, TOP)
+            check("the scores", values[:CHECKED_QUERIES], wanted.values, 1e-6)
+            check("the rows", indices[:CHECKED_QUERIES], wanted.indices, 0)
+
         calls = {
             kind: functools.partial(store.search, queries, TOP, kind)
             for kind in ("dot", "cosine", "influence")
         }
-        memory = {f"cosine, {key}": own for key, own in working_bytes(calls["cosine"]).items()}
+        memory = {f"cosine, {key}": own for key, own in working_bytes(checked_search).items()}
         times = {"open": seconds(lambda: SketchStore(path))}
         fitting = working_bytes(lambda: times.update(first=seconds(calls["influence"])))
         memory["first influence, GPU"] = fitting["GPU"]
         times["first influence"] = times.pop("first")
-        times |= quickest(calls, 3) | quickest(stages(store, queries), 2)
+        times |= quickest(calls | stages(store, queries), 2)
     ratios = {
         f"{kind} ÷ max({move}, multiply)": times[kind]
         / max(times[move], times["multiply in float32"])
-        for move in ("files to GPU", "host to GPU")
+        for move in ("files to GPU", "pinned memory to GPU")
         for kind in calls
     }
     return {"name": f"{samples:,} in {dtype}", "times": times, "bytes": memory, "ratios": ratios}
 
 
 def store(device: str) -> Iterator[Comparison]:
-    for samples, dtype in SEARCHES:
+    yield writing("GPT-2", models.build("AutoModelForCausalLM", "GPT2Config", device), 60, 128, 64)
+    yield writing("Llama 1B", models.llama("1B", device), 12, 32, 256)
+    for samples, dtype in SEARCHES:  # last, as their files keep the disk busy
         yield searching(samples, dtype, device)
-    gpt2 = models.build("AutoModelForCausalLM", "GPT2Config", device)
-    yield writing("GPT-2", gpt2, 60, 128, 64)
-    yield writing("Llama 1B", models.llama("1B", device), 16, 32, 256)
 
 
 def table(comparisons: list[Comparison]) -> str:

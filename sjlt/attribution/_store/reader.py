@@ -17,7 +17,8 @@ from sjlt.attribution._store.manifest import DTYPES
 
 # One thread copies from the page cache at a fraction of the speed of the bus to a GPU.
 MAX_THREADS = 16
-HOST_BUFFERS, READS_PER_BUFFER = 4, 8
+# All threads share each buffer, so that buffers fill in turn and the next ones keep them busy.
+HOST_BUFFERS, READS_PER_BUFFER = 4, MAX_THREADS
 MIN_READ_BYTES = 2**22
 
 
