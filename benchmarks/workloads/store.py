@@ -6,6 +6,7 @@ The stores go in the temporary folder, which needs 17 GB. They are read from the
 import collections
 import functools
 import os
+import sys
 import tempfile
 import time
 import uuid
@@ -173,10 +174,15 @@ def searching(samples: int, dtype: str, device: str) -> Comparison:
 
 
 def store(device: str) -> Iterator[Comparison]:
-    yield writing("GPT-2", models.build("AutoModelForCausalLM", "GPT2Config", device), 60, 128, 64)
-    yield writing("Llama 1B", models.llama("1B", device), 12, 32, 256)
-    for samples, dtype in SEARCHES:  # last, as their files keep the disk busy
-        yield searching(samples, dtype, device)
+    """Each case is also shown as soon as it is done, on standard error."""
+    gpt2 = models.build("AutoModelForCausalLM", "GPT2Config", device)
+    cases = [functools.partial(writing, "GPT-2", gpt2, 60, 128, 64)]
+    # These come last, as their files keep the disk busy.
+    cases += [functools.partial(searching, *each, device) for each in SEARCHES]
+    for case in cases:
+        result = case()
+        print(table([result]), end="\n\n", file=sys.stderr, flush=True)
+        yield result
 
 
 def table(comparisons: list[Comparison]) -> str:
@@ -185,9 +191,11 @@ def table(comparisons: list[Comparison]) -> str:
     tables = []
     for title in ("search", "writing"):
         cases = [each for each in comparisons if ("bytes" in each) == (title == "search")]
+        if not cases:
+            continue
         rows = [[title, *(each["name"] for each in cases)], ["---"] * (len(cases) + 1)]
         for part, (form, scale) in formats.items():
-            for key in cases[0].get(part, ()) if cases else ():
+            for key in cases[0].get(part, ()):
                 rows.append([key, *(form.format(each[part][key] * scale) for each in cases)])
         tables.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
     return "\n\n".join(tables)

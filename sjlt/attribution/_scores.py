@@ -49,9 +49,7 @@ class SketchStore:
             rows = reader.rows(index.start, index.stop)
         else:
             numbers = _row_numbers(index, len(self))
-            rows = reader.empty(numbers.numel())
-            for position, number in enumerate(numbers.flatten().tolist()):
-                reader.read_into(number, rows[position : position + 1])
+            rows = reader.gathered(numbers.flatten().tolist())
             rows = rows.view(*numbers.shape, rows.shape[1])
         if (layers := reader.manifest.layers) is None:
             return rows

@@ -7,7 +7,7 @@ import stat
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 PARTIAL = ".sjlt-{}.partial"
 
@@ -33,19 +33,18 @@ def write_whole(path: Path, *parts: Any) -> None:
 
 
 @contextlib.contextmanager
-def open_plain(path: Path) -> Iterator[tuple[BinaryIO, int]]:
-    """The file and its size. A link could lead out of the folder, and a pipe could block."""
-
-    def opener(name: str, flags: int) -> int:
-        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
-
+def open_plain(path: Path) -> Iterator[tuple[int, int]]:
+    """Its descriptor and size. A link could lead out of the folder, and a pipe could block."""
     try:
-        with open(path, "rb", opener=opener) as file:
-            status = os.fstat(file.fileno())
-            if not stat.S_ISREG(status.st_mode):
-                raise ValueError(f"{path} must be a regular file")
-            yield file, status.st_size
+        file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except OSError as error:
-        if error.errno in (errno.ELOOP, errno.EISDIR):
-            raise ValueError(f"{path} must be a regular file, not a link or a folder") from None
+        if error.errno == errno.ELOOP:
+            raise ValueError(f"{path} must be a regular file, not a link") from None
         raise
+    try:
+        status = os.fstat(file)
+        if not stat.S_ISREG(status.st_mode):
+            raise ValueError(f"{path} must be a regular file")
+        yield file, status.st_size
+    finally:
+        os.close(file)

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -52,7 +53,7 @@ class Manifest:
             if size > MAX_BYTES:
                 raise ValueError(f"{path} must have at most {MAX_BYTES:,} bytes, but has {size:,}")
             try:
-                fields = json.load(file)
+                fields = json.loads(os.pread(file, size, 0))
             except (ValueError, RecursionError) as error:
                 raise ValueError(f"{path} is not valid JSON: {error}") from None
         if not isinstance(fields, dict) or fields.get("kind") != KIND:

@@ -14,11 +14,12 @@ from torch import Tensor
 from sjlt.attribution._scoring.influence import Curvature
 from sjlt.attribution._store.folder import open_complete
 from sjlt.attribution._store.manifest import DTYPES
+from sjlt.attribution._store.shards import bytes_of
 
 # One thread copies from the page cache at a fraction of the speed of the bus to a GPU.
 MAX_THREADS = 16
-# All threads share each buffer, so that buffers fill in turn and the next ones keep them busy.
-HOST_BUFFERS, READS_PER_BUFFER = 4, MAX_THREADS
+# Each read takes the GIL several times, so more and smaller ones are slower.
+HOST_BUFFERS, READS_PER_BUFFER = 4, 8
 MIN_READ_BYTES = 2**22
 
 
@@ -34,6 +35,10 @@ class Reader:
         self.curvatures: list[Curvature] = []  # once a score by influence has fitted them
         self._first_column = 0
 
+    @property
+    def row_bytes(self) -> int:
+        return sum(self.widths.values()) * self.dtype.itemsize
+
     def part(self, layers: list[str]) -> "Reader":
         part = copy.copy(self)
         part.widths = {name: self.widths[name] for name in layers}
@@ -44,17 +49,32 @@ class Reader:
         shape = rows, sum(self.widths.values())
         return torch.empty(shape, dtype=self.dtype, device="cpu", pin_memory=pinned)
 
-    def read_into(self, start: int, out: Tensor) -> Tensor:
-        number, row, stop = bisect.bisect(self._stops, start), start, start + len(out)
-        while row < stop:
-            end = min(stop, self._stops[number])
-            own = out[row - start : end - start]
-            self._shards.read(self._ranges[number], row, self._first_column, own)
-            number, row = number + 1, end
-        return out
+    def read_into(self, start: int, out: memoryview) -> None:
+        """It uses no tensors or file objects, whose many calls make threads queue for the GIL."""
+        size, stride = self.row_bytes, self.manifest.row_bytes
+        number = bisect.bisect(self._stops, start)
+        while out:
+            rows = self._ranges[number]
+            own = out[: (rows.stop - start) * size]
+            first = (start - rows.start) * stride + self._first_column * self.dtype.itemsize
+            step = len(own) if size == stride else size
+            spans = (
+                (first + n // size * stride, own[n : n + step]) for n in range(0, len(own), step)
+            )
+            self._shards.read(rows, spans)
+            number, start, out = number + 1, rows.stop, out[len(own) :]
 
     def rows(self, start: int, stop: int) -> Tensor:
-        return self.read_into(start, self.empty(stop - start))
+        out = self.empty(stop - start)
+        self.read_into(start, bytes_of(out))
+        return out
+
+    def gathered(self, numbers: list[int]) -> Tensor:
+        out, size = self.empty(len(numbers)), self.row_bytes
+        data = bytes_of(out)
+        for position, number in enumerate(numbers):
+            self.read_into(number, data[position * size : (position + 1) * size])
+        return out
 
     def pieces(self, rows: int, device: torch.device) -> Iterator[Tensor]:
         """All rows in order, in float64. Each piece overwrites the one before."""
@@ -68,8 +88,9 @@ class Reader:
         """Threads read ahead. A piece stays as it is until the second one after it is asked for."""
         starts = range(0, self.samples, rows)
         buffers = [self.empty(rows, pinned) for _ in starts[:HOST_BUFFERS]]
-        step = max(-(rows // -READS_PER_BUFFER), MIN_READ_BYTES // buffers[0][0].nbytes)
-        pending: collections.deque[tuple[Tensor, list[Future[Tensor]]]] = collections.deque()
+        size = self.row_bytes
+        step = max(-(rows // -READS_PER_BUFFER), MIN_READ_BYTES // size)
+        pending: collections.deque[tuple[Tensor, list[Future[None]]]] = collections.deque()
 
         def oldest() -> Tensor:
             piece, reads = pending.popleft()
@@ -80,9 +101,10 @@ class Reader:
         with ThreadPoolExecutor(min(MAX_THREADS, len(os.sched_getaffinity(0)))) as threads:
             for number, start in enumerate(starts):
                 piece = buffers[number % HOST_BUFFERS][: self.samples - start]
+                data = bytes_of(piece)
                 reads = [
-                    threads.submit(self.read_into, start + first, piece[first : first + step])
-                    for first in range(0, len(piece), step)
+                    threads.submit(self.read_into, start + row, data[row * size :][: step * size])
+                    for row in range(0, len(piece), step)
                 ]
                 pending.append((piece, reads))
                 if len(pending) == HOST_BUFFERS - 1:

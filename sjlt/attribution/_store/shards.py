@@ -6,10 +6,10 @@ safetensors package is not used, because it cannot read into a pinned buffer or 
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -35,32 +35,30 @@ class Shards:
 
     def write(self, start: int, sketches: Tensor) -> None:
         rows = range(start, start + len(sketches))
-        write_whole(self.path(rows), self._header(rows), _bytes_of(sketches))
+        write_whole(self.path(rows), self._header(rows), bytes_of(sketches))
 
     def check(self, rows: range) -> None:
         with self._opened(rows):
             pass
 
-    def read(self, rows: range, start: int, column: int, out: Tensor) -> None:
-        """Fills `out` from the shard of these `rows`, from the store's row `start` and `column`."""
-        row_bytes, data = self.manifest.row_bytes, _bytes_of(out)
-        size = len(data) if out[0].nbytes == row_bytes else out[0].nbytes  # of one read
-        with self._opened(rows) as file:
-            first = file.tell() + (start - rows.start) * row_bytes + column * out.element_size()
-            for number in range(len(data) // size):
-                own = data[number * size : (number + 1) * size]
-                file.seek(first + number * row_bytes)
-                if file.readinto(own) != size:  # type: ignore[attr-defined]
-                    raise ValueError(f"{self.path(rows)} was truncated while it was being read")
+    def read(self, rows: range, spans: Iterable[tuple[int, memoryview]]) -> None:
+        """Fills each buffer from its offset in the bytes of these rows."""
+        with self._opened(rows) as (file, first):
+            for offset, out in spans:
+                done = 0
+                while done < len(out):
+                    if not (count := os.preadv(file, [out[done:]], first + offset + done)):
+                        raise ValueError(f"{self.path(rows)} was truncated while it was being read")
+                    done += count
 
     @contextlib.contextmanager
-    def _opened(self, rows: range) -> Iterator[BinaryIO]:
-        """Checked each time, as the folder may have got another store since it was opened."""
+    def _opened(self, rows: range) -> Iterator[tuple[int, int]]:
+        """The file, and where its rows begin. Checked each time, as the store may be replaced."""
         path, header = self.path(rows), self._header(rows)
         wanted = len(header) + len(rows) * self.manifest.row_bytes
         try:
             with open_plain(path) as (file, size):
-                if not header.startswith(file.read(len(header))):
+                if not header.startswith(os.pread(file, len(header), 0)):
                     raise ValueError(
                         f"{path} is damaged, or belongs to another store or to other rows: move "
                         f"it away, and {REPAIR}"
@@ -70,7 +68,7 @@ class Shards:
                         f"{path} is {'truncated' if size < wanted else 'too long'}, with {size:,} "
                         f"bytes for {wanted:,}: delete it, and {REPAIR}"
                     )
-                yield file
+                yield file, len(header)
         except FileNotFoundError:
             raise FileNotFoundError(f"{path} is missing: {REPAIR}") from None
 
@@ -103,5 +101,5 @@ def cover(shards: Iterable[range], samples: int) -> tuple[list[range], list[rang
     return used, [gap for gap in [*gaps, range(reached, samples)] if gap]
 
 
-def _bytes_of(tensor: Tensor) -> Any:
+def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
