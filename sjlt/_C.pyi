@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -66,6 +67,15 @@ def _project_lines(
 def _project_lines_to_csr(
     pattern: Pattern, values: Tensor, matrix: Matrix, unrounded: bool, /
 ) -> tuple[Tensor, Tensor, Tensor]: ...
+def _project_to_csr_on_cpu(
+    pattern: Pattern,
+    values: Tensor,
+    matrix: Matrix,
+    unrounded: bool,
+    samples_are_lines: bool,
+    samples_first: bool,
+    /,
+) -> tuple[Tensor, Tensor, Tensor]: ...
 def _scatter_entries(
     pattern: Pattern,
     values: Tensor,
@@ -83,13 +93,15 @@ def _plans(
     offset: int,
     transposed: bool,
     tables: bool,
-    limits: tuple[int, int, int, int],
+    limits: Sequence[int],
     pieces: int,
     /,
 ) -> list[dict[str, Any]]: ...
 def _uses_panels(
-    lines: int, length: int, entries: int, inner: int, limits: tuple[int, int, int, int], /
+    lines: int, length: int, entries: int, inner: int, limits: Sequence[int], /
 ) -> bool: ...
+def _gpu_limits() -> list[int]: ...
+def _pretend_gpu_limits(limits: Sequence[int], /) -> None: ...
 def _force_plan(index: int, /) -> None: ...
 def _instruction_sets() -> list[str]: ...
 def _use_instruction_set(name: str, /) -> None: ...

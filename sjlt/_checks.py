@@ -5,10 +5,15 @@ from typing import Any, SupportsIndex, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MAX_PROJ_DIM = 2**31 - 1
 MAX_INT64 = 2**63 - 1
+_SKLEARN_HINT = (
+    ". For NumPy arrays, SciPy matrices, data frames and lists of numbers, use "
+    "sjlt.sklearn.SJLTRandomProjection."
+)
 
 
 def integer(name: str, value: Any) -> int:
@@ -65,13 +70,27 @@ def given_or_drawn_seed(seed: SupportsIndex | None) -> int:
     return signed_seed(seed)
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is neither sparse nor nested."""
+    if is_dynamo_compiling() and type(tensor) is Tensor:
+        # torch.compile refuses to read the layout in a backward pass. But any look at a sparse
+        # tensor breaks its graph, and this function then runs uncompiled.
+        tensor.dim()
+        return True
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def is_sparse(tensor: Any) -> TypeGuard[Tensor]:
+    return isinstance(tensor, Tensor) and not is_dense(tensor) and not tensor.is_nested
+
+
 def is_plain_dense(tensor: Any) -> TypeGuard[Tensor]:
-    """A quick test for a strided float tensor that is no subclass. It may be a scalar."""
+    """A quick test for a dense float tensor that is no subclass. It may be a scalar."""
     return (
         type(tensor) is Tensor
-        and tensor.layout is torch.strided
         and tensor.dtype in DTYPES
-        and not tensor.is_nested
+        # As is_dense, without the time of a call.
+        and (is_dynamo_compiling() or (tensor.layout is torch.strided and not tensor.is_nested))
     )
 
 
@@ -92,9 +111,11 @@ def float_dtype(name: str, dtype: Any) -> None:
 def dense_input(name: str, tensor: Any, dim: SupportsIndex) -> int:
     """Checks a tensor to be projected or transposed, and returns `dim` as an int."""
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, but is {type(tensor).__name__}")
+        is_data = name.startswith("x") and (hasattr(tensor, "shape") or isinstance(tensor, list))
+        hint = _SKLEARN_HINT if is_data else ""
+        raise TypeError(f"{name} must be a torch.Tensor, but is {type(tensor).__name__}{hint}")
     float_dtype(name, tensor.dtype)
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if not is_dense(tensor):
         kind = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} must be a dense tensor, but is {kind}")
     return dimension(name, tensor, dim)

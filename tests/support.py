@@ -5,13 +5,21 @@ import torch
 from reference import Matrix
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.tune import gpu_limits
 from sjlt import _C, SJLTProjection
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+
+# Multiprocessors, threads and shared memory for each, shared memory for a block, MHz and GB/s.
+GPUS = {
+    "T4": (40, 1024, 65536, 65536, 1590, 320),
+    "A100": (108, 2048, 167936, 166912, 1410, 1555),
+    "RTX 4090": (128, 1536, 102400, 101376, 2520, 1008),
+    "H100": (132, 2048, 233472, 232448, 1980, 3352),
+}
 
 
 def make(form, d, k, c, device, seed=7):
@@ -80,13 +88,15 @@ LAYOUTS = ["contiguous", "unaligned", "strided", "transposed", "transposed_unali
 
 def kind_of(plan):
     counts = [plan.get(key, 0) > 1 for key in ("splits", "windows", "teams", "replicas")]
-    return *(plan.get(key) for key in ("kernel", "samples", "items", "packed", "stages")), *counts
+    return *(
+        plan.get(key) for key in ("kernel", "interleaved", "samples", "items", "packed", "stages")
+    ), *counts
 
 
 def each_plan(call, seen, pieces=1):
     """Forces each candidate in turn. Given a set, it skips the kinds of plan that are in it."""
     try:
-        for index, plan in enumerate(_C._plans(*call, gpu_limits(), pieces)):
+        for index, plan in enumerate(_C._plans(*call, _C._gpu_limits(), pieces)):
             kind = kind_of(plan), *call[-2:]
             if seen is None or kind not in seen:
                 _C._force_plan(index)

@@ -1,7 +1,13 @@
 #include "bindings/cuda_backend.h"
 
+#include <ATen/Context.h>
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/aminmax.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/searchsorted.h>
+#include <ATen/ops/sort.h>
 #include <c10/core/Event.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
@@ -33,14 +39,21 @@ struct Gpu : cuda::Device {
   }
 };
 
+std::optional<Gpu> pretended;
+
 const Gpu& gpu_at(c10::DeviceIndex index) {
+  if (pretended) return *pretended;
   thread_local std::array<Gpu, C10_COMPILE_TIME_MAX_GPUS> devices{};
   Gpu& device = devices.at(index);
   if (device.num_sms == 0) {
+    // Memory moves its bus's width twice a cycle, and clocks are in kHz.
+    const int64_t bandwidth = int64_t{device_attribute(cudaDevAttrMemoryClockRate, index)} *
+                              device_attribute(cudaDevAttrGlobalMemoryBusWidth, index) / 4'000'000;
     device = {{device_attribute(cudaDevAttrMultiProcessorCount, index),
                device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor, index),
                device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index),
-               device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)},
+               device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
+               device_attribute(cudaDevAttrClockRate, index) / 1000, static_cast<int>(bandwidth)},
               device_attribute(cudaDevAttrComputeCapabilityMajor, index)};
   }
   return device;
@@ -77,6 +90,58 @@ template <class Plan, class Form>
 void plan_and_launch(const Job& job, const Form& matrix, uint64_t offset) {
   const Gpu& device = current_device();
   launch(job, device, cuda::choose_plan<Plan>({job, offset, device}), matrix);
+}
+
+// PyTorch's sort, for tables that the sorting kernel cannot hold.
+class WideSorter {
+ public:
+  WideSorter(const Tables& tables, int32_t k) : tables_(tables), k_(k) {}
+
+  cuda::WideSorted operator()(int64_t first, int64_t columns) {
+    const at::Tensor rows =
+        at::from_blob(const_cast<int64_t*>(tables_.indices) + first * tables_.c,
+                      {columns * tables_.c}, at::TensorOptions(at::kCUDA).dtype(at::kLong));
+    at::Tensor sorted;
+    std::tie(sorted, entries_) =
+        at::sort(rows.clamp(-1, k_).to(at::kInt), /*stable=*/std::optional(true));
+    starts_ = at::searchsorted(sorted, at::arange(int64_t{k_} + 1, sorted.options()));
+    at::_assert_async(starts_[k_].sub(starts_[0]).eq(rows.numel()),
+                      "sjlt: rand_indices holds an index outside [0, proj_dim)");
+    return {starts_.const_data_ptr<int64_t>(), entries_.const_data_ptr<int64_t>()};
+  }
+
+ private:
+  Tables tables_;
+  int32_t k_;
+  at::Tensor starts_;
+  at::Tensor entries_;
+};
+
+// A lone piece starts at the tables' first column.
+void project_under_tables(const Job& job, const std::vector<Piece>& pieces, const Tables& tables) {
+  const Gpu& device = current_device();
+  const auto run = [&](const auto& plan) {
+    using Plan = std::decay_t<decltype(plan)>;
+    if constexpr (std::is_same_v<Plan, cuda::SortedStagedPlan> ||
+                  std::is_same_v<Plan, cuda::ScatterStagedPlan>) {
+      launch(job, device, plan, tables, pieces);
+    } else if constexpr (std::is_same_v<Plan, cuda::SortedDirectPlan>) {
+      launch(job, device, plan, tables, WideSorter(tables, job.k));
+    } else if constexpr (std::is_same_v<Plan, cuda::SmallPlan>) {
+      launch(job, device, plan, Matrix{tables});
+    } else {
+      launch(job, device, plan, tables);
+    }
+  };
+  cuda::Planner planner(job, 0, device, static_cast<int>(pieces.size()));
+  if (at::globalContext().deterministicAlgorithms()) planner.sorts = cuda::Sorts::kAlways;
+  try {
+    std::visit(run, cuda::choose_plan<cuda::ProjectTablesPlan>(planner));
+  } catch (const c10::OutOfMemoryError&) {
+    if (planner.sorts == cuda::Sorts::kAlways) throw;
+    planner.sorts = cuda::Sorts::kNever;  // a scatter needs no memory for sorted tables
+    std::visit(run, cuda::choose_plan<cuda::ProjectTablesPlan>(planner));
+  }
 }
 
 // The tables that have passed the range check, and the state that they were in.
@@ -118,14 +183,34 @@ class CheckedTables {
 
 const cuda::Device& CudaBackend::limits_of(c10::DeviceIndex index) { return gpu_at(index); }
 
+void CudaBackend::pretend_limits(const cuda::Device& limits) {
+  pretended = Gpu{limits, current_device().generation};
+}
+
 void CudaBackend::run(const Job& job, const Seed& seed, bool transposed) {
   transposed ? plan_and_launch<cuda::TransposePlan>(job, seed, seed.offset)
              : plan_and_launch<cuda::ProjectPlan>(job, seed, seed.offset);
 }
 
 void CudaBackend::run(const Job& job, const Tables& tables, bool transposed) {
-  transposed ? plan_and_launch<cuda::TransposeTablesPlan>(job, tables, 0)
-             : plan_and_launch<cuda::ProjectTablesPlan>(job, tables, 0);
+  if (transposed) return plan_and_launch<cuda::TransposeTablesPlan>(job, tables, 0);
+  project_under_tables(job, {{job.in, job.d, 0}}, tables);
+}
+
+bool CudaBackend::project_list(const Job& job, const std::vector<Piece>& pieces,
+                               const Tables& tables) {
+  try {
+    project_under_tables(job, pieces, tables);
+  } catch (const std::length_error&) {
+    return false;
+  }
+  return true;
+}
+
+void CudaBackend::stream_list(const Job& job, const std::vector<TypedPiece>& pieces,
+                              const Seed& seed) {
+  const Gpu& device = current_device();
+  launch(job, device, cuda::plan_streamed_list(job, seed.offset, device), pieces, seed);
 }
 
 void CudaBackend::write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices,
@@ -154,6 +239,10 @@ void CudaBackend::project_list(const Job& job, const std::vector<Piece>& pieces,
   const Gpu& device = current_device();
   const cuda::Planner planner(job, 0, device, static_cast<int>(pieces.size()));
   launch(job, device, cuda::choose_plan<cuda::ProjectPlan>(planner), pieces, seed);
+}
+
+void CudaBackend::copy_matrices(const std::vector<Copy>& copies, DType dtype) {
+  check_launch(cuda::copy_matrices(copies, dtype, current_device().queue()));
 }
 
 void CudaBackend::gather_columns(const std::vector<Piece>& pieces, const at::Tensor& columns,
@@ -227,8 +316,8 @@ at::Tensor CudaBackend::as_operand(const at::Tensor& rows) {
   at::DimVector sizes(rows.sizes());
   sizes.back() = round_up(inner, word);
   at::Tensor packed = at::empty({groups, rows.size(-2), sizes.back()}, rows.options());
-  check_launch(cuda::pack_rows(in, view_of(packed), groups, rows.size(-2), inner, dtype_of(rows),
-                               current_device().queue()));
+  copy_matrices({{in, view_of(packed), groups, rows.size(-2), inner, sizes.back()}},
+                dtype_of(rows));
   return rows.dim() == 3 && groups == 1 ? packed.expand(sizes) : packed;
 }
 

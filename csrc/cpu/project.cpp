@@ -1,7 +1,10 @@
 // The seeded projection: a gather of a few tiles at a time into sums that stay in the cache.
+#include <optional>
 #include <utility>
 
 #include "cpu/layout.h"
+#include "cpu/list_reader.h"
+#include "cpu/staging.h"
 
 namespace sjlt::cpu {
 namespace {
@@ -12,6 +15,9 @@ constexpr int kFusedTiles = 4;
 constexpr int64_t kTilesPerFlush = 1024;
 // Copying a tile pays up to this width for each band that uses the copy, and for up to four bands.
 constexpr int32_t kNarrowWidthPerBand = 128;
+// Bands this narrow cost more to set up than to add, so many samples share that work.
+constexpr int32_t kMaxStagedWidth = 32;
+constexpr int64_t kMinStagedSamples = 16;
 // Fetching more than this ahead would evict tiles that later bands still need.
 constexpr int64_t kMaxPrefetchBytes = 512 << 10;
 constexpr int64_t kMaxSumsPerTask = 1 << 19;
@@ -23,7 +29,8 @@ constexpr std::array<T, Layout::kMaxLanes> kZeros{};
 template <class Isa, class T>
 class ProjectTask {
  public:
-  ProjectTask(const Job& job, const SeededMatrix& matrix, const Layout& layout, const Task& task)
+  ProjectTask(const Job& job, const SeededMatrix& matrix, const Layout& layout, const Task& task,
+              const std::vector<ListPiece>& pieces)
       : job_(job),
         matrix_(matrix),
         layout_(layout),
@@ -31,6 +38,8 @@ class ProjectTask {
         lanes_(layout.lanes(task)),
         signs_(task.rows),
         sums_(task.rows * task.samples) {
+    if (!pieces.empty()) list_.emplace(pieces, kFusedTiles);
+    if (layout.staged) staged_.resize(kFusedTiles * lanes_ * matrix.width);
     const bool narrow = matrix.width <= kNarrowWidthPerBand * std::min(job.c, 4);
     if (narrow && !layout.across && task.rows == job.k) {
       doubled_.resize(size_t{2} * kFusedTiles * matrix.height(0));
@@ -68,6 +77,7 @@ class ProjectTask {
           add_narrow_tiles(turn, tile + i);
           continue;
         }
+        if (layout_.staged) stage_tiles(tile + i);
         for (int32_t band = first_band; band <= last_band; ++band) add_band(turn, tile + i, band);
       }
     }
@@ -76,26 +86,44 @@ class ProjectTask {
   // Cutting narrow bands into pieces would cost more than adding them. So each tile is written out
   // twice in a row, where every rotation of it is one stretch.
   void add_narrow_tiles(int64_t turn, uint64_t tile) {
-    const T* sample = job_.in.at<T>(task_.group, task_.sample + turn);
     for (int32_t band = 0; band < job_.c; ++band) {
       const int64_t height = matrix_.height(band);
       std::array<Stretch<T>, kFusedTiles> stretches{};
       for (int n = 0; n < kFusedTiles; ++n) {
         const Landing landing = matrix_.landing(tile + n, band);
         T* copy = &doubled_[2 * height * n];
-        if (band == 0 || band == matrix_.taller) write_twice(copy, sample, landing, height);
+        if (band == 0 || band == matrix_.taller) write_twice(copy, turn, landing, height);
         stretches[n] = {copy + height - landing.start, 1, SeededMatrix::sign_shift(tile + n)};
       }
       const int64_t row = matrix_.first_row(band);
-      Prefetch<T> prefetch = prefetch_for(sample, tile, band);
+      Prefetch<T> prefetch = prefetch_for(turn, tile, band);
       layout_.add<Isa>(&sums_[turn * task_.rows + row], &signs_[row], stretches, height, 1,
                        prefetch);
     }
   }
 
-  void write_twice(T* copy, const T* sample, const Landing& landing, int64_t height) const {
-    const T* source = sample + landing.column * job_.in.stride;
-    if (job_.in.stride == 1) {
+  void stage_tiles(uint64_t tile) {
+    staged_column_ = clamp(matrix_.first_column(tile), 0, job_.d);
+    const int64_t end = clamp(matrix_.first_column(tile + kFusedTiles), 0, job_.d);
+    transpose_into(staged_.data(), input_at(0, staged_column_), job_.in.sample_stride, lanes_,
+                   end - staged_column_);
+  }
+
+  // May lower `count`, as ListReader::read does.
+  Stretch<T> stretch_at(int64_t turn, int64_t column, int64_t& count, int n, uint32_t sign_shift) {
+    if (layout_.staged) return {&staged_[(column - staged_column_) * lanes_], lanes_, sign_shift};
+    return {list_ ? list_->read(task_.sample + turn, column, count, n) : input_at(turn, column),
+            job_.in.stride, sign_shift};
+  }
+
+  const T* input_at(int64_t turn, int64_t column) const {
+    return job_.in.at<T>(task_.group, task_.sample + turn, column);
+  }
+
+  void write_twice(T* copy, int64_t turn, const Landing& landing, int64_t height) {
+    if (list_) {
+      list_->copy(task_.sample + turn, landing.column, landing.count, copy);
+    } else if (const T* source = input_at(turn, landing.column); job_.in.stride == 1) {
       std::copy_n(source, landing.count, copy);
     } else {
       for (int64_t i = 0; i < landing.count; ++i) copy[i] = source[i * job_.in.stride];
@@ -105,12 +133,14 @@ class ProjectTask {
   }
 
   // The bands share out the fetching of the next tiles, which keeps memory busy throughout.
-  Prefetch<T> prefetch_for(const T* sample, uint64_t tile, int32_t band) const {
+  Prefetch<T> prefetch_for(int64_t turn, uint64_t tile, int32_t band) const {
     const int64_t column = matrix_.first_column(tile + kFusedTiles + band);
     if (task_.rows < job_.k || job_.in.stride != lanes_ || column >= job_.d) return {};
     const int64_t bytes = lanes_ * matrix_.width * kFusedTiles * int64_t{sizeof(T)};
     if (job_.c > 1 && bytes > kMaxPrefetchBytes) return {};
-    return {sample + column * lanes_, lanes_ * job_.c * matrix_.width,
+    const T* source = list_ ? list_->in_place(task_.sample + turn, column) : input_at(turn, column);
+    if (source == nullptr) return {};
+    return {source, lanes_ * job_.c * matrix_.width,
             band < kFusedTiles ? (kFusedTiles - 1 - band) / job_.c + 1 : 0};
   }
 
@@ -118,8 +148,7 @@ class ProjectTask {
   void add_band(int64_t turn, uint64_t tile, int32_t band) {
     std::array<Landing, kFusedTiles> landings{};
     for (int n = 0; n < kFusedTiles; ++n) landings[n] = matrix_.landing(tile + n, band);
-    const T* sample = job_.in.at<T>(task_.group, task_.sample + turn);
-    Prefetch<T> prefetch = prefetch_for(sample, tile, band);
+    Prefetch<T> prefetch = prefetch_for(turn, tile, band);
     const int64_t height = matrix_.height(band);
     const int64_t origin = matrix_.first_row(band) - task_.first_row;
     const int64_t end = std::min<int64_t>(origin + height, task_.rows);
@@ -132,9 +161,9 @@ class ProjectTask {
         if (position < 0) position += height;
         const uint32_t sign_shift = SeededMatrix::sign_shift(tile + n);
         if (position < landing.count) {
-          stretches[n] = {sample + (landing.column + position) * job_.in.stride, job_.in.stride,
-                          sign_shift};
+          const int64_t column = landing.column + position;
           count = std::min(count, landing.count - position);
+          stretches[n] = stretch_at(turn, column, count, n, sign_shift);
         } else {
           stretches[n] = {kZeros<T>.data(), layout_.across ? 0 : 1, sign_shift};
           count = std::min({count, height - position, Layout::kMaxLanes});
@@ -153,6 +182,9 @@ class ProjectTask {
   std::vector<uint32_t> signs_;
   std::vector<Sum<T>> sums_;
   std::vector<T> doubled_;
+  std::vector<T> staged_;  // [column][lane], from staged_column_ on
+  int64_t staged_column_ = 0;
+  std::optional<ListReader<T>> list_;
 };
 
 Tasks plan_tasks(const Job& job, const Layout& layout, int64_t tiles, int threads) {
@@ -169,17 +201,19 @@ Tasks plan_tasks(const Job& job, const Layout& layout, int64_t tiles, int thread
 
 }  // namespace
 
-void project(const Job& job, const Seed& seed, const Threads& threads) {
+void project(const Job& job, const Seed& seed, const Threads& threads,
+             const std::vector<ListPiece>& pieces) {
   const SeededMatrix matrix({job.d, job.k, job.c, seed.offset}, seed);
   const TileRange tiles = matrix.cover(kTilesPerSignWord);
-  const Layout layout(job);
+  const Layout layout(job, pieces.empty() && job.in.stride == 1 &&
+                               matrix.width <= kMaxStagedWidth && job.samples >= kMinStagedSamples);
   const Tasks tasks = plan_tasks(job, layout, tiles.count, threads.count);
   with_dtype(job.dtype, [&](auto element) {
     using T = decltype(element);
     const Sink<T> sink(job, tasks.splits());
     tasks.run(threads, [&](const Task& task) {
       with_simd([&](auto isa) {
-        ProjectTask<decltype(isa), T>(job, matrix, layout, task).run(tiles.first, sink);
+        ProjectTask<decltype(isa), T>(job, matrix, layout, task, pieces).run(tiles.first, sink);
       });
     });
     sink.finish(threads);

@@ -3,10 +3,12 @@
 
 #include <cuda_runtime_api.h>
 
+#include <functional>
 #include <vector>
 
 #include "core/factored.h"
 #include "cuda/plan/factored.h"
+#include "cuda/plan/list.h"
 #include "cuda/plan/plans.h"
 #include "cuda/plan/sparse.h"
 
@@ -24,13 +26,30 @@ struct Launch {
   Queue queue;
 };
 
+// Sorts the entries of so many columns from the first on, stably. The result lasts until the next.
+struct WideSorted {
+  const int64_t* starts;   // k + 1 places in `entries`
+  const int64_t* entries;  // counted from the first column's first
+};
+using WideSort = std::function<WideSorted(int64_t first, int64_t columns)>;
+
 // The type of the plan says which operation runs.
 cudaError_t run(const Launch& launch, const ProjectPlan& chosen, const Seed& seed);
 cudaError_t run(const Launch& launch, const ProjectPlan& chosen, const std::vector<Piece>& pieces,
                 const Seed& seed);
+// The pieces have contiguous samples, and follow one another from the seed's offset on.
+cudaError_t run(const Launch& launch, const StreamedListPlan& plan,
+                const std::vector<TypedPiece>& list, const Seed& seed);
 cudaError_t run(const Launch& launch, const TransposePlan& chosen, const Seed& seed);
-cudaError_t run(const Launch& launch, const ProjectTablesPlan& chosen, const Tables& tables);
+cudaError_t run(const Launch& launch, const ColumnPlan& plan, const Tables& tables);
+cudaError_t run(const Launch& launch, const ScatterStagedPlan& plan, const Tables& tables,
+                const std::vector<Piece>& pieces);
+cudaError_t run(const Launch& launch, const SortedStagedPlan& plan, const Tables& tables,
+                std::vector<Piece> pieces);
+cudaError_t run(const Launch& launch, const SortedDirectPlan& plan, const Tables& tables,
+                const WideSort& sort);
 cudaError_t run(const Launch& launch, const TransposeTablesPlan& chosen, const Tables& tables);
+cudaError_t run(const Launch& launch, const SmallPlan& plan, const Matrix& matrix);
 cudaError_t run(const Launch& launch, const FactoredPlan& plan, const FactoredJob& factors,
                 const Seed& seed);
 
@@ -49,6 +68,8 @@ cudaError_t token_sums(const View& terms, const std::optional<View>& factors, in
 // above, in both the input and the output.
 cudaError_t project_short_rows(const Job& job, const Seed& seed, const Queue& queue);
 
+cudaError_t copy_matrices(const std::vector<Copy>& copies, DType dtype, const Queue& queue);
+
 // Writes the seeded matrix as (d, c) tables.
 cudaError_t write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs,
                          const Queue& queue);
@@ -65,8 +86,5 @@ cudaError_t scatter_entries(const SparseJob& job, const Matrix& matrix, const Sc
 // Operands have unit stride, and rows that are aligned to 16 bytes and padded to that with zeros.
 cudaError_t sample_product(const SampledJob& job, const std::optional<PanelPlan>& panels,
                            const Queue& queue);
-// Copies a (groups, rows, inner) view into that form.
-cudaError_t pack_rows(const View& in, const View& out, int64_t groups, int64_t rows, int64_t inner,
-                      DType dtype, const Queue& queue);
 
 }  // namespace sjlt::cuda

@@ -16,7 +16,8 @@ PYTHON_LAYERS = [
     "_sparse",
     "_inputs",
     "_modules",
-    "attribution linalg",
+    "_lstsq",
+    "attribution linalg sklearn",
     "__init__",
     "__main__",
 ]
@@ -85,6 +86,7 @@ MAY_INCLUDE = {
     "cuda/project": KERNEL_BASE,
     "cuda/transpose": KERNEL_BASE,
     "cuda/tables": [*KERNEL_BASE, "cuda/transpose"],  # its direct kernel serves both forms
+    "cuda/small": KERNEL_BASE,
     "cuda/sparse": KERNEL_BASE,
     "cuda/gradients": KERNEL_BASE,
     "bindings": ["cpu", "cuda/plan", "cuda"],

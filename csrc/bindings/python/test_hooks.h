@@ -1,8 +1,10 @@
 // Lets tests and benchmarks see and force the choice of kernel.
 #pragma once
 
+#include <ATen/Context.h>
 #include <torch/csrc/Exceptions.h>
 
+#include "bindings/cuda_backend.h"
 #include "bindings/python/casters.h"
 #include "cpu/kernels.h"
 #include "cuda/plan/planner.h"
@@ -11,7 +13,7 @@
 namespace sjlt::bindings {
 
 using pybind11::literals::operator""_a;
-using Limits = std::array<int, 4>;  // the fields of cuda::Device
+using Limits = std::array<int, 6>;  // the fields of cuda::Device
 
 inline py::dict describe(const cuda::ProjectDirectPlan& plan) {
   return py::dict("kernel"_a = "direct", "lanes"_a = plan.lanes,
@@ -34,13 +36,39 @@ inline py::dict describe(const cuda::TransposeSpreadPlan& plan) {
   return py::dict("kernel"_a = "spread", "parts"_a = plan.parts,
                   "tiles_per_split"_a = plan.tiles_per_split);
 }
+inline py::dict describe(const cuda::TransposeStreamedPlan& plan) {
+  return py::dict("kernel"_a = "streamed", "parts"_a = plan.parts, "turns"_a = plan.turns,
+                  "tiles_per_split"_a = plan.tiles_per_split);
+}
+inline py::dict describe(const cuda::TransposePackedPlan& plan) {
+  return py::dict("kernel"_a = "packed", "lanes"_a = plan.lanes, "columns"_a = plan.columns,
+                  "samples_per_round"_a = plan.samples_per_round);
+}
+inline py::dict describe(const cuda::SmallPlan& plan) {
+  return py::dict("kernel"_a = "small", "outputs_per_split"_a = plan.outputs_per_split);
+}
 inline py::dict describe(const cuda::ScatterStagedPlan& plan) {
   return py::dict("kernel"_a = "staged", "parts"_a = plan.parts, "replicas"_a = plan.replicas,
                   "columns_per_split"_a = plan.columns_per_split);
 }
+inline py::dict describe(const cuda::SortedStagedPlan& plan) {
+  return py::dict("kernel"_a = "sorted staged", "parts"_a = plan.parts, "lanes"_a = plan.lanes,
+                  "columns"_a = plan.sorting.columns,
+                  "columns_per_round"_a = plan.columns_per_round,
+                  "partial_bytes"_a = plan.partial_bytes);
+}
+inline py::dict describe(const cuda::SortedDirectPlan& plan) {
+  return py::dict("kernel"_a = plan.is_wide ? "sorted wide" : "sorted direct",
+                  "lanes"_a = plan.lanes, "columns"_a = plan.sorting.columns,
+                  "columns_per_round"_a = plan.columns_per_round,
+                  "partial_bytes"_a = plan.partial_bytes);
+}
 inline py::dict describe(const cuda::GatherStagedPlan& plan) {
   return py::dict("kernel"_a = "staged", "columns_per_split"_a = plan.columns_per_split);
 }
+
+inline bool is_interleaved(const cuda::TiledGrid& grid) { return grid.interleaved > 1; }
+inline bool is_interleaved(const cuda::Grid& /*grid*/) { return false; }
 
 template <class Plan>
 py::list describe_candidates(const cuda::Planner& planner) {
@@ -54,6 +82,8 @@ py::list describe_candidates(const cuda::Planner& planner) {
         "packed"_a = grid.variant.packed, "threads"_a = grid.threads, "blocks"_a = grid.blocks,
         "splits"_a = grid.splits, "shared_bytes"_a = grid.shared_bytes,
         "scratch_bytes"_a = grid.scratch_bytes, "cost"_a = each.cycles,
+        "interleaved"_a =
+            std::visit([](const auto& plan) { return is_interleaved(plan); }, each.plan),
         **std::visit([](const auto& plan) { return describe(plan); }, each.plan)));
   }
   return described;
@@ -65,7 +95,8 @@ inline py::list list_plans(const at::Tensor& input, int64_t size, int64_t dim, i
                            int pieces) {
   const Call call = prepare_call(input, size, dim, c, offset, transposed, false);
   TORCH_CHECK_VALUE(call.output.numel() > 0, "an empty input needs no plan");
-  const cuda::Planner planner(call.job, offset, bit_cast<cuda::Device>(limits), pieces);
+  cuda::Planner planner(call.job, offset, sjlt::bit_cast<cuda::Device>(limits), pieces);
+  if (at::globalContext().deterministicAlgorithms()) planner.sorts = cuda::Sorts::kAlways;
   if (tables) {
     return transposed ? describe_candidates<cuda::TransposeTablesPlan>(planner)
                       : describe_candidates<cuda::ProjectTablesPlan>(planner);
@@ -78,7 +109,7 @@ inline bool uses_panels(int64_t lines, int64_t length, int64_t entries, int64_t 
                         const Limits& limits) {
   const SampledJob job{
       {true, {}, {}, lines, length, entries}, {}, {}, nullptr, 1, inner, DType::kFloat32};
-  return cuda::plan_panels(job, bit_cast<cuda::Device>(limits)).has_value();
+  return cuda::plan_panels(job, sjlt::bit_cast<cuda::Device>(limits)).has_value();
 }
 
 inline void define_test_hooks(py::module_& module) {
@@ -87,6 +118,12 @@ inline void define_test_hooks(py::module_& module) {
   module.def("_force_plan", cuda::force_plan);
   module.def("_instruction_sets", cpu::instruction_sets);
   module.def("_use_instruction_set", cpu::use_instruction_set);
+#ifdef SJLT_WITH_CUDA
+  module.def("_gpu_limits", [] { return sjlt::bit_cast<Limits>(CudaBackend::limits_of(0)); });
+  module.def("_pretend_gpu_limits", [](const Limits& limits) {
+    CudaBackend::pretend_limits(sjlt::bit_cast<cuda::Device>(limits));
+  });
+#endif
 }
 
 }  // namespace sjlt::bindings

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "core/interleaved.h"
 #include "cuda/common/intrinsics.cuh"
 #include "cuda/kernels.h"
 
@@ -72,6 +73,15 @@ inline Tiling tiling_of(const Job& job, const Seed& seed) {
   return {job.d, job.k, job.c, seed.offset};
 }
 
+template <class T>
+__device__ __forceinline__ T warp_sum(T value) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(~0U, value, distance);
+  }
+  return value;
+}
+
 // Launches a kernel in the shape that the plan gives. Its first parameters are the job and plan.
 // Kernels declare a small plan __grid_constant__. Otherwise the compiler loads all its fields at
 // the start, and registers spill.
@@ -84,10 +94,16 @@ cudaError_t run_plan(void (*kernel)(Parameters...), const Launch& launch, const 
 
 // Calls body(element, plan) with the job's element type, and the plan as its own type.
 template <class Chosen, class Body>
-cudaError_t with_plan(const Launch& launch, const Chosen& chosen, const Body& body) {
-  return with_dtype(launch.job.dtype, [&](auto element) {
-    return std::visit([&](const auto& plan) { return body(element, plan); }, chosen);
-  });
+cudaError_t with_plan(const Launch& launch, const Chosen& chosen, const Matrix& matrix,
+                      const Body& body) {
+  const auto run_own = [&](const auto& plan) {
+    if constexpr (std::is_same_v<decltype(plan), const SmallPlan&>) {
+      return run(launch, plan, matrix);  // compiled once for all operations
+    } else {
+      return with_dtype(launch.job.dtype, [&](auto element) { return body(element, plan); });
+    }
+  };
+  return std::visit(run_own, chosen);
 }
 
 // Calls `body` with an object whose type has the wanted variant as the constant `value`.

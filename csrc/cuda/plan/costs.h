@@ -12,7 +12,7 @@
 
 namespace sjlt::cuda::cost {
 
-constexpr double kMemoryBytesPerCycle = 11.9;  // for each SM
+constexpr double kMemoryEfficiency = 0.928;  // of the device's peak bandwidth
 constexpr double kScratchBytesPerCycle = 5.5;
 constexpr double kCyclesPerIssue = 1.2;
 constexpr double kCyclesPerOpOfOneWarp = 2.3;
@@ -35,6 +35,7 @@ constexpr double kLostBytesPerRead = 6.5;
 namespace project_staged {
 constexpr double kSetupOps = 450, kStepOps = 145, kTileOps = 19, kRouteOps = 128;
 constexpr double kRowOps = 1.4, kWrappedRowOps = 6.2, kHashOps = 30, kStoreOps = 19;
+constexpr double kDivisionOps = 20, kScatteredStoreBusy = 2, kApartWaste = 0.8;
 constexpr double kLoadBusy = 0.24, kRouteBusy = 4, kCopyBusy = 14;
 constexpr double kCopiedBytesPerCycle = 32, kPackedBytesPerCycle = 9.4;
 // Bank conflicts, where bands do not have whole warps: extra loads for each byte of an element.
@@ -69,19 +70,67 @@ constexpr double kStoreOps = 3, kWrappedStoreOps = 12;
 constexpr double kSetupWait = 750, kTileWaste = 0.003, kLostBytesPerStore = 5;
 }  // namespace transpose_spread
 
+namespace transpose_streamed {
+constexpr double kSetupOps = 201, kTurnOps = 88.6, kBandOps = 103, kWrappedOps = 82,
+                 kLoadBusy = 1.51;
+constexpr double kSetupWait = 800, kBandWait = 955, kRereadWaste = 0.503, kWaste = 0.296;
+constexpr double kRoundCycles = 5130, kSignCycles = 1.51;
+}  // namespace transpose_streamed
+
+namespace transpose_packed {
+constexpr double kSetupOps = 138, kSeededEntryOps = 117, kTableEntryOps = 127, kTurnOps = 33.4;
+constexpr double kEntryOps = 8.52, kStoreOps = 5.49, kUnalignedStoreOps = 38.6, kLineBusy = 1.03;
+constexpr double kSetupWait = 1950, kTurnWait = 750, kRereadWaste = 0.559, kWaste = 0.0401;
+constexpr double kLostBytesPerStore = 54.3, kRoundCycles = 10600, kCopyWaste = 2.48;
+}  // namespace transpose_packed
+
 namespace scatter_direct {
 constexpr double kOps = 200, kAtomicBusy = 3.3, kWait = 900;
+constexpr double kUncachedWaste = 1, kUncachedBytes = 1e9;  // for sums that leave the cache
 constexpr double kContendedRows = 1024;  // with so few, atomics take twice as long
 }  // namespace scatter_direct
 
 namespace tables_staged {
-constexpr double kGatherEntryOps = 20, kGatherAddOps = 2, kGatherStoreOps = 22;
+constexpr double kGatherEntryOps = 20.4, kGatherAddOps = 1.1, kGatherStoreOps = 26.4;
 constexpr double kScatterEntryOps = 68, kScatterAddOps = 25;
-constexpr double kGatherWordBusy = 4.2, kScatterByteBusy = 2.7, kTurnWait = 1200;
+constexpr double kLostBytesPerRaggedStore = 5.72, kTableRereadWaste = 0.085,
+                 kStridedByteBusy = 0.05;
+constexpr double kGatherWordBusy = 4.5, kScatterByteBusy = 2.7, kTurnWait = 1210;
 // A thread reads a column's entries one by one, and past kCachedEntries they leave the cache.
-constexpr double kCachedEntryBusy = 1.5, kUncachedEntryBusy = 3.8;
+constexpr double kCachedEntryBusy = 1.04, kUncachedEntryBusy = 1.73;
 constexpr int kCachedEntries = 8;
 }  // namespace tables_staged
+
+namespace small {
+constexpr double kListingCycles = 3960, kEntryCycles = 3.4, kSetupOps = 146, kCellOps = 12,
+                 kLoadOps = 4;
+constexpr double kTurnOps = 54.6, kStoreOps = 14.5, kListOps = 15.4, kTermOps = 4.48;
+constexpr double kLineBusy = 1.77, kElementBusy = 1.41, kTermBusy = 1.03;
+constexpr double kSetupWait = 681, kLoadWait = 1230, kTurnWait = 683, kListWait = 566;
+constexpr double kWaste = 0.0491, kRaggedWaste = 0.766;
+}  // namespace small
+
+namespace sort {
+constexpr double kRoundCycles = 4000, kSetupWait = 5000, kTileOps = 300;
+constexpr double kEntryOps = 60, kKeyBitOps = 4, kRowOps = 12, kCountOps = 2.5;
+constexpr double kEntryBusy = 0.7, kEntryWait = 2.5, kKeyBitWait = 0.5;
+}  // namespace sort
+
+namespace sorted_staged {
+constexpr double kSetupOps = 300, kStoreOps = 12, kTileOps = 100, kColumnOps = 10, kRowOps = 14;
+constexpr double kEntryOps = 6, kAddOps = 1;
+constexpr double kRowBusy = 3, kWordBusy = 0.9, kCellBusy = 1, kConflictBusy = 1.8;
+constexpr double kInterleaveBusy = 1, kCopiedBytesPerCycle = 100;
+constexpr double kSetupWait = 3000, kTileWait = 1200, kEntryWait = 30;
+constexpr double kWarpSumSteps = 5, kFirstTileBytesPerCycle = 20;
+constexpr double kWaste = 0.05, kRereadWaste = 0.4, kRecordWaste = 0.1;
+}  // namespace sorted_staged
+
+namespace sorted_direct {
+constexpr double kSetupOps = 200, kTileOps = 25, kEntryOps = 25, kLoadOps = 4, kLoadBusy = 1.5;
+constexpr double kSetupWait = 1500, kTileWait = 500, kStepWait = 1400, kScatteredStoreBusy = 2;
+constexpr double kWaste = 0.03, kLostBytesPerRead = 16, kRereadWaste = 0.55, kRunsCycles = 5000;
+}  // namespace sorted_direct
 
 namespace sparse {
 // The line kernel hashes a line again for each kRowsPerPass rows of S. Past kFreePasses, that

@@ -10,6 +10,13 @@ double cube(double value) { return value * value * value; }
 
 }  // namespace
 
+bool Planner::has_packs() const {
+  const int pack = 16 / bytes();
+  return pieces == 1 && job.in.sample_stride == 1 && job.samples % pack == 0 &&
+         job.in.stride % pack == 0 && job.in.group_stride % pack == 0 &&
+         reinterpret_cast<uintptr_t>(job.in.data) % 16 == 0;
+}
+
 int Planner::resident_blocks(const Grid& grid, int registers) const {
   if (grid.shared_bytes > device.shared_per_block) return 0;
   const int shared = std::min(grid.shared_bytes + kReservedSharedBytes, device.shared_per_sm);
@@ -19,6 +26,7 @@ int Planner::resident_blocks(const Grid& grid, int registers) const {
 
 void Planner::cover_tiles(TiledGrid& grid, int alignment, int step) const {
   const TileRange tiles = tiling.cover(alignment);
+  grid.interleaved = interleaved;
   grid.first_tile = tiles.first;
   grid.tiles = tiles.count;
   // At most: each piece starts aligned, and ends with a whole step.
@@ -37,7 +45,8 @@ double Planner::cycles(const Grid& grid, int resident, const Work& work) const {
     const double warps = rounds(together * grid.threads, kWarp * kSchedulersPerSm);
     const double core = cube(warps * work.ops * kCyclesPerIssue) + cube(together * work.busy) +
                         cube(work.ops * kCyclesPerOpOfOneWarp + work.wait);
-    const double memory = cube(work.memory_bytes * blocks / all / num_sms / kMemoryBytesPerCycle);
+    const double memory =
+        cube(work.memory_bytes * blocks / all / num_sms / memory_bytes_per_cycle());
     return std::cbrt(std::hypot(core, memory));
   };
   const double capacity = resident * num_sms;

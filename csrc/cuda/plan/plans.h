@@ -15,6 +15,8 @@ struct Device {
   int threads_per_sm;
   int shared_per_sm;  // bytes
   int shared_per_block;
+  int clock_mhz;
+  int memory_gb_per_second;  // at its peak
 };
 
 // What every plan has. Plans are kernel parameters, and the compiler loads neighbouring ints in
@@ -34,6 +36,8 @@ struct TiledGrid : Grid {
   uint64_t first_tile = 0;  // of the first split
   int64_t tiles = 0;        // from first_tile to the end of the input
   int64_t tiles_per_split = 0;
+  // If above 1, so many interleaved samples are taken as one. See core/interleaved.h.
+  int64_t interleaved = 1;
 };
 
 // A direct kernel works straight on global memory, and takes any job.
@@ -108,6 +112,29 @@ struct TransposeSpreadPlan : TiledGrid {
   int parts = 1;  // warps that share the k rows of a sample
 };
 
+// It runs in rounds. The scratch space holds the signs of a round's tiles, a bit for each row.
+struct TransposeStreamedPlan : TiledGrid {
+  static constexpr int kColumns = 16;  // that a thread takes at a time
+  static constexpr int kChunkRows = kWarp * 32;
+
+  int parts = 1;   // warps that share a tile
+  int turns = 1;   // of a warp
+  int chunks = 1;  // of kChunkRows signs, for each tile and band
+
+  SJLT_INLINE int64_t words_per_tile(int c) const { return int64_t{c} * chunks * kWarp; }
+};
+
+// A transpose that reads y as packs of neighbouring samples. It runs in rounds of so many samples
+// that the cache holds them. Unless y has that form already, they are copied to the scratch space.
+struct TransposePackedPlan : Grid {
+  static constexpr int kThreads = 256;
+  static constexpr int kEntryBytes = 8;
+
+  int lanes = 1;    // threads side by side on the packs
+  int columns = 0;  // of a block
+  int64_t samples_per_round = 0;
+};
+
 struct ScatterStagedPlan : Grid {
   int parts = 1;  // blocks that share the k rows of a sample
   int64_t columns_per_split = 0;
@@ -119,11 +146,80 @@ struct GatherStagedPlan : Grid {
   int64_t columns_per_split = 0;
 };
 
+// How the tables are sorted by row, a tile of columns at a time. tables/sorted.cuh has a diagram.
+struct Sorting {
+  static constexpr int kMaxEntries = 1 << 15;  // of a tile, so that 16 bits serve
+  static constexpr int kMaxRows = 1 << 16;
+  static constexpr int kHeaderBytes = 16;
+  static constexpr int kScanBytes = 4 * kWarp;
+
+  int columns;      // of a tile
+  int start_bytes;  // of the rows' starts
+  int word_bytes;
+  int even_limit;        // the most entries that a row of an even tile has
+  int long_row;          // with so many entries in one row, a tile's runs are summed apart
+  bool numbers_entries;  // also in even tiles
+  int threads = 0;
+  int stretches = 1;  // of a tile's entries, that are placed side by side; a power of two
+
+  SJLT_INLINE int record_bytes() const { return kHeaderBytes + start_bytes + word_bytes; }
+  // tables/sort.cu has a diagram of the sort's shared memory.
+  SJLT_INLINE int counts_offset() const {
+    return 2 * word_bytes + round_up(word_bytes / 16 + 4, 16) + kScanBytes;
+  }
+  int shared_bytes() const { return counts_offset() + stretches * start_bytes; }
+};
+
+// A projection that sorts the tables and then gathers, in rounds that bound the scratch space. That
+// holds the partial sums, and then the round's sorted tiles.
+struct SortedGrid : Grid {
+  Sorting sorting{};
+  int64_t columns_per_round = 0;
+  int64_t partial_bytes = 0;
+};
+
+// Its shared memory holds the input as it is copied, then the cells, the runs' sums, a sorted tile
+// and two barriers.
+struct SortedStagedPlan : SortedGrid {
+  static constexpr int kRun = 128;  // sorted entries that a warp sums for a long row
+  int parts = 1;                    // blocks that share the k rows of a sample
+  int part_rows = 0;
+  int lanes = kWarp;     // of a warp, that own rows
+  int sample_pitch = 0;  // bytes from one sample's copy to the next, or 0 if they are interleaved
+  int cells_offset = 0;
+  int runs_offset = 0;
+  int record_offset = 0;
+};
+
+struct SortedDirectPlan : SortedGrid {
+  // A row with so many entries in a tile is summed beforehand, in aligned runs of that length.
+  static constexpr int kRun = 256;
+
+  int lanes = 1;            // threads side by side on the samples
+  bool is_wide = false;     // a round is one tile, which the caller sorts
+  int64_t runs_offset = 0;  // of the runs' sums in the scratch space, or 0 for none
+};
+
+// Either operation, for a matrix whose input fits in shared memory for many samples at once.
+// The scratch space lists the terms of each output, and then has their counts.
+struct SmallPlan : Grid {
+  static constexpr int kLineBytes = 128;
+  static constexpr int kTermsPerLoad = 4;
+  static constexpr int kEntryBytes = 8;
+
+  bool transposed = false;
+  int pitch = 0;  // from one output's terms to the next one's
+  int outputs_per_split = 0;
+};
+
 // The kernels that can run each operation.
-using ProjectPlan = std::variant<ProjectDirectPlan, ProjectStagedPlan>;
-using TransposePlan = std::variant<ColumnPlan, TransposeStagedPlan, TransposeSpreadPlan>;
-using ProjectTablesPlan = std::variant<ColumnPlan, ScatterStagedPlan>;
-using TransposeTablesPlan = std::variant<ColumnPlan, GatherStagedPlan>;
+using ProjectPlan = std::variant<ProjectDirectPlan, ProjectStagedPlan, SmallPlan>;
+using TransposePlan = std::variant<ColumnPlan, TransposePackedPlan, TransposeStagedPlan,
+                                   TransposeSpreadPlan, TransposeStreamedPlan, SmallPlan>;
+using ProjectTablesPlan =
+    std::variant<ColumnPlan, ScatterStagedPlan, SortedStagedPlan, SortedDirectPlan, SmallPlan>;
+using TransposeTablesPlan =
+    std::variant<ColumnPlan, TransposePackedPlan, GatherStagedPlan, SmallPlan>;
 
 inline const Grid& grid_of(const Grid& plan) { return plan; }
 template <class... Kinds>
@@ -133,5 +229,7 @@ const Grid& grid_of(const std::variant<Kinds...>& plan) {
 
 // A list's pieces travel among the kernel's parameters, which have room for 32 KB.
 constexpr int kMaxPieces = 256;
+// Under tables a lone tensor takes the same kernel, whose launch must stay cheap.
+constexpr int kMaxPiecesPerRound = 64;
 
 }  // namespace sjlt::cuda

@@ -15,6 +15,7 @@ struct Variant {
   constexpr bool operator==(const Variant& other) const {
     return samples == other.samples && items == other.items && packed == other.packed;
   }
+  constexpr bool has_one_sample() const { return samples == 1 && !packed; }
   constexpr int pack(int element_bytes) const { return packed ? 16 / element_bytes : 1; }
 };
 
@@ -38,9 +39,9 @@ constexpr int direct_registers(Variant variant, int element_bytes) {
 }
 
 inline constexpr std::array kProjectStaged{
-    Variant{1, 4}, Variant{1, 16},       Variant{2, 4},       Variant{2, 16},     Variant{2, 32},
-    Variant{4, 4}, Variant{4, 8},        Variant{4, 16},      Variant{8, 2},      Variant{8, 4},
-    Variant{8, 8}, Variant{1, 16, true}, Variant{2, 4, true}, Variant{2, 8, true}};
+    Variant{1, 4},  Variant{1, 8}, Variant{1, 16},       Variant{2, 4},       Variant{2, 16},
+    Variant{2, 32}, Variant{4, 4}, Variant{4, 8},        Variant{4, 16},      Variant{8, 2},
+    Variant{8, 4},  Variant{8, 8}, Variant{1, 16, true}, Variant{2, 4, true}, Variant{2, 8, true}};
 
 // Registers that a thread of the staged projection spends on sums, and on sums and signs.
 constexpr int sum_registers(Variant variant, int element_bytes) {
@@ -60,6 +61,8 @@ constexpr int staged_occupancy(Variant variant, int element_bytes) {
 // The registers per thread that the planner expects of these kernels.
 constexpr int kColumnRegisters = 40;
 constexpr int kSpreadRegisters = 80;
+constexpr int streamed_registers(int element_bytes) { return element_bytes < 8 ? 80 : 128; }
+constexpr int kPackedRegisters = 64;
 
 inline constexpr std::array kTransposeDirect{Variant{1}, Variant{8}};
 
@@ -72,8 +75,27 @@ constexpr int transpose_threads(Variant variant, int element_bytes) {
 
 inline constexpr std::array kTransposeSpread{Variant{1, 16}, Variant{4, 8}};
 
-// Both directions under tables.
-inline constexpr std::array kTablesStaged{Variant{1, 2}, Variant{1, 4}, Variant{2, 2},
-                                          Variant{4, 1}, Variant{8, 1}};
+// The gathers from sorted tables. A staged thread has 32 registers of sums.
+inline constexpr std::array kSortedStaged{Variant{1}, Variant{2}, Variant{4}, Variant{8}};
+constexpr bool fits_cell(Variant variant, int element_bytes) {
+  return variant.samples * element_bytes <= 16;
+}
+constexpr int sorted_rows(Variant variant, int element_bytes) {
+  return 32 / sum_registers(variant, element_bytes);
+}
+inline constexpr std::array kSortedDirect{Variant{1, 8}, Variant{8, 2}, Variant{1, 4, true}};
+
+constexpr int sorted_direct_registers(int samples, int element_bytes) {
+  return samples < 8 ? 64 : (element_bytes < 8 ? 80 : 128);
+}
+
+inline constexpr std::array kGatherStaged{Variant{1, 4}, Variant{2, 4}, Variant{4, 4},
+                                          Variant{8, 1}, Variant{8, 4}};
+constexpr bool fits_gather(Variant variant, int element_bytes) {
+  return sum_registers(variant, element_bytes) <= 32;
+}
+
+inline constexpr std::array kScatterStaged{Variant{1, 2}, Variant{1, 4}, Variant{2, 2},
+                                           Variant{4, 1}, Variant{8, 1}};
 
 }  // namespace sjlt::cuda
