@@ -21,6 +21,7 @@ from benchmarks.workloads import (
     models,
     scikit_learn,
     sparse,
+    store,
 )
 from sjlt import _C
 
@@ -32,6 +33,7 @@ COMPARISONS = {
     "llama": models.llamas,
     "compiled": models.compiled,
     "models": models.other_models,
+    "store": store.store,
     "sparse": sparse.sparse_input,
     "sampled": sparse.sampled_product,
     "lstsq": least_squares.least_squares,
@@ -111,7 +113,8 @@ def main() -> None:
         device = "cuda" if suite in GPU_SUITES else "cpu"
         if suite in COMPARISONS:
             records = list(COMPARISONS[suite](device))
-            text = (models.table if "peak_bytes" in records[0] else comparisons.table)(records)
+            table = models.table if "peak_bytes" in records[0] else comparisons.table
+            text = (store.table if suite == "store" else table)(records)
         else:
             records = [
                 measure(case, device, suite, not arguments.no_peers) for case in SUITES[suite]

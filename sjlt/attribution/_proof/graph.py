@@ -44,6 +44,21 @@ class Cut(NamedTuple):
             for handle in handles:
                 handle.remove()
 
+    def reached(self, backward: Callable[[], None]) -> set[int]:
+        """The indices along `dim` at which this backward pass brings a gradient."""
+        found: set[int] = set()
+
+        def note(number: int, gradients: Any) -> None:
+            if (gradient := gradients[number]) is not None:
+                rows = gradient.movedim(self.dim, 0).reshape(gradient.shape[self.dim], -1)
+                found.update((rows.abs() > 0).any(1).nonzero()[:, 0].tolist())
+
+        with contextlib.ExitStack() as hooks:
+            for node, number in self.edges:
+                hooks.enter_context(node.register_prehook(functools.partial(note, number)))
+            backward()
+        return found
+
     def _mask(self, number: int, kept: Tensor, gradients: Any) -> Any:
         if (gradient := gradients[number]) is None:
             return None
