@@ -1,6 +1,7 @@
 """Lists and dicts of tensors, which stand for their concatenation."""
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence, ValuesView
 from typing import Any, SupportsIndex
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
+from sjlt._backend.extension import native
 from sjlt._sparse.flatten import flatten_samples
 
 TensorList = Sequence[Tensor] | Mapping[Any, Tensor] | ValuesView[Tensor]
@@ -30,10 +32,21 @@ class Pieces:
         self.width = 0
         self.batch = -1
         self.is_distributed = False
-        dtypes = set()
+        values = list(x.values() if isinstance(x, Mapping) else x)
+        # A model has hundreds of tensors, and checking each in Python can outlast the kernel.
+        if not torch.compiler.is_compiling() and native._are_plain_pieces(values):
+            self.tensors, self.batch = values, values[0].shape[0]
+            widths = [tensor.numel() // self.batch for tensor in values]
+            *self.starts, self.width = itertools.accumulate(widths, initial=0)
+        else:
+            self._check_each(x)
+        dtypes = {tensor.dtype for tensor in values}
+        self.dtype: torch.dtype = functools.reduce(torch.promote_types, dtypes)
+        self.is_mixed = len(dtypes) > 1
+
+    def _check_each(self, x: Any) -> None:
         for key, tensor in x.items() if isinstance(x, Mapping) else enumerate(x):
             is_sparse = False
-            # A model has hundreds of tensors, so the usual kind skips the slower checks.
             if not (_checks.is_plain_dense(tensor) and (shape := tensor.shape)):
                 is_sparse = _check_piece(f"x[{key!r}]", tensor)
                 self.is_distributed |= _checks.is_distributed(tensor)
@@ -47,7 +60,6 @@ class Pieces:
                     f"the tensors before it, but has shape {list(tensor.shape)}. "
                     "For one gradient with no batch dimension, pass each tensor as g[None]."
                 )
-            dtypes.add(tensor.dtype)
             if width := tensor.numel() // batch if batch else math.prod(shape[1:]):
                 if is_sparse:
                     self.sparse.append((flatten_samples(tensor), self.width))
@@ -57,8 +69,6 @@ class Pieces:
                 self.width += width
         if not self.width:
             raise ValueError("x must hold at least one tensor with a column, but holds none")
-        self.dtype: torch.dtype = functools.reduce(torch.promote_types, dtypes)
-        self.is_mixed = len(dtypes) > 1
 
 
 def _check_piece(name: str, tensor: Any) -> bool:

@@ -22,6 +22,25 @@ at::Tensor call_tables(const at::Tensor& input, int64_t size, int64_t dim,
   return tables_operator<kTransposed>().call(input, size, dim, indices, signs, offset, unrounded);
 }
 
+// Whether all are dense float tensors, and no subclass, that have elements and share a batch size.
+bool are_plain_pieces(const py::list& pieces) {
+  int64_t batch = 0;
+  for (const py::handle piece : pieces) {
+    if (!THPVariable_CheckExact(piece.ptr())) return false;
+    const at::Tensor& tensor = THPVariable_Unpack(piece.ptr());
+    const at::ScalarType type = tensor.scalar_type();
+    const bool is_float =
+        type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble;
+    if (!is_float || tensor.layout() != at::kStrided || tensor.is_nested() ||
+        tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || tensor.dim() == 0 ||
+        tensor.numel() == 0 || (batch > 0 && tensor.size(0) != batch)) {
+      return false;
+    }
+    batch = tensor.size(0);
+  }
+  return batch > 0;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
@@ -36,6 +55,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   operators.def("project_tables", wrap_pybind_function_no_gil(call_tables<false>));
   operators.def("transpose_tables", wrap_pybind_function_no_gil(call_tables<true>));
 
+  module.def("_are_plain_pieces", are_plain_pieces);
   module.def("_prefers_lines", prefers_lines);
   module.def("_csr_tensor", wrap_pybind_function(csr_tensor));
   module.def("_project_lines", wrap_pybind_function_no_gil(project_lines));
