@@ -1,7 +1,8 @@
 // The fitted constants of the planner. They only rank plans: a wrong one costs time, and never
-// gives a wrong result. They are fitted to the H100 times of the candidates that this records:
+// gives a wrong result. They are fitted to H100 times, a few namespaces at a time:
 //
-//     python -m benchmarks.tune forward transpose columns tables sweep --json plans.jsonl
+//     python -m benchmarks.tune fitting forward transpose columns tables --json plans.jsonl
+//     python -m benchmarks.fit plans.jsonl --namespaces project_staged project_direct
 //
 // A name ends in its unit:
 //     Ops    instructions of one thread
