@@ -80,7 +80,7 @@ class FeatureNorm(Rule):
     """Layer or RMS normalisation."""
 
     def __init__(self, name: str, row_dims: int, eps: float | None) -> None:
-        self._function, self.row_dims, self._eps = getattr(functional, name), row_dims, eps
+        self._function, self.row_dims, self._eps = getattr(torch, name), row_dims, eps
 
     def apply(self, x: Tensor, weight: Tensor | None, *buffers: Tensor) -> Tensor:
         output: Tensor = self._function(x, x.shape[-self.row_dims :], weight, eps=self._eps)

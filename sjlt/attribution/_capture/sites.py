@@ -55,9 +55,6 @@ class Site:
         self.weight, self.bias = weight, bias
         self.rows = tuple(shape)[: len(shape) - self.rule.row_dims]
         self.parameters = _indices(weight) + _indices(bias)
-        # The graph between these holds the operation's own uses of its parameters.
-        self.node: Any = None
-        self.other_inputs: list[object] = []
         self.key: Key = rule[0], self.parameters, len(self.rows)
 
     def weight_shape(self, plan: Plan) -> torch.Size:
@@ -83,6 +80,10 @@ class Site:
             )
         if _is_kept(self.bias, plan):
             _add(sums, self.bias, Dense(self.rule.of_bias(delta)))
+
+
+# A site whose targets are parameters holds no tensor, and most batches have the last one's shapes.
+parameter_site = functools.lru_cache(maxsize=4096)(Site)
 
 
 def _indices(target: Target) -> tuple[int, ...]:

@@ -109,17 +109,18 @@ def call_with(
     new: list[Tensor],
 ) -> Any:
     """Calls `func` with the new tensors in place of the old ones."""
+    named = {name: _replaced(arg, old, new) for name, arg in kwargs.items()}
+    return func(*_replaced(args, old, new), **named)
 
-    def replaced(arg: Any) -> Any:
-        if type(arg) in (list, tuple):
-            return type(arg)([replaced(each) for each in arg])
-        if isinstance(arg, Tensor):
-            for before, after in zip(old, new, strict=True):
-                if arg is before:
-                    return after
-        return arg
 
-    return func(*replaced(args), **{name: replaced(arg) for name, arg in kwargs.items()})
+def _replaced(arg: Any, old: list[Tensor], new: list[Tensor]) -> Any:
+    if type(arg) in (list, tuple):
+        return type(arg)([_replaced(each, old, new) for each in arg])
+    if isinstance(arg, Tensor):
+        for before, after in zip(old, new, strict=True):
+            if arg is before:
+                return after
+    return arg
 
 
 def name_of(func: Any) -> str:

@@ -20,6 +20,8 @@ from sjlt.attribution._torch_private import no_autocast, no_torch_function, unwr
 class Listener(Protocol):
     def receive(self, site: Site, delta: Tensor, saved: list[Tensor]) -> None: ...
 
+    def watch(self, tap: Any, other_inputs: list[object]) -> None: ...
+
     def shrink(self, index: int, x: Tensor, dim: int) -> Tensor: ...
 
 
@@ -37,10 +39,11 @@ class Tap(torch.autograd.Function):
         listener: Listener,
         site: Site,
         saved: list[Tensor],
+        other_inputs: list[object],
     ) -> Tensor:
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        ctx.listener, ctx.site = listener, site
+        ctx.listener, ctx.site, ctx.other_inputs = listener, site, other_inputs
         return output.detach()
 
     @staticmethod
@@ -48,8 +51,10 @@ class Tap(torch.autograd.Function):
         if delta is not None:
             saved = list(ctx.saved_tensors)  # a checkpoint may compute these, under the capture
             with no_torch_function(), no_autocast():
+                if ctx.other_inputs:
+                    ctx.listener.watch(ctx, ctx.other_inputs)
                 ctx.listener.receive(ctx.site, delta, saved)
-        return delta, None, None, None, None
+        return delta, None, None, None, None, None
 
 
 apply_tap: Callable[..., Tensor] = unwrapped_apply(Tap)

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from sjlt.attribution._capture import sources
 from sjlt.attribution._capture.calls import Call
-from sjlt.attribution._capture.sites import Computed, Key, Site, Target
+from sjlt.attribution._capture.sites import Computed, Key, Site, Target, parameter_site
 from sjlt.attribution._capture.sources import Parameter, Recipe, Tracked
 from sjlt.attribution._capture.tap import CompiledTap, apply_tap, outside_checkpoints
 from sjlt.attribution._methods.plan import Plan
@@ -71,6 +71,9 @@ class Tapper:
         if self.receiver:
             self.receiver(site, delta, saved)
 
+    def watch(self, tap: Any, other_inputs: list[object]) -> None:
+        """Comes before `receive`. Between these lie the operation's own uses of its parameters."""
+
     @contextlib.contextmanager
     def reporting_to(self, receiver: Receiver | None) -> Iterator[None]:
         previous, self.receiver = self.receiver, receiver
@@ -99,11 +102,12 @@ class Tapper:
         With `sizes`, the output gains those leading dimensions, which `repeated_x` has already.
         """
         rule, x, old_weight, old_bias, buffers = call
+        compiling = is_compiling()
         weight, bias = self._target_of(tracked, old_weight), self._target_of(tracked, old_bias)
         if not (weight or bias) or x is old_weight or x is old_bias:
             return None
         # The compiler fuses the plain gradient of a scale, which beats our kernel.
-        if rule[0] == "Scale" and (self.acts_compiled or is_compiling()):
+        if rule[0] == "Scale" and (self.acts_compiled or compiling):
             return None
         if x.layout != torch.strided or x.is_nested:
             return None
@@ -111,11 +115,13 @@ class Tapper:
             self.note_inputs([tuple(x.shape)])
 
         dtype = _autocast_dtype(x) if rule[0] in ("Linear", "Convolution") else None
-        new_weight = self._operand(weight, dtype, len(sizes) > 0) if weight else old_weight
-        new_bias = self._operand(bias, dtype, len(sizes) > 0) if bias else old_bias
+        cast_to, is_copy = None if compiling else dtype, len(sizes) > 0
+        new_weight = self._operand(weight, cast_to, is_copy) if weight else old_weight
+        new_bias = self._operand(bias, cast_to, is_copy) if bias else old_bias
         value = x if repeated_x is None else repeated_x
         if dtype is not None and value.dtype != dtype:
-            value = value.to(dtype)  # once, for both the operation and the tap
+            # Once, for both the operation and the tap. PyTorch parses the keyword more quickly.
+            value = value.to(dtype=dtype)
         if weight and isinstance(weight[1], Recipe):
             weight, rule = sources.without_casts(weight, rule)
         if bias and isinstance(bias[1], Recipe):
@@ -123,23 +129,14 @@ class Tapper:
         # Shrinking comes first, while the input is still in the GPU's cache.
         saved = [self._shrunk(value.detach(), weight[1], rule), *buffers] if weight else []
 
-        def run(own: Tensor) -> Tensor:
-            def replaced(arg: Any) -> Any:
-                is_weight, is_bias = arg is old_weight, arg is old_bias
-                return (
-                    new_weight if is_weight else new_bias if is_bias else own if arg is x else arg
-                )
-
-            named = {name: replaced(arg) for name, arg in kwargs.items()}
-            output: Tensor = func(*[replaced(arg) for arg in args], **named)
-            return output
-
         if repeated_x is not None:
-            output = sources.mapped(run, sizes)(value)
+            output = sources.mapped(
+                lambda own: _run_with(func, args, kwargs, call, new_weight, new_bias, own), sizes
+            )(value)
         elif new_weight is old_weight and new_bias is old_bias and value is x:
             output = func(*args, **kwargs)
         else:
-            output = run(value)
+            output = _run_with(func, args, kwargs, call, new_weight, new_bias, value)
         if sizes and repeated_x is None:
             output = output.expand(*sizes, *output.shape)
             saved[:1] = [each.expand(*sizes, *each.shape) for each in saved[:1]]
@@ -160,11 +157,13 @@ class Tapper:
             keys = [each[1].key if each else None for each in (weight, bias)]
             tapped: Tensor = CompiledTap.apply(output, self.anchor, repr(rule), *keys, *saved)
             return tapped
-        site = Site(rule, self._target(weight), self._target(bias), output.shape)
-        if others:
-            site.node, site.other_inputs = output.grad_fn, [_origin(each) for each in others]
+        targets = self._target(weight), self._target(bias)
+        make = Site if Computed in map(type, targets) else parameter_site
+        site = make(rule, *targets, output.shape)
         self.seen.add((site.key, site.rows))
-        return apply_tap(output, self.anchor, self, site, saved)
+        # The graph knows a tensor by the node that made it, or by the id of a leaf.
+        origins: list[object] = [each.grad_fn or id(each) for each in others if each is not None]
+        return apply_tap(output, self.anchor, self, site, saved, origins)
 
     def attached(self, tracked: Tracked) -> Tensor:
         """The tensor again, computed from stand-ins and without taps."""
@@ -187,12 +186,12 @@ class Tapper:
     def _operand(self, tracked: Tracked, dtype: torch.dtype | None, is_copy: bool) -> Tensor:
         tensor, source = tracked
         value = tensor.detach() if is_copy else self.operand(tracked)
-        if dtype is None or is_copy or isinstance(source, Recipe) or is_compiling():
+        if dtype is None or is_copy or isinstance(source, Recipe):
             return value
         # Autocast would cast a stand-in again at each use, and save each copy.
         cast = self.casts.get((source.index, dtype))
         if cast is None:
-            cast = self.casts[source.index, dtype] = value.to(dtype)
+            cast = self.casts[source.index, dtype] = value.to(dtype=dtype)
         return cast
 
     def _shrunk(self, x: Tensor, weight: sources.Source, rule: tuple[Any, ...]) -> Tensor:
@@ -223,9 +222,24 @@ class Tapper:
                 yield from self._stand_ins_of(each)
 
 
-def _origin(tensor: Tensor | None) -> object:
-    """What the graph knows a tensor by: the node that made it, or the id of a leaf."""
-    return None if tensor is None else tensor.grad_fn or id(tensor)
+def _run_with(
+    func: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    call: Call,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    x: Tensor,
+) -> Tensor:
+    """The call, with these operands in place of its own."""
+    _, old_x, old_weight, old_bias, _ = call
+    new = [
+        weight if arg is old_weight else bias if arg is old_bias else x if arg is old_x else arg
+        for arg in (*args, *kwargs.values())
+    ]
+    named = {name: new[place] for place, name in enumerate(kwargs, len(args))}
+    output: Tensor = func(*new[: len(args)], **named)
+    return output
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:

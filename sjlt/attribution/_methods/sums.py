@@ -88,4 +88,5 @@ class LayerSum:
     def _add_terms(self) -> None:
         if len(self._terms) > 1:
             device = self._terms[0].device
-            self._terms = [torch.stack([term.to(device) for term in self._terms]).sum(0)]
+            terms = [term if term.device == device else term.to(device) for term in self._terms]
+            self._terms = [torch.stack(terms).sum(0)]

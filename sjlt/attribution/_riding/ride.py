@@ -23,10 +23,6 @@ from sjlt.attribution._torch_private import backward_pass_id, is_computed
 ALIAS_OF = "_sjlt_alias_of"
 
 
-def _parameter_id(tensor: Tensor) -> int:
-    return getattr(tensor, ALIAS_OF, id(tensor))
-
-
 class _Alias(torch.autograd.Function):
     """Adds up a parameter's uses, as the ledger checks a single term without a wait for the GPU."""
 
@@ -67,14 +63,15 @@ class Ride(Tapper):
         return False
 
     def source_of(self, tensor: Tensor) -> sources.Source | None:
-        return self._known.get(_parameter_id(tensor)) or getattr(tensor, self.attribute, None)
+        parameter = self._known.get(getattr(tensor, ALIAS_OF, id(tensor)))
+        return parameter or getattr(tensor, self.attribute, None)
 
     def stand_in(self, parameter: Tensor, index: int) -> Tensor:
         if self.receiver:  # a checkpoint runs again for a probe, which must not reach the parameter
             return parameter.detach().requires_grad_()
         if index not in self._aliases:
             self._aliases[index] = _Alias.apply(parameter)
-            setattr(self._aliases[index], ALIAS_OF, _parameter_id(parameter))
+            setattr(self._aliases[index], ALIAS_OF, getattr(parameter, ALIAS_OF, id(parameter)))
         return self._aliases[index]
 
     def operand(self, tracked: sources.Tracked) -> Tensor:
@@ -91,6 +88,11 @@ class Ride(Tapper):
         self._watch(value.grad_fn, [])
         return value
 
+    def watch(self, tap: Any, other_inputs: list[object]) -> None:
+        """Only in the backward pass, where the host has more time."""
+        if self._ledger.is_open and not self.receiver:
+            self._watch(tap.next_functions[0][0], other_inputs)
+
     def _watch(self, output: Any, other_inputs: list[object]) -> None:
         """Hooks the nodes from an operation's output down to its parameters, but no other input."""
         pending = [] if output is None else [output]
@@ -100,14 +102,14 @@ class Ride(Tapper):
             for slot, (earlier, _) in enumerate(node.next_functions):
                 if earlier is None or earlier in other_inputs:
                     continue
-                if not hasattr(earlier, "variable"):
+                if (leaf := getattr(earlier, "variable", None)) is None:
                     pending.append(earlier)
-                elif (leaf := id(earlier.variable)) in self._known and leaf not in other_inputs:
-                    fed.append((slot, self._known[leaf].index))
-                    self._accumulators[self._known[leaf].index] = earlier
+                elif (known := self._known.get(id(leaf))) and id(leaf) not in other_inputs:
+                    fed.append((slot, known.index))
+                    self._accumulators[known.index] = earlier
             # Several operations may share the node of an alias or a cast.
-            if fed and self.attribute not in node.metadata:
-                node.metadata[self.attribute] = True
+            if fed and self.attribute not in (marks := node.metadata):
+                marks[self.attribute] = True
                 node.register_hook(functools.partial(self._ledger.note_sent, fed))
 
     def receive(self, site: Site, delta: Tensor, saved: list[Tensor]) -> None:
@@ -115,9 +117,6 @@ class Ride(Tapper):
             return super().receive(site, delta, saved)
         if torch.is_grad_enabled():
             raise RuntimeError("cannot sketch a backward pass with create_graph=True")
-        self._watch(
-            site.node, site.other_inputs
-        )  # only now, as the host has more time in the backward pass
         # A pass for the gradient of the model's input alone does not count.
         if not any(map(is_computed, map(self._accumulators.__getitem__, site.parameters))):
             return None

@@ -43,12 +43,12 @@ class Switch(Capture):
         while self.stack:
             self.leave()
 
-    def handle(self, *call: Any) -> Any:
-        if is_compiling():
-            return self._eagerly(self, *call)  # the ledger needs each operation's own nodes
+    def handle(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        if is_compiling():  # the ledger needs each operation's own nodes
+            return self._eagerly(self, func, args, kwargs, tensors)
         if self.stack:
             self.needed.add(self.stack[-1][0])
-        return Capture.handle(self, *call)
+        return Capture.handle(self, func, args, kwargs, tensors)
 
     def _turn(self, on: bool) -> None:
         if on and not self._is_on:
