@@ -83,7 +83,7 @@ class Site:
 
 
 # A site whose targets are parameters holds no tensor, and most batches have the last one's shapes.
-parameter_site = functools.lru_cache(maxsize=4096)(Site)
+parameter_site: Callable[..., Site] = functools.lru_cache(maxsize=4096)(Site)
 
 
 def _indices(target: Target) -> tuple[int, ...]:
