@@ -87,8 +87,12 @@ def check(proj: SJLTProjection, case: Case, x: Tensor) -> None:
         raise AssertionError(f"{case} is wrong: relative error {error:.3g}")
 
 
-def measure(case: Case, device: str, suite: str, peers: bool = True, zeros: float = 0) -> Record:
-    """Times in seconds. `zeros` is the share of the input that is set to zero."""
+def measure(
+    case: Case, device: str, suite: str, peers: bool = True, zeros: float = 0, span: float = 0
+) -> Record:
+    """Times in seconds. `zeros` is the share of the input that is set to zero, and `span` the
+    length of a batch of timed calls, if not the usual one.
+    """
     if case.tables == "dattri":
         proj, own_call = dattri_projector(case)
     else:
@@ -100,16 +104,16 @@ def measure(case: Case, device: str, suite: str, peers: bool = True, zeros: floa
     for x in inputs if zeros else []:
         x.masked_fill_(torch.rand_like(x) < zeros, 0)
 
-    span = 0.02 if device == "cuda" else 0.3
+    span = span or (0.02 if device == "cuda" else 0.3)
     if suite == "small":
         floor = timing.seconds(lambda x: x + 1, inputs, span)
     else:
-        floor = timing.floor_seconds(case, inputs)
+        floor = timing.floor_seconds(case, inputs, span)
     with timing.determinism(case.deterministic):
         times = {"sjlt": timing.seconds(own_call, inputs, span)}
     has_peers = suite in SUITES_WITH_PEERS and case.layout != "permuted" and not case.transposed
     for name, set_up in PEERS.items() if peers and has_peers else []:
         if call := set_up(case, proj):
-            times[name] = timing.seconds(call, inputs)
+            times[name] = timing.seconds(call, inputs, min(span, 0.01))
         del call
     return {"suite": suite, **asdict(case), "floor": floor, "times": times}

@@ -1,6 +1,6 @@
-"""The plots of notebooks/profile.ipynb, and the README's chart.
+"""The plots of notebooks/profile.ipynb, and the manual's charts.
 
-python -m benchmarks.plots docs/speed.png
+python -m benchmarks.plots docs
 """
 
 import json
@@ -17,6 +17,16 @@ from benchmarks.measure import Record
 from benchmarks.report import LEGACY, ratio
 
 RECORDED = Path(__file__).with_name("h100.json")
+RATIO_LABEL = "time ÷ floor, the time to move the data once (lower is better)"
+KINDS = {
+    "rows": "contiguous rows",
+    "unaligned": "unaligned rows",
+    "short": "short rows",
+    "permuted": "permuted short rows",
+    "list": "lists of tensors",
+    "dim=0": "dim=0",
+    "narrow": "dim=0, 2 to 16 columns",
+}
 
 # A colour-blind safe palette, with a marker for each so that colour is never the only cue.
 STYLES = {
@@ -57,9 +67,9 @@ def plot_times(axes: Axes, values: Sequence[float], records: list[Record], label
 
 
 def recorded_chart(suite: str = "forward") -> Figure:
-    """Time ÷ floor of every shape in a suite, as recorded on an H100."""
+    """Time ÷ floor of every forward projection in a suite, as recorded on an H100."""
     recorded = json.loads(RECORDED.read_text())
-    records = recorded["suites"][suite]
+    records = [record for record in recorded["suites"][suite] if not record["transposed"]]
     figure, axes = pyplot.subplots(figsize=(9.5, 1.8 + 0.27 * len(records)), layout="constrained")
     for name in STYLES:
         rows = [row for row, record in enumerate(records) if name in record["times"]]
@@ -75,11 +85,37 @@ def recorded_chart(suite: str = "forward") -> Figure:
     axes.set_yticks(range(len(records)), labels, fontsize=9)
     axes.set(xscale="log", ylim=(len(records) - 0.5, -0.5))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}×"))
-    finish(axes, "time ÷ time to move the input and output once (lower is better)", "")
-    figure.suptitle(f"{suite.capitalize()} on an {recorded['machine']['gpu']}")
+    finish(axes, RATIO_LABEL, "")
+    form = "tables" if records[0]["tables"] else "a seed"
+    figure.suptitle(f"Projection with {form} on an {recorded['machine']['gpu']}")
     figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=9)
     return figure
 
 
+def random_shapes_chart() -> Figure:
+    """Time ÷ floor of the wide sweep's shapes, by kind of input, as recorded on an H100."""
+    recorded = json.loads(RECORDED.read_text())
+    records = recorded["suites"]["wide"]
+    figure, axes = pyplot.subplots(figsize=(9.5, 4), layout="constrained")
+    for tables, label, color, marker in [
+        ("", "seed", "#0072B2", "o"),
+        ("random", "tables", "#E69F00", "^"),
+    ]:
+        own = [record for record in records if record["tables"] == tables]
+        rows = [list(KINDS).index(record["name"]) + (0.15 if tables else -0.15) for record in own]
+        axes.scatter(list(map(ratio, own)), rows, 18, color, marker, alpha=0.7, label=label)
+    axes.axvline(1, color="black", linestyle="--", linewidth=1)
+    axes.set_yticks(range(len(KINDS)), list(KINDS.values()), fontsize=9)
+    axes.invert_yaxis()
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}×"))
+    finish(axes, RATIO_LABEL, "")
+    figure.suptitle(f"{len(records)} random shapes on an {recorded['machine']['gpu']}")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    return figure
+
+
 if __name__ == "__main__":
-    recorded_chart().savefig(sys.argv[1], dpi=130)
+    folder = Path(sys.argv[1])
+    recorded_chart("forward").savefig(folder / "speed.png", dpi=130)
+    recorded_chart("tables").savefig(folder / "speed-tables.png", dpi=130)
+    random_shapes_chart().savefig(folder / "speed-random-shapes.png", dpi=130)

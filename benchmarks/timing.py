@@ -65,8 +65,8 @@ def copy_bandwidth() -> float:
     return 2 * 2**30 / seconds(torch.empty_like(source).copy_, [source], span=0.05)
 
 
-def floor_seconds(case: Case, inputs: Sequence[Tensor]) -> float:
+def floor_seconds(case: Case, inputs: Sequence[Tensor], span: float = 0.3) -> float:
     """On a GPU, input, output and tables at the speed of a copy. On the CPU, one `x.sum()`."""
     if inputs[0].is_cuda:
         return case.bytes / copy_bandwidth()
-    return seconds(torch.sum, inputs, span=0.3)
+    return seconds(torch.sum, inputs, span)
