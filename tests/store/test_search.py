@@ -189,6 +189,14 @@ def test_scores_have_gradients(kind, samples, monkeypatch):
     assert torch.autograd.gradcheck(lambda *own: scores(*own, kind), both, fast_mode=True)
 
 
+@pytest.mark.parametrize("factor", [0, 1])
+def test_the_gradient_of_influence_with_a_zero_or_repeated_sketch(factor):
+    queries, train = (normal(3, 5, dtype=torch.float64) for _ in range(2))
+    train[1] = factor * train[0]
+    both = queries.requires_grad_(), train.requires_grad_()
+    assert torch.autograd.gradcheck(lambda *own: scores(*own, "influence"), both, fast_mode=True)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_scores_take_their_result_and_a_bounded_piece(device, kind):
     queries, train = normal(200, 8, device=device), normal(200_000, 8)

@@ -14,7 +14,7 @@ NUMBERS_PER_PASS = 2**26
 class Curvature:
     """One layer's H. With fewer samples than k, it is kept in a basis of their span."""
 
-    def __init__(self, moments: Tensor, basis: Tensor | None) -> None:
+    def __init__(self, moments: Tensor, basis: Tensor | None = None) -> None:
         self._moments, self._basis = moments, basis
         self._factors: dict[float, Tensor] = {}  # for the latest damping
 
@@ -80,8 +80,12 @@ def _fit_together(
             "train must be finite for influence scores, but every row holds a NaN or an infinity"
         )
     for total in totals:
-        if samples < total.shape[1]:
-            basis, coordinates = torch.linalg.qr(total.T)
-            yield Curvature(coordinates @ coordinates.T / count, basis)
-        else:
-            yield Curvature(total.div_(count), None)
+        yield _in_span(total, count) if samples < total.shape[1] else Curvature(total.div_(count))
+
+
+def _in_span(sketches: Tensor, count: int) -> Curvature:
+    basis, coordinates = torch.linalg.qr(sketches.T)
+    # QR's derivative divides by the diagonal, which is noise for a repeated or zero sketch.
+    if sketches.requires_grad and (coordinates.diag().abs() <= 1e-6 * sketches.norm(dim=1)).any():
+        return Curvature(sketches.T @ sketches / count)
+    return Curvature(coordinates @ coordinates.T / count, basis)
