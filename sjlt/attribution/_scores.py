@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
+from sjlt._backend.torch_private import is_transforming
 from sjlt.attribution._scoring.scorer import Scorer
 from sjlt.attribution._scoring.tables import InMemory, Table
 from sjlt.attribution._scoring.top import highest
@@ -120,7 +121,9 @@ def scores(
     for own, block in scorer.blocks():
         for columns, tile in scorer.tiles(block):
             result[own, columns] = tile
-    scorer.report_left_out("scores -inf", stacklevel=2)
+    # The warning depends on values, which neither a compiled graph nor vmap can branch on.
+    if not (torch.compiler.is_compiling() or is_transforming() or result.is_meta):
+        scorer.report_left_out("scores -inf", stacklevel=2)
     return result
 
 

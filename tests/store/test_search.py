@@ -198,6 +198,19 @@ def test_the_gradient_of_influence_with_a_zero_or_repeated_sketch(factor):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_scores_under_vmap_and_in_one_graph(kind):
+    queries, train = normal(2, 3, 4), normal(2, 5, 4)
+    wanted = torch.stack([truth(each, train[0], kind) for each in queries]).float()
+    torch.testing.assert_close(torch.vmap(scores, (0, None))(queries, train[0], kind=kind), wanted)
+    if kind != "influence":  # its fit reads values
+        compiled = torch.compile(scores, fullgraph=True, backend="eager")
+        torch.testing.assert_close(compiled(queries[0], train[0], kind), wanted[0])
+        wanted[1] = truth(queries[1], train[1], kind)
+        torch.testing.assert_close(torch.vmap(scores)(queries, train, kind=kind), wanted)
+        assert scores(queries[0].to("meta"), train[0].to("meta"), kind).shape == (3, 5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_scores_take_their_result_and_a_bounded_piece(device, kind):
     queries, train = normal(200, 8, device=device), normal(200_000, 8)
     scores(queries, train[:9], kind)  # cuBLAS and cuSOLVER take their workspaces

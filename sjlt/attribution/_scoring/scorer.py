@@ -48,13 +48,14 @@ class Scorer:
         fitting = room // max(_width(train), 8 * top)
         self._block = max(1, min(queries.samples, MAX_QUERIES, fitting))
         self._kept = [] if kept is None and queries.samples > self._block else kept
-        self._is_finite = torch.ones(train.samples, dtype=torch.bool, device=device)
+        # Made from the input, as the result is, so that both are batched under vmap.
+        self._is_finite = train.rows(0, 0).new_ones(train.samples, dtype=torch.bool, device=device)
 
     def empty(self, columns: int | None = None) -> Tensor:
         """For the scores of every query, by default with a column for each training sample."""
         shape = self._queries.samples, self._train.samples if columns is None else columns
         dtype = torch.promote_types(self._queries.dtype, torch.float32)
-        return torch.empty(shape, dtype=dtype, device=self._device)
+        return self._queries.rows(0, 0).new_empty(shape, dtype=dtype, device=self._device)
 
     def blocks(self) -> Iterator[tuple[slice, Tensor]]:
         """The queries as the training sketches come: in float64, with the layers in that order."""
