@@ -248,6 +248,13 @@ def test_the_range_of_float16(tmp_path):
         jobs.store_of(tmp_path / "small", rows, torch.float16)
 
 
+def test_one_layer_that_is_too_small_for_float16(tmp_path):
+    rows = {"a": torch.ones(3, 4), "b": torch.zeros(3, 4)}
+    rows["b"][2] = 1e-8
+    with pytest.warns(UserWarning, match="sample 2 is so small in a layer that float16 loses"):
+        jobs.store_of(tmp_path, rows, torch.float16)
+
+
 class Stream(IterableDataset):
     def __len__(self):
         return 3

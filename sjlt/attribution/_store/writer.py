@@ -70,9 +70,11 @@ class Writer:
 
     def _converted(self, start: int, sketches: Tensor) -> Tensor:
         stored, limits = sketches.to(self._dtype), torch.finfo(self._dtype)
-        sizes = torch.maximum(sketches.amax((1, 2)), -sketches.amin((1, 2))).tolist()
-        for number, size in enumerate(sizes):
-            if limits.tiny <= size <= limits.max or size == 0:
+        sizes = torch.maximum(sketches.amax(2), -sketches.amin(2))
+        # Influence weighs each layer by its own scale, so a small layer needs its digits too.
+        are_small = ((sizes > 0) & (sizes < limits.tiny)).any(1).tolist()
+        for number, size in enumerate(sizes.amax(1).tolist()):
+            if size <= limits.max and not are_small[number]:
                 continue
             sketch, name = f"the sketch of sample {start + number}", self._shards.manifest.dtype
             overflows = stored[number].isinf()
@@ -83,9 +85,12 @@ class Writer:
                     f"{sketch} reaches {size:.3g}, but {name} ends at {limits.max:.3g}: scale the "
                     "loss down, or in place of float16 choose dtype=torch.bfloat16"
                 )
-            if size < limits.tiny:
-                self._warn_once(sketch, f"is so small that {name} loses some or all of its digits")
-            elif not stored[number].isfinite().all():
+            if are_small[number]:
+                where = " in a layer" if self._shards.manifest.layers else ""
+                self._warn_once(
+                    sketch, f"is so small{where} that {name} loses some or all of its digits"
+                )
+            if not stored[number].isfinite().all():
                 self._warn_once(sketch, "holds a NaN or an infinity, so searches will leave it out")
         return stored
 
