@@ -255,6 +255,14 @@ def test_one_layer_that_is_too_small_for_float16(tmp_path):
         jobs.store_of(tmp_path, rows, torch.float16)
 
 
+def test_an_infinite_gradient_does_not_stop_a_float16_store(tmp_path):
+    rows = torch.ones(3, 4)
+    rows[1, 2] = torch.inf
+    with pytest.warns(UserWarning, match="sample 1 holds a NaN or an infinity"):
+        store = jobs.store_of(tmp_path, rows, torch.float16)
+    assert store[:].isfinite().all(1).tolist() == [True, False, True]
+
+
 class Stream(IterableDataset):
     def __len__(self):
         return 3

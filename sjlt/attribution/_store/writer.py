@@ -77,10 +77,8 @@ class Writer:
             if size <= limits.max and not are_small[number]:
                 continue
             sketch, name = f"the sketch of sample {start + number}", self._shards.manifest.dtype
-            overflows = stored[number].isinf()
-            if self._dtype != torch.float16:  # the others may hold an infinite gradient
-                overflows &= sketches[number].isfinite()
-            if overflows.any():
+            # A sketch that was not finite to begin with is no fault of the dtype.
+            if sketches[number].isfinite().all() and stored[number].isinf().any():
                 raise OverflowError(
                     f"{sketch} reaches {size:.3g}, but {name} ends at {limits.max:.3g}: scale the "
                     "loss down, or in place of float16 choose dtype=torch.bfloat16"
