@@ -67,3 +67,9 @@ def test_a_checksum_is_as_defined(device):
     sums = words.astype("<i8") @ np.frombuffer(hashlib.shake_128(b"sjlt").digest(2**19), "<i8")
     digest = hashlib.sha256(b"torch.float16 [7, 100001]" + sums.tobytes())
     assert checksum(tensor.to(device)) == digest.hexdigest()[:16]
+
+
+def test_a_view_has_the_checksum_of_its_values():
+    numbers = torch.tensor([[1 + 2j, 3 - 4j]])
+    for view in (numbers[:, 1], numbers.conj(), numbers.conj().imag[:, 1]):
+        assert checksum(view) == checksum(torch.tensor(view.tolist()))

@@ -16,7 +16,9 @@ def checksum(tensor: Tensor) -> str:
     """Of its dtype, shape and bits. Integer sums do not depend on their order, as floats would."""
     digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
     for part in _dense_parts(tensor.detach()):
-        data = part.contiguous().view(-1).view(torch.uint8)
+        flat = part.resolve_conj().resolve_neg().contiguous()
+        # A single element counts as contiguous with any stride, which view() would refuse.
+        data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
         at_once = BLOCKS_ON_CPU if data.is_cpu else BLOCKS_ON_GPU
         sums = [_block_sums(piece) for piece in data.split(4 * WORDS_PER_BLOCK * at_once)]
         digest.update(torch.cat(sums).cpu().numpy().tobytes())
