@@ -158,8 +158,10 @@ def _row_numbers(index: Any, samples: int) -> Tensor:
     wanted = "a store's index must be an integer, a slice, or a list or tensor of integers"
     if isinstance(index, (tuple, str)) or index is None:
         raise TypeError(f"{wanted}, but is {index!r}")
-    numbers = torch.as_tensor(index, device="cpu")
-    if numbers.numel() and (numbers.is_floating_point() or numbers.dtype == torch.bool):
+    # PyTorch refuses NumPy's reversed arrays and unsigned scalars, and wraps a large uint64.
+    numbers = torch.as_tensor(index.tolist() if hasattr(index, "flags") else index, device="cpu")
+    is_inexact = numbers.is_floating_point() or numbers.is_complex()
+    if numbers.numel() and (is_inexact or numbers.dtype == torch.bool):
         raise TypeError(f"{wanted}, but is a {type(index).__name__} of {numbers.dtype}")
     numbers = numbers.long()
     if len(outside := numbers[(numbers < -samples) | (numbers >= samples)]):

@@ -4,6 +4,7 @@ import math
 
 import hypothesis
 import jobs
+import numpy as np
 import pytest
 import torch
 from hypothesis import strategies
@@ -116,6 +117,14 @@ def test_queries_as_users_hold_them(tmp_path, device, dtype):
         assert store.search(view[:0], kind=kind)[1].shape == (0, 10)
         assert scores(view, view[:0], kind).shape == (3, 0)
         assert not store.search(torch.zeros_like(view), kind=kind)[0].any()
+
+
+def test_row_numbers_from_numpy(tmp_path):
+    store, rows = jobs.run(tmp_path), jobs.expected(23)
+    assert torch.equal(store[np.arange(3)[::-1]], rows[[2, 1, 0]])
+    assert torch.equal(store[np.uint64(3)], rows[3])
+    with pytest.raises(TypeError, match="complex"):
+        store[np.array([1j])]
 
 
 def test_h_is_fitted_once(tmp_path, device, monkeypatch):
