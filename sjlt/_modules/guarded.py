@@ -135,5 +135,13 @@ class GuardedModule(torch.nn.Module):
     def _hold(self, buffers: Mapping[str, Any]) -> None:
         """Other threads see all of them or none."""
         self._buffers.update(
-            {name: guard(tensor, self._screens[name]) for name, tensor in buffers.items()}
+            {name: guard(tensor, self._screen(name)) for name, tensor in buffers.items()}
         )
+
+    def _screen(self, name: str) -> Screen:
+        return self._screens[name]
+
+    def _renew_screen(self, name: str) -> None:
+        """What torch.func has swapped in is the caller's, and stays unguarded."""
+        if isinstance(buffer := self._buffers[name], Guarded):
+            self._hold({name: buffer})

@@ -195,6 +195,10 @@ class SJLTProjection(guarded.GuardedModule):
     def _has_tables(self) -> bool:
         return "rand_indices" in self._buffers
 
+    def _screen(self, name: str) -> guarded.Screen:
+        is_unused = name == SEED_TENSOR and self._has_tables()
+        return state.screen_unused_seed if is_unused else super()._screen(name)
+
     def _has_written_tables(self) -> bool:
         """Whether there are tables, and they differ from the seed's matrix."""
         if not all(guarded.has_values(self._buffers.get(name)) for name in self._screens):
@@ -230,6 +234,7 @@ class SJLTProjection(guarded.GuardedModule):
                 # Other threads may go on to write them on other streams.
                 torch.cuda.current_stream(self.device).synchronize()
             self._hold(dict(zip(TABLES, tables, strict=True)))
+            self._renew_screen(SEED_TENSOR)
 
     def _resize(self, name: str, value: Any) -> None:
         wanted = dict(zip(SIZES, self._sizes(), strict=True)) | {name: value}
@@ -333,6 +338,7 @@ class SJLTProjection(guarded.GuardedModule):
         else:
             for name in TABLES:
                 self._buffers.pop(name, None)
+            self._renew_screen(SEED_TENSOR)
         seed_tensor = saved.get(SEED_TENSOR)
         if seed_tensor is not None and seed_tensor.is_meta:
             return seed_tensor

@@ -117,6 +117,19 @@ def test_a_refused_state_dict_changes_nothing(device, form, state, message):
     assert_is(proj, form, matrix)
 
 
+def test_a_loader_that_copies_into_the_buffers(device):
+    (saved, matrix), proj = make("tables", *SIZES, device), SJLTProjection(*SIZES, device=device)
+    state, seeded = saved.state_dict(), copy.deepcopy(proj.state_dict())
+    proj.rand_signs.neg_()
+    for each in (proj, copy.deepcopy(proj)):
+        for name, buffer in each.named_buffers():
+            buffer.copy_(state[name])
+        assert_is(each, "tables", matrix)
+    proj.load_state_dict(seeded)
+    with pytest.raises(ValueError, match="which were left out"):
+        proj.sizes_and_seed.copy_(state["sizes_and_seed"])
+
+
 def test_casts_and_moves_of_a_parent(device, form):
     proj, matrix = make(form, 200, 5000, 3, "cpu", seed=2**62 + 1)
     parent = torch.nn.Sequential(proj)
