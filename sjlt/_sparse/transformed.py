@@ -80,6 +80,12 @@ class _Transformed(Tensor):
             if function is torch_private.unpack_dual:
                 parts = function(values, *rest, **kwargs)
                 return tuple(each if each is None else _plain(pattern, each) for each in parts)
+            name = getattr(function, "__name__", "")
+            if name.endswith("_") and not name.endswith("__"):  # it would write to a copy
+                raise NotImplementedError(
+                    f"{name} cannot change a result of sampled_matmul that was made under forward "
+                    "mode or a torch.func transform: use an operation that is not in place"
+                )
 
         def settled(result: _Transformed) -> Tensor:
             if is_transformed(result.parts[1]):

@@ -222,3 +222,13 @@ def test_bad_arguments(arguments, error, message):
     good = {"pattern": torch.eye(2).to_sparse(), "a": torch.ones(2, 3), "b": torch.ones(3, 2)}
     with pytest.raises(error, match=message):
         sampled_matmul(**good | arguments)
+
+
+def test_a_write_to_a_result_of_forward_mode_is_not_lost():
+    a = torch.ones(2, 2)
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(a, a)
+        result = sampled_matmul(torch.eye(2).to_sparse(), dual, a)
+    with pytest.raises(NotImplementedError, match="not in place"):
+        result *= 2
+    assert torch.equal((result * 2).to_dense(), 4 * torch.eye(2))
