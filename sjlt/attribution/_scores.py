@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
+from sjlt._backend.torch_private import is_transforming
 from sjlt.attribution._scoring.scorer import Scorer
 from sjlt.attribution._scoring.tables import InMemory, Table
 from sjlt.attribution._scoring.top import highest
@@ -120,7 +121,9 @@ def scores(
     for own, block in scorer.blocks():
         for columns, tile in scorer.tiles(block):
             result[own, columns] = tile
-    scorer.report_left_out("scores -inf", stacklevel=2)
+    # The warning depends on values, which neither a compiled graph nor vmap can branch on.
+    if not (torch.compiler.is_compiling() or is_transforming() or result.is_meta):
+        scorer.report_left_out("scores -inf", stacklevel=2)
     return result
 
 
@@ -155,8 +158,10 @@ def _row_numbers(index: Any, samples: int) -> Tensor:
     wanted = "a store's index must be an integer, a slice, or a list or tensor of integers"
     if isinstance(index, (tuple, str)) or index is None:
         raise TypeError(f"{wanted}, but is {index!r}")
-    numbers = torch.as_tensor(index, device="cpu")
-    if numbers.numel() and (numbers.is_floating_point() or numbers.dtype == torch.bool):
+    # PyTorch refuses NumPy's reversed arrays and unsigned scalars, and wraps a large uint64.
+    numbers = torch.as_tensor(index.tolist() if hasattr(index, "flags") else index, device="cpu")
+    is_inexact = numbers.is_floating_point() or numbers.is_complex()
+    if numbers.numel() and (is_inexact or numbers.dtype == torch.bool):
         raise TypeError(f"{wanted}, but is a {type(index).__name__} of {numbers.dtype}")
     numbers = numbers.long()
     if len(outside := numbers[(numbers < -samples) | (numbers >= samples)]):

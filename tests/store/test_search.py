@@ -4,6 +4,7 @@ import math
 
 import hypothesis
 import jobs
+import numpy as np
 import pytest
 import torch
 from hypothesis import strategies
@@ -118,6 +119,14 @@ def test_queries_as_users_hold_them(tmp_path, device, dtype):
         assert not store.search(torch.zeros_like(view), kind=kind)[0].any()
 
 
+def test_row_numbers_from_numpy(tmp_path):
+    store, rows = jobs.run(tmp_path), jobs.expected(23)
+    assert torch.equal(store[np.arange(3)[::-1]], rows[[2, 1, 0]])
+    assert torch.equal(store[np.uint64(3)], rows[3])
+    with pytest.raises(TypeError, match="complex"):
+        store[np.array([1j])]
+
+
 def test_h_is_fitted_once(tmp_path, device, monkeypatch):
     store, passes = store_of(tmp_path, normal(30, 4)), []
     pieces = reader.Reader.pieces
@@ -187,6 +196,27 @@ def test_scores_have_gradients(kind, samples, monkeypatch):
     monkeypatch.setattr(_scores, "NUMBERS_PER_PIECE", 1)
     both = [normal(count, 4, dtype=torch.float64).requires_grad_() for count in (2, samples)]
     assert torch.autograd.gradcheck(lambda *own: scores(*own, kind), both, fast_mode=True)
+
+
+@pytest.mark.parametrize("factor", [0, 1])
+def test_the_gradient_of_influence_with_a_zero_or_repeated_sketch(factor):
+    queries, train = (normal(3, 5, dtype=torch.float64) for _ in range(2))
+    train[1] = factor * train[0]
+    both = queries.requires_grad_(), train.requires_grad_()
+    assert torch.autograd.gradcheck(lambda *own: scores(*own, "influence"), both, fast_mode=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_scores_under_vmap_and_in_one_graph(kind):
+    queries, train = normal(2, 3, 4), normal(2, 5, 4)
+    wanted = torch.stack([truth(each, train[0], kind) for each in queries]).float()
+    torch.testing.assert_close(torch.vmap(scores, (0, None))(queries, train[0], kind=kind), wanted)
+    if kind != "influence":  # its fit reads values
+        compiled = torch.compile(scores, fullgraph=True, backend="eager")
+        torch.testing.assert_close(compiled(queries[0], train[0], kind), wanted[0])
+        wanted[1] = truth(queries[1], train[1], kind)
+        torch.testing.assert_close(torch.vmap(scores)(queries, train, kind=kind), wanted)
+        assert scores(queries[0].to("meta"), train[0].to("meta"), kind).shape == (3, 5)
 
 
 @pytest.mark.parametrize("kind", KINDS)
