@@ -1,5 +1,5 @@
-// The projection under tables for PyTorch's deterministic mode. The CUDA kernels add in whatever
-// order their threads arrive, but in that mode index_add_ does not.
+// A repeatable projection under tables, in ATen calls. Only programs that were exported with sjlt
+// 0.2 in deterministic mode call it.
 #pragma once
 
 #include "bindings/call.h"

@@ -67,7 +67,7 @@ struct Copy {
   int64_t width;
 };
 
-// Partial sums never take more memory than this.
+// Work is split only so far that the extra copies of its sums fit in this.
 constexpr int64_t kMaxPartialBytes = 30 << 20;
 
 }  // namespace sjlt

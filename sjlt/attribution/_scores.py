@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, SupportsIndex
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -159,7 +160,10 @@ def _row_numbers(index: Any, samples: int) -> Tensor:
     if isinstance(index, (tuple, str)) or index is None:
         raise TypeError(f"{wanted}, but is {index!r}")
     # PyTorch refuses NumPy's reversed arrays and unsigned scalars, and wraps a large uint64.
-    numbers = torch.as_tensor(index.tolist() if hasattr(index, "flags") else index, device="cpu")
+    if isinstance(index, (numpy.ndarray, numpy.generic)):
+        numbers = torch.as_tensor(index.tolist(), device="cpu")
+    else:
+        numbers = torch.as_tensor(index, device="cpu")
     is_inexact = numbers.is_floating_point() or numbers.is_complex()
     if numbers.numel() and (is_inexact or numbers.dtype == torch.bool):
         raise TypeError(f"{wanted}, but is a {type(index).__name__} of {numbers.dtype}")
