@@ -18,6 +18,7 @@ struct Round {
   int visits_per_split;
   int count;
   int first_visits[kMaxPiecesPerRound + 1];
+  int first_tiles[kMaxPiecesPerRound];
   Piece pieces[kMaxPiecesPerRound];
 };
 
@@ -25,11 +26,11 @@ struct Visit {
   int tile;
   int low;  // the tile's columns that the tensor has
   int high;
-  int64_t column;  // the tensor's own number for the first of them
+  int column;  // the tensor's own number for the first of them
 
   __device__ Visit(const Round& round, int piece, int visit, int columns) {
     const auto offset = static_cast<int>(round.pieces[piece].offset);
-    tile = offset / columns + visit - round.first_visits[piece];
+    tile = round.first_tiles[piece] + visit - round.first_visits[piece];
     low = max(0, offset - tile * columns);
     high = min(columns, offset + static_cast<int>(round.pieces[piece].d) - tile * columns);
     column = tile * columns + low - offset;
@@ -37,16 +38,15 @@ struct Visit {
 };
 
 // Starts a copy to an aligned address, where the bytes keep their address modulo 16. Nothing past
-// `end` is read. All threads call it, and `copier` issues it if one thread is enough.
+// `end` is read. With a copy engine one thread calls it, and otherwise all do.
 __device__ __forceinline__ void copy_bytes(uint32_t target, const char* source, int bytes,
-                                           const void* end, uint32_t barrier, int copier) {
-  if (kIsHopperOrLater && threadIdx.x != copier) return;
+                                           const void* end, uint32_t barrier) {
   const int lead = reinterpret_cast<uintptr_t>(source) % 16;
   source -= lead;
   bytes = round_up(lead + bytes, 16);
   if (source + bytes > end) {
     bytes -= 16;
-    for (int i = bytes; threadIdx.x == copier && source + i < end; ++i) {
+    for (int i = bytes; (kIsHopperOrLater || threadIdx.x == 0) && source + i < end; ++i) {
       *shared_at<char>(target + i) = source[i];
     }
     if constexpr (kIsHopperOrLater) fence_before_bulk_copies();
@@ -57,6 +57,18 @@ __device__ __forceinline__ void copy_bytes(uint32_t target, const char* source, 
 #pragma unroll 1
     for (int i = 16 * threadIdx.x; i < bytes; i += 16 * blockDim.x)
       start_copy(target + i, source + i);
+  }
+}
+
+// Calls copy(i) for each i below `count`. With a copy engine a warp of its own starts each, since
+// every warp has rows to add, and the slowest sets the pace.
+template <class Copy>
+__device__ __forceinline__ void share_copies(int count, const Copy& copy) {
+  if constexpr (kIsHopperOrLater) {
+    if (threadIdx.x % kWarp == 0 && threadIdx.x / kWarp < count) copy(threadIdx.x / kWarp);
+  } else {
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) copy(i);
   }
 }
 
@@ -76,56 +88,63 @@ class Stage {
     __syncthreads();
   }
 
-  __device__ void copy_input(const Piece& piece, const Visit& visit) const {
-    const View& in = piece.in;
-    const T* end = in.at<T>(slice_.group, slice_.sample + samples_ - 1, piece.d - 1) + 1;
+  __device__ void copy_input(const Round& round, int number, int visit_number) const {
     const bool apart = plan_.sample_pitch > 0;
-    const int count = visit.high - visit.low;
-    const int elements = apart ? count : (count - 1) * in.stride + samples_;
-    const int lead = lead_of(piece, visit);
-#pragma unroll 1
-    for (int s = 0; s < (apart ? samples_ : 1); ++s) {
+    share_copies(apart ? samples_ : 1, [&](int s) {
+      const Piece& piece = round.pieces[number];
+      const Visit visit(round, number, visit_number, plan_.sorting.columns);
+      const View& in = piece.in;
+      const int count = visit.high - visit.low;
+      const int elements = apart ? count : (count - 1) * in.stride + samples_;
       copy_bytes(
-          shared_address() + (lead + s * pitch_of(piece)) / 16 * 16,
+          shared_address() + (lead_of(piece, visit) + s * pitch_of(piece)) / 16 * 16,
           reinterpret_cast<const char*>(in.at<T>(slice_.group, slice_.sample + s, visit.column)),
-          elements * sizeof(T), end, input_barrier(), s);
-    }
+          elements * sizeof(T),
+          in.at<T>(slice_.group, slice_.sample + samples_ - 1, piece.d - 1) + 1, input_barrier());
+    });
   }
 
-  // Only the starts of the block's own rows.
-  __device__ void copy_record(const char* record) const {
-    const Sorting& sorting = plan_.sorting;
-    const char* end = record + sorting.record_bytes();
-    const uint32_t target = shared_address() + plan_.record_offset;
-    const char* starts = record + Sorting::kHeaderBytes;
-    copy_bytes(target, record, Sorting::kHeaderBytes, end, record_barrier(), 0);
-    copy_bytes(target + Sorting::kHeaderBytes, starts + sorting.start_bytes, sorting.word_bytes,
-               end, record_barrier(), 1);
-    copy_bytes(target + Sorting::kHeaderBytes + sorting.word_bytes, starts + 2 * first_row_,
-               min(2 * plan_.part_rows + 16, sorting.start_bytes - 2 * first_row_), end,
-               record_barrier(), 2);
+  // The header, the words, and only the starts of the block's own rows.
+  __device__ void copy_record(const Round& round, int tile) const {
+    share_copies(3, [&](int part) {
+      const Sorting& sorting = plan_.sorting;
+      const char* record = round.records + int64_t{tile} * sorting.record_bytes();
+      const int header = Sorting::kHeaderBytes;
+      // The target, the source and the size.
+      int3 copy{0, 0, header};
+      if (part == 1) copy = {header, header + sorting.start_bytes, sorting.word_bytes};
+      if (part == 2)
+        copy = {header + sorting.word_bytes, header + 2 * first_row_,
+                min(2 * plan_.part_rows + 16, sorting.start_bytes - 2 * first_row_)};
+      copy_bytes(shared_address() + plan_.record_offset + copy.x, record + copy.y, copy.z,
+                 record + sorting.record_bytes(), record_barrier());
+    });
   }
 
   // Fills the cells and the record. No thread still reads the old ones when that starts, and no
   // thread reads the copied input after it.
-  __device__ void load(const Piece& piece, const Visit& visit, const char* record,
+  __device__ void load(const Round& round, const Piece& piece, const Visit& visit,
                        int phase) const {
     wait_for_own_copies();
     __syncthreads();
-    copy_record(record);
+    copy_record(round, visit.tile);
     if constexpr (kIsHopperOrLater) wait_for_bulk_copies(input_barrier(), phase);
     const int step = piece.in.stride * sizeof(T);
     const int pitch = pitch_of(piece);
-    const uint32_t origin = shared_address() + lead_of(piece, visit) - visit.low * step;
+    uint32_t source = shared_address() + lead_of(piece, visit) + threadIdx.x * step;
 #pragma unroll 2
-    for (int column = threadIdx.x; column < plan_.sorting.columns; column += blockDim.x) {
-      Cell cell = {};
-      if (column >= visit.low && column < visit.high) {
+    for (int column = visit.low + threadIdx.x; column < visit.high;
+         column += blockDim.x, source += blockDim.x * step) {
+      Cell cell;
 #pragma unroll
-        for (int s = 0; s < kSamples; ++s)
-          cell[s] = *shared_at<T>(origin + column * step + s * pitch);
-      }
+      for (int s = 0; s < kSamples; ++s) cell[s] = *shared_at<T>(source + s * pitch);
       cells()[column] = cell;
+    }
+    // The columns of the tile that the tensor lacks.
+#pragma unroll 1
+    for (int column = visit.high + threadIdx.x; column < plan_.sorting.columns + visit.low;
+         column += blockDim.x) {
+      cells()[column < plan_.sorting.columns ? column : column - plan_.sorting.columns] = {};
     }
     wait_for_own_copies();
     __syncthreads();
@@ -163,8 +182,13 @@ class Stage {
   __device__ uint32_t record_barrier() const { return input_barrier() - kBarrierBytes; }
 
   __device__ int lead_of(const Piece& piece, const Visit& visit) const {
-    return reinterpret_cast<uintptr_t>(piece.in.at<T>(slice_.group, slice_.sample, visit.column)) %
-           16;
+    // Only the low bits count, which 32-bit products give sooner.
+    const auto low = [](int64_t number) { return static_cast<uint32_t>(number); };
+    const View& in = piece.in;
+    const uint32_t index = low(slice_.group) * low(in.group_stride) +
+                           low(slice_.sample) * low(in.sample_stride) +
+                           visit.column * low(in.stride);
+    return (low(reinterpret_cast<intptr_t>(in.data)) + index * low(sizeof(T))) % 16;
   }
   // From one sample's element to the next one's.
   __device__ int pitch_of(const Piece& piece) const {
@@ -194,7 +218,9 @@ template <class T, int kSamples, int kRows>
 __device__ __forceinline__ void add_even_tile(const Stage<T, kSamples>& stage, const Rows& rows,
                                               Pack<Sum<T>, kSamples> (&sums)[kRows]) {
   const auto* pairs = reinterpret_cast<const uint32_t*>(stage.words());
-  const char* cells = reinterpret_cast<const char*>(stage.cells());
+  uint32_t cells = __cvta_generic_to_shared(stage.cells());
+  // Or the compiler reads the offset from the parameters again for each term.
+  asm volatile("" : "+r"(cells));
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     const int row = rows.first + r * rows.step;
@@ -202,8 +228,9 @@ __device__ __forceinline__ void add_even_tile(const Stage<T, kSamples>& stage, c
     if (row >= rows.end) continue;
     const auto add = [&](uint32_t word) {
       using Cell = Pack<T, kSamples>;
-      sums[r].add_from(reinterpret_cast<const Cell*>(cells + (word & 0xfffe) * (sizeof(Cell) / 2)),
-                       unit_from_top_bit<Sum<T>>(word << 31));
+      sums[r].add_from(
+          shared_at<Cell>(cells + (word & 0xfffe) * static_cast<uint32_t>(sizeof(Cell) / 2)),
+          unit_from_top_bit<Sum<T>>(word << 31));
     };
     // Two words at a time, as the loads from shared memory set the pace.
     const uint32_t begin = stage.starts()[row];
@@ -308,17 +335,14 @@ __global__ void __launch_bounds__(kWideThreads, 1)
   Pack<Sum<T>, kSamples> sums[kRows] = {};
 
   wait_for_earlier_kernels();
-  if (begin < end) stage.copy_input(round.pieces[piece], Visit(round, piece, begin, columns));
+  if (begin < end) stage.copy_input(round, piece, begin);
 #pragma unroll 1
   for (int number = begin; number < end; ++number) {
     const Visit visit(round, piece, number, columns);
     const int phase = (number - begin) % 2;
-    stage.load(round.pieces[piece], visit,
-               round.records + int64_t{visit.tile} * plan.sorting.record_bytes(), phase);
+    stage.load(round, round.pieces[piece], visit, phase);
     if (number + 1 == round.first_visits[piece + 1]) ++piece;
-    if (number + 1 < end && (!kIsHopperOrLater || threadIdx.x < kSamples)) {
-      stage.copy_input(round.pieces[piece], Visit(round, piece, number + 1, columns));
-    }
+    if (number + 1 < end) stage.copy_input(round, piece, number + 1);
     stage.wait_for_record(phase);
     if (const uint32_t flags = stage.flags(); flags == 0) {
       add_even_tile(stage, rows, sums);
@@ -358,6 +382,7 @@ int64_t fill_round(Round& round, std::vector<Piece>& waiting, const SortedStaged
     const auto offset = static_cast<int64_t>(piece.offset - first);
     const int64_t d = std::min(piece.d, plan.columns_per_round - offset);
     round.pieces[round.count] = {piece.in, d, static_cast<uint64_t>(offset)};
+    round.first_tiles[round.count] = static_cast<int>(offset / columns);
     round.first_visits[round.count + 1] = static_cast<int>(
         round.first_visits[round.count] + ceil_div(offset + d, columns) - offset / columns);
     end = std::max(end, offset + d);
