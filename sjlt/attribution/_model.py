@@ -52,8 +52,8 @@ def check_batch_norms(norms: dict[str, Any]) -> None:
     for name, norm in norms.items():
         if norm.training or norm.running_mean is None:
             raise RuntimeError(
-                f"{name} normalises over the batch, so samples have no gradients of their own: "
-                "call model.eval(), with running statistics"
+                f"the {type(norm).__name__} layer {name} normalises over the batch, so samples "
+                "have no gradients of their own: call model.eval(), with running statistics"
             )
 
 

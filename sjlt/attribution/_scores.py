@@ -36,7 +36,9 @@ class SketchStore:
         return self._reader.samples
 
     def __repr__(self) -> str:
-        return f"SketchStore({str(self.path)!r})"
+        settings = self._reader.manifest.settings.items()
+        shown = "".join(f", {name}={value!r}" for name, value in settings if value is not None)
+        return f"SketchStore({str(self.path)!r}{shown})"
 
     def __getitem__(self, index: SupportsIndex | slice | Sequence[int] | Tensor) -> Any:
         """Rows as stored, on the CPU: a tensor, or a dict of them if the store is per layer."""
@@ -72,7 +74,8 @@ class SketchStore:
         A row with a NaN or an infinity is left out, with a warning.
 
         Args:
-            queries: (queries, k), a dict of those by layer, or another store.
+            queries: (queries, k), a dict of those by layer, or another store. Sketch them with the
+                weights and settings that made this store. Only another store's can be checked.
             top: the number of rows for each query. It gives all, if the store has fewer.
             kind: as for `scores`. The first search by influence fits H, and this object keeps it.
             damping: as for `scores`.

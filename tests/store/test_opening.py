@@ -109,3 +109,8 @@ def test_a_store_may_be_moved_linked_to_and_annotated(folder, monkeypatch):
     store = SketchStore("store")
     monkeypatch.chdir(moved)
     assert torch.equal(store[:], jobs.expected(23))
+
+
+def test_it_shows_the_settings_that_queries_need(folder):
+    shown = repr(SketchStore(folder))
+    assert f"proj_dim={jobs.K}, c=1, seed={jobs.SEED}, method='exact'" in shown
