@@ -12,7 +12,7 @@ from sjlt._backend import extension
 
 def test_the_public_names():
     names = {name for name in dir(sjlt) if not name.startswith("_")}
-    assert names == set(sjlt.__all__)
+    assert names - {"sklearn"} == set(sjlt.__all__)  # which is there once something imports it
     names = {name for name in dir(sjlt.attribution) if not name.startswith("_")}
     assert names == set(sjlt.attribution.__all__)
     assert {name for name in dir(sjlt._C) if not name.startswith("_")} == {
