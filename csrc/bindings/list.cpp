@@ -65,9 +65,12 @@ at::Tensor project_or_record(c10::DispatchKeySet keys, at::TensorList inputs,
 }
 
 at::Tensor project_on_cpu(at::TensorList inputs, at::IntArrayRef offsets, int64_t k, int64_t c,
-                          int64_t seed, const std::optional<at::Tensor>& seed_tensor, const Table& indices, const Table& signs) {
- check_list(inputs, offsets.size(), indices, signs);
- if (indices) return project_each(inputs, c10::fromIntArrayRefSlow(offsets), k, c, seed, seed_tensor, indices, signs);
+                          int64_t seed, const std::optional<at::Tensor>& seed_tensor,
+                          const Table& indices, const Table& signs) {
+  check_list(inputs, offsets.size(), indices, signs);
+  if (indices)
+    return project_each(inputs, c10::fromIntArrayRefSlow(offsets), k, c, seed, seed_tensor, indices,
+                        signs);
   return project_list_on_cpu(inputs, offsets, k, c, checked_seed(inputs[0], seed, seed_tensor, 0));
 }
 

@@ -13,7 +13,9 @@ import sjlt
 def test_a_list_gives_the_bits_of_its_concatenation(dtype, k, c):
     widths = [64] * 100 + [1, 1023, 1024, 1025, 20_000, 3]
     grads = [normal(5, width, dtype=dtype) for width in widths]
-    grads += [normal(5, 7, 9, dtype=dtype).mT, normal(5, 100, dtype=torch.bfloat16)[:, ::2]]
+    # Beside float64, narrower tensors are widened one at a time, which changes the order of sums.
+    other = dtype if dtype == torch.float64 else torch.bfloat16
+    grads += [normal(5, 7, 9, dtype=dtype).mT, normal(5, 100, dtype=other)[:, ::2]]
     whole = concatenated(grads)
     expected = sjlt.project(whole, k, c, seed=1, offset=77)
     Matrix.seeded(whole.shape[1], k, c, 1, 77).project(whole).check(expected)
