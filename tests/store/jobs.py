@@ -17,7 +17,15 @@ WIDTH, K, SEED = 6, 4, 5
 # Importing PyTorch takes seconds, so one process does it, and the others are forked from that one.
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
-    ["jobs", "torch._dynamo", "torch.distributed.fsdp", "pytest", "filelock", "tqdm.auto"]
+    [
+        "sjlt.attribution",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "scipy.sparse",
+        "pytest",
+        "filelock",
+        "tqdm.auto",
+    ]
 )
 
 
