@@ -81,9 +81,11 @@ class Stage {
   __device__ Stage(const Job& job, const SortedStagedPlan& plan, const Slice& slice, int first_row)
       : plan_(plan), slice_(slice), first_row_(first_row) {
     samples_ = min(job.samples - slice.sample, int64_t{kSamples});
-    if (kIsHopperOrLater && threadIdx.x == 0) {
-      init_copy_barrier(input_barrier(), plan.sample_pitch > 0 ? samples_ : 1);
-      init_copy_barrier(record_barrier(), 3);
+    if constexpr (kIsHopperOrLater) {
+      if (threadIdx.x == 0) {
+        init_copy_barrier(input_barrier(), plan.sample_pitch > 0 ? samples_ : 1);
+        init_copy_barrier(record_barrier(), 3);
+      }
     }
     __syncthreads();
   }
