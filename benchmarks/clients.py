@@ -15,4 +15,6 @@ def dattri_projector(case: Case) -> tuple[Any, Callable[[Tensor], Tensor]]:
     from dattri.func.projection import CudaProjector, ProjectionType
 
     projector = CudaProjector(case.d, case.k, 0, ProjectionType.sjlt, torch.device("cuda"))
-    return projector.sjlt, functools.partial(projector.project, ensemble_id=0)
+    call = functools.partial(projector.project, ensemble_id=0)
+    call(torch.zeros(1, case.d, device=torch.device("cuda")))  # which makes the module
+    return projector.sjlt, call
