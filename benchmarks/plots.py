@@ -103,10 +103,12 @@ def random_shapes_chart() -> Figure:
     ]:
         own = [record for record in records if record["tables"] == tables]
         rows = [list(KINDS).index(record["name"]) + (0.15 if tables else -0.15) for record in own]
-        axes.scatter(list(map(ratio, own)), rows, 18, color, marker, alpha=0.7, label=label)
+        ratios = list(map(ratio, own))
+        axes.scatter(ratios, rows, s=18, color=color, marker=marker, alpha=0.7, label=label)
     axes.axvline(1, color="black", linestyle="--", linewidth=1)
     axes.set_yticks(range(len(KINDS)), list(KINDS.values()), fontsize=9)
     axes.invert_yaxis()
+    axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}×"))
     finish(axes, RATIO_LABEL, "")
     figure.suptitle(f"{len(records)} random shapes on an {recorded['machine']['gpu']}")
