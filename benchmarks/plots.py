@@ -61,7 +61,7 @@ def plot_times(axes: Axes, values: Sequence[float], records: list[Record], label
             axes.plot(*zip(*points, strict=True), **style(name))
     axes.plot(values, [1e3 * record["floor"] for record in records], "k--", label="floor")
     axes.set(xscale="log" if min(values) > 0 else "linear", yscale="log")
-    axes.set_xticks(values, [f"{value:,g}" for value in values])
+    axes.set_xticks(values, [f"{value:,}" for value in values])
     axes.xaxis.set_minor_formatter(NullFormatter())
     finish(axes, label, "time (ms)")
 
