@@ -120,7 +120,7 @@ class CudaList {
   void add_view(const at::Tensor& input, uint64_t offset) {
     Views& views = views_[dtype_of(input)];
     if ((views.width * samples_ + input.numel()) * input.element_size() >
-            std::max(kCopiedBytes, 4 * sum_bytes(dtype_of(input)) * samples_ * k_) ||
+            std::max(kCopiedBytes, 4 * samples_ * k_ * sum_bytes(dtype_of(input))) ||
         views.tensors.size() == cuda::kMaxPieces)
       launch(views);
     views.tensors.emplace_back(input, offset);

@@ -69,7 +69,7 @@ void add_small(const Planner& planner, bool tables, bool transposed, Candidates<
     };
     planner.for_each_split(plan, outputs, threads / 8, plan.sample_blocks * job.groups, resident,
                            false, offer);
-    if (4 * threads > 8 * std::max(inputs, outputs)) break;
+    if (int64_t{4} * threads > 8 * std::max(inputs, outputs)) break;
   }
 }
 

@@ -280,7 +280,8 @@ void add_direct(const Planner& planner, Candidates<ProjectTablesPlan>& all) {
     if (plan.is_wide) {
       // The runs' sums must fit too.
       const int64_t entries = std::min<int64_t>(
-          kMaxWideEntries, kMaxRoundBytes / (8 * sum_bytes(job.dtype)) * SortedDirectPlan::kRun /
+          kMaxWideEntries, kMaxRoundBytes / (int64_t{8} * sum_bytes(job.dtype)) *
+                               SortedDirectPlan::kRun /
                                std::min(job.groups * job.samples, kSamplesThatFill));
       plan.sorting.columns = static_cast<int>(clamp(entries / job.c, 1, job.d));
       if (planner.sorts == Sorts::kAlways) add_direct(planner, plan, all);

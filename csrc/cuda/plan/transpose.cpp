@@ -98,14 +98,15 @@ Work work_of(const Planner& planner, const TransposeStreamedPlan& plan, double c
   using namespace cost::transpose_streamed;
   const int c = planner.job.c;
   const double wrapping = share(kWarp * plan.kColumns, planner.width());
-  return {kSetupOps + plan.turns * (kTurnOps + c * (kBandOps + kWrappedOps * wrapping)),
-          ratio(kDirectThreads, kWarp) * plan.turns * plan.kColumns * (c + 1) * kLoadBusy,
-          kSetupWait + kBandWait * plan.turns * c,
-          planner.short_bytes() +
-              planner.long_bytes() / count *
-                  (kWaste + std::max(1.0, c * (planner.job.k * planner.bytes() > kCachedBytes
-                                                   ? 1
-                                                   : kRereadWaste)))};
+  return {
+      kSetupOps + plan.turns * (kTurnOps + c * (kBandOps + kWrappedOps * wrapping)),
+      ratio(kDirectThreads, kWarp) * plan.turns * plan.kColumns * (c + 1) * kLoadBusy,
+      kSetupWait + kBandWait * plan.turns * c,
+      planner.short_bytes() +
+          planner.long_bytes() / count *
+              (kWaste + std::max(1.0, c * (int64_t{planner.job.k} * planner.bytes() > kCachedBytes
+                                               ? 1
+                                               : kRereadWaste)))};
 }
 
 void add_streamed(const Planner& planner, Candidates<TransposePlan>& all) {
