@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <atomic>
+#include <cstring>
 
 #include "cpu/kernels.h"
 
@@ -26,8 +27,13 @@ struct CpuBackend {
   // The kernels check each row that they use.
   static void check_rows(const at::Tensor& /*indices*/, int64_t /*k*/) {}
 
-  static bool with_checked(const Pattern& pattern, const std::function<void()>& work) {
+  static bool with_checked(const Pattern& pattern, const std::function<void()>& work,
+                           const IndexCopies& copies) {
     if (!cpu::is_well_formed(pattern, threads())) return false;
+    if (copies.minor.data != nullptr) {
+      copy(pattern.major, copies.major, pattern.lines + 1);
+      copy(pattern.minor, copies.minor, pattern.entries);
+    }
     work();
     return true;
   }
@@ -46,6 +52,9 @@ struct CpuBackend {
   static void sample_product(const SampledJob& job) { cpu::sample_product(job, threads()); }
 
  private:
+  static void copy(Indices source, Indices target, int64_t count) {
+    std::memcpy(target.data, source.data, count * (source.wide ? 8 : 4));
+  }
   static void run_tasks(int64_t tasks, const std::function<void(int64_t)>& body) {
     // Tasks differ in size, so each thread takes the next one that is free.
     std::atomic<int64_t> next{0};

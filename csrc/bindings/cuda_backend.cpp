@@ -270,17 +270,18 @@ void CudaBackend::project_factored(const Job& job, const FactoredJob& factors, c
 
 // The work is queued behind the check, and the host waits for the check alone. So the GPU stays
 // busy.
-bool CudaBackend::with_checked(const Pattern& pattern, const std::function<void()>& work) {
+bool CudaBackend::with_checked(const Pattern& pattern, const std::function<void()>& work,
+                               const IndexCopies& copies) {
   const cuda::Queue queue = current_device().queue();
   if (is_capturing()) {
-    check_launch(cuda::check_pattern(pattern, nullptr, queue));
+    check_launch(cuda::check_pattern(pattern, copies, nullptr, queue));
     work();
     return true;
   }
   const at::Tensor pinned = at::empty({}, at::TensorOptions(at::kBool).pinned_memory(true));
   bool* flawed = pinned.data_ptr<bool>();
   *flawed = false;
-  check_launch(cuda::check_pattern(pattern, flawed, queue));
+  check_launch(cuda::check_pattern(pattern, copies, flawed, queue));
   {
     c10::Event checked(c10::DeviceType::CUDA);
     checked.record(c10::cuda::getCurrentCUDAStream());

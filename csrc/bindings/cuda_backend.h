@@ -36,7 +36,8 @@ struct CudaBackend {
                          const at::Tensor& out);
 
   // Whether the pattern is well formed. If it is not, `work` may or may not have run.
-  static bool with_checked(const Pattern& pattern, const std::function<void()>& work);
+  static bool with_checked(const Pattern& pattern, const std::function<void()>& work,
+                           const IndexCopies& copies);
   static void project_lines(const SparseJob& job, const Matrix& matrix, const LineSink& sink);
   static void scatter_entries(const SparseJob& job, const Matrix& matrix, const ScatterSink& sink);
   // A ([groups,] rows, inner) tensor in the form that sample_product reads, copied if need be.

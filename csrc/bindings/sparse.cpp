@@ -109,9 +109,35 @@ struct SparseCall {
 };
 
 template <class Backend>
-void run_checked(Backend backend, const Pattern& pattern, const std::function<void()>& work) {
-  TORCH_CHECK_VALUE(backend.with_checked(pattern, work),
+void run_checked(Backend backend, const Pattern& pattern, const std::function<void()>& work,
+                 const IndexCopies& copies = {}) {
+  TORCH_CHECK_VALUE(backend.with_checked(pattern, work, copies),
                     "the sparse tensor's indices are malformed");
+}
+
+// Gives `run` the work to do, and returns the tensor that this fills.
+template <class Backend, class Run>
+at::Tensor sample_with(Backend backend, const HeldPattern& held, const at::Tensor& a,
+                       const at::Tensor& b, const Run& run) {
+  check_same_device("b", b, a);
+  at::DimVector sizes(a.sizes());
+  TORCH_CHECK_VALUE((a.dim() == 2 || a.dim() == 3) && a.numel() > 0,
+                    "a must be 2-D or 3-D, and not empty");
+  sizes[a.dim() - 2] = held.length;
+  TORCH_CHECK_VALUE(held.compressed && a.size(-2) == held.lines && b.sizes().equals(sizes) &&
+                        a.scalar_type() == b.scalar_type(),
+                    "the operands do not fit the pattern");
+  sizes.pop_back();
+  sizes.back() = held.entries;
+  at::Tensor result = at::empty(sizes, a.options());
+  const auto sample = [&] {
+    const at::Tensor left = backend.as_operand(a.resolve_neg());
+    const at::Tensor right = backend.as_operand(b.resolve_neg());
+    backend.sample_product({held, view_of(left), view_of(right), result.data_ptr(),
+                            result.numel() / held.entries, a.size(-1), dtype_of(a)});
+  };
+  run(sample);
+  return result;
 }
 
 }  // namespace
@@ -219,25 +245,23 @@ at::Tensor sample_product(const PatternArguments& pattern, const at::Tensor& a, 
                           bool check) {
   return with_backend(a, [&](auto backend) {
     const HeldPattern held(pattern, a);
-    check_same_device("b", b, a);
-    at::DimVector sizes(a.sizes());
-    TORCH_CHECK_VALUE((a.dim() == 2 || a.dim() == 3) && a.numel() > 0,
-                      "a must be 2-D or 3-D, and not empty");
-    sizes[a.dim() - 2] = held.length;
-    TORCH_CHECK_VALUE(held.compressed && a.size(-2) == held.lines && b.sizes().equals(sizes) &&
-                          a.scalar_type() == b.scalar_type(),
-                      "the operands do not fit the pattern");
-    sizes.pop_back();
-    sizes.back() = held.entries;
-    at::Tensor result = at::empty(sizes, a.options());
-    const auto sample = [&] {
-      const at::Tensor left = backend.as_operand(a.resolve_neg());
-      const at::Tensor right = backend.as_operand(b.resolve_neg());
-      backend.sample_product({held, view_of(left), view_of(right), result.data_ptr(),
-                              result.numel() / held.entries, a.size(-1), dtype_of(a)});
-    };
-    check ? run_checked(backend, held, sample) : sample();
-    return result;
+    return sample_with(backend, held, a, b, [&](const auto& work) {
+      check ? run_checked(backend, held, work) : work();
+    });
+  });
+}
+
+at::Tensor sample_to_csr(const PatternArguments& pattern, const at::Tensor& a,
+                         const at::Tensor& b) {
+  return with_backend(a, [&](auto backend) {
+    TORCH_CHECK_VALUE(pattern.compressed && a.dim() == 2, "the result must be one CSR matrix");
+    const HeldPattern held(pattern, a);
+    const at::Tensor starts = at::empty({held.lines + 1}, held.held_major.options());
+    const at::Tensor columns = at::empty({held.entries}, held.held_minor.options());
+    const at::Tensor values = sample_with(backend, held, a, b, [&](const auto& work) {
+      run_checked(backend, held, work, {indices_of(starts), indices_of(columns)});
+    });
+    return csr_tensor(starts, columns, values, {held.lines, held.length});
   });
 }
 

@@ -45,6 +45,9 @@ at::Tensor scatter_entries(const PatternArguments& pattern, const at::Tensor& va
 at::Tensor sample_product(const PatternArguments& pattern, const at::Tensor& a, const at::Tensor& b,
                           bool check);
 
+// The same without groups, as a CSR tensor with its own copy of the indices.
+at::Tensor sample_to_csr(const PatternArguments& pattern, const at::Tensor& a, const at::Tensor& b);
+
 // PyTorch's constructor, without its checks or the cost of reaching it from Python.
 at::Tensor csr_tensor(const at::Tensor& starts, const at::Tensor& columns, const at::Tensor& values,
                       const std::vector<int64_t>& shape);

@@ -69,6 +69,12 @@ struct Pattern {
   }
 };
 
+// Where to copy a compressed pattern's indices, if anywhere. They have the pattern's types.
+struct IndexCopies {
+  Indices major;
+  Indices minor;
+};
+
 // The projection of a sparse matrix's stored values. No size is zero.
 struct SparseJob {
   Pattern pattern;

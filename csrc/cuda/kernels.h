@@ -75,7 +75,8 @@ cudaError_t write_tables(const Tiling& tiling, const Seed& seed, int64_t* indice
                          const Queue& queue);
 
 // Sets `flawed` if the pattern is malformed. Given null, it fails an assertion instead.
-cudaError_t check_pattern(const Pattern& pattern, bool* flawed, const Queue& queue);
+cudaError_t check_pattern(const Pattern& pattern, const IndexCopies& copies, bool* flawed,
+                          const Queue& queue);
 
 // The functions below stay within their memory whatever the pattern holds.
 cudaError_t project_lines(const SparseJob& job, const Matrix& matrix, const LineSink& sink,

@@ -52,9 +52,9 @@ def _native(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
         check_pattern(pattern)
         pattern = _coalesced(pattern)
     where = Pattern.of(pattern)
-    if where.compressed and not batch:  # the usual call, whose time is often the host's
-        values = sample(where, a, b.mT, pattern)
-        return csr_tensor(where.major.clone(), where.minor.clone(), values, pattern.shape)
+    # The usual call, whose time is often the host's.
+    if where.compressed and not batch and not _is_tracked(a, b) and _has_kernel(where, a, b):
+        return call_kernel(pattern, native._sample_to_csr, where, a, b.mT)
     left, right = _as_groups(a, batch), _as_groups(b.mT, batch)
     if pattern.dim() > 2:
         where = _block_diagonal(where, a.shape[-2], len(right))
@@ -90,16 +90,24 @@ def sample(where: Pattern, left: Tensor, right: Tensor, source: Tensor | None = 
 
     `source` is the sparse tensor behind a pattern that is still to be checked.
     """
-    if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad):
+    if _is_tracked(left, right):
         groups = (_as_groups(each, left.shape[:-2]) for each in (left, right))
         tracked: Tensor = _Sample.apply(where, *groups, source)
         return tracked if left.dim() == 3 else tracked[0]
-    entries = where.minor.numel()
-    if entries and left.numel() and right.numel() and fallback.is_native(left.device):
+    if _has_kernel(where, left, right):
         return call_kernel(source, native._sample_product, where, left, right, source is not None)
     if source is not None:
         check_pattern(source)
     return _gather(where.line_of_entries(), where.minor, left, right)
+
+
+def _is_tracked(left: Tensor, right: Tensor) -> bool:
+    return torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
+
+
+def _has_kernel(where: Pattern, left: Tensor, right: Tensor) -> bool:
+    is_empty = 0 in (where.minor.numel(), left.numel(), right.numel())
+    return not is_empty and fallback.is_native(left.device)
 
 
 def _gather(lines: Tensor, minor: Tensor, left: Tensor, right: Tensor) -> Tensor:

@@ -65,6 +65,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("_project_to_csr_on_cpu", wrap_pybind_function_no_gil(project_to_csr_on_cpu));
   module.def("_scatter_entries", wrap_pybind_function_no_gil(scatter_entries));
   module.def("_sample_product", wrap_pybind_function_no_gil(sample_product));
+  module.def("_sample_to_csr", wrap_pybind_function_no_gil(sample_to_csr));
 
 #ifdef SJLT_WITH_CUDA
   module.def("_can_gather_columns", can_gather_columns);

@@ -7,12 +7,28 @@ namespace {
 
 constexpr int kChecksPerBlock = 16 * kLineThreads;
 
-__global__ void check_pattern_kernel(Pattern pattern, bool* flawed) {
+// Copies those of `count` indices that the block has just checked, which the cache still holds.
+__device__ __forceinline__ void copy_share(Indices source, Indices target, int64_t count) {
+  const int64_t first = int64_t{blockIdx.x} * kChecksPerBlock;
+  const int own = clamp(count - first, 0, kChecksPerBlock);
+  const auto copy = [&](auto index) {
+    const auto* from = static_cast<const decltype(index)*>(source.data) + first;
+    auto* to = static_cast<decltype(index)*>(target.data) + first;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < own; i += kLineThreads) to[i] = __ldg(from + i);
+  };
+  source.wide ? copy(int64_t{}) : copy(int32_t{});
+}
+
+__global__ void check_pattern_kernel(Pattern pattern, IndexCopies copies, bool* flawed) {
   wait_for_earlier_kernels();
   const int64_t first = int64_t{blockIdx.x} * kChecksPerBlock;
   const bool sound = pattern.is_sound(first + threadIdx.x, first + kChecksPerBlock, kLineThreads);
   if (!sound && flawed != nullptr) *flawed = true;
   assert((sound || flawed != nullptr) && "sjlt: the sparse tensor is malformed");
+  if (copies.minor.data == nullptr) return;
+  copy_share(pattern.major, copies.major, pattern.lines + 1);
+  copy_share(pattern.minor, copies.minor, pattern.entries);
 }
 
 // Pattern::line_of, with the whole block probing at once.
@@ -165,9 +181,11 @@ cudaError_t with_types(const SparseJob& job, const Matrix& matrix, const Body& b
 
 }  // namespace
 
-cudaError_t check_pattern(const Pattern& pattern, bool* flawed, const Queue& queue) {
-  const int64_t blocks = ceil_div(pattern.checks(), kChecksPerBlock);
-  return enqueue(check_pattern_kernel, blocks, kLineThreads, 0, queue, pattern, flawed);
+cudaError_t check_pattern(const Pattern& pattern, const IndexCopies& copies, bool* flawed,
+                          const Queue& queue) {
+  // The starts are one more than the lines.
+  const int64_t blocks = ceil_div(pattern.checks() + 1, kChecksPerBlock);
+  return enqueue(check_pattern_kernel, blocks, kLineThreads, 0, queue, pattern, copies, flawed);
 }
 
 cudaError_t project_lines(const SparseJob& job, const Matrix& matrix, const LineSink& sink,
