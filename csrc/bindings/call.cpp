@@ -4,6 +4,7 @@
 #include <c10/core/WrapDimMinimal.h>
 
 #include <numeric>
+#include <utility>
 
 namespace sjlt::bindings {
 namespace {
@@ -55,6 +56,24 @@ bool describe(Call& call, int64_t dim) {
   job.out = {call.output.data_ptr(), size * sample.size, inner.empty() ? size : 1,
              inner.empty() ? 1 : sample.size};
   return true;
+}
+
+// PyTorch copies a view element by element, so wide elements move several times as fast.
+void copy_in_words(const at::Tensor& target, const at::Tensor& source) {
+  int64_t bits = 16;  // the lowest that is set gives the widest word
+  for (const at::Tensor* each : {&target, &source}) {
+    int64_t counts = each->stride(-1) == 1 ? each->size(-1) | each->storage_offset() : 1;
+    for (int64_t dim = 0; dim < each->dim() - 1; ++dim) counts |= each->stride(dim);
+    bits |= counts * each->element_size() | reinterpret_cast<intptr_t>(each->const_data_ptr());
+  }
+  const int64_t bytes = bits & -bits;
+  if (bytes <= source.element_size()) {
+    target.copy_(source);
+    return;
+  }
+  const at::ScalarType word =
+      bytes == 16 ? at::kComplexDouble : (bytes == 8 ? at::kLong : at::kInt);
+  target.view(word).copy_(source.view(word));
 }
 
 }  // namespace
@@ -165,12 +184,7 @@ at::Tensor in_original_order(const at::Tensor& tensor, at::IntArrayRef order) {
   at::DimVector sizes(order.size());
   for (int64_t i = 0; i < tensor.dim(); ++i) sizes[order[i]] = tensor.size(i);
   at::Tensor result = at::empty(sizes, tensor.options());
-  const at::Tensor target = result.permute(order);
-  // PyTorch copies a view element by element, so wide elements move several times as fast.
-  const bool has_words =
-      order.back() == tensor.dim() - 1 && tensor.size(-1) * tensor.element_size() % 16 == 0;
-  has_words ? target.view(at::kComplexDouble).copy_(tensor.view(at::kComplexDouble))
-            : target.copy_(tensor);
+  copy_in_words(result.permute(order), tensor);
   return result;
 }
 
@@ -193,7 +207,9 @@ Call prepare_call(const at::Tensor& input, int64_t size, int64_t dim, int64_t c,
   call.job.dtype = dtype_of(call.input);
   call.job.unrounded = unrounded && !transposed;
   if (call.output.numel() > 0 && !describe(call, dim)) {
-    call.input = call.input.contiguous();
+    const at::Tensor view =
+        std::exchange(call.input, at::empty(input.sizes(), call.input.options()));
+    copy_in_words(call.input, view);
     describe(call, dim);
   }
   return call;
