@@ -53,75 +53,104 @@ __device__ __forceinline__ void add_even_tile(const Stage<T, kSamples>& stage, c
   }
 }
 
-// A whole warp adds up a long row, unless most of its lanes have one. Given `runs`, all warps first
-// sum that many aligned runs of entries, so that no row keeps the block waiting.
-template <class T, int kSamples, int kRows>
-__device__ __forceinline__ void add_uneven_tile(const Stage<T, kSamples>& stage, const Rows& rows,
-                                                const int8_t* signs, ColumnOfWord column_of,
-                                                int runs, Pack<Sum<T>, kSamples> (&sums)[kRows]) {
-  constexpr int kShortRow = 16;
-  constexpr int kWordsPerWarpSum = 6;  // that a lane could add in the same time
-  const int lane = threadIdx.x % kWarp;
-  constexpr int kRun = SortedStagedPlan::kRun;
+// A tile in which some rows are long, or some signs are neither 1 nor -1.
+template <class T, int kSamples>
+struct UnevenTile {
   using Sums = Pack<Sum<T>, kSamples>;
-  const auto add_words = [&](Sums& sum, int begin, int end, int step) {
+  static constexpr int kRun = SortedStagedPlan::kRun;
+
+  const Pack<T, kSamples>* cells;
+  Sums* run_sums;
+  const uint16_t* starts;
+  const uint16_t* words;
+  const int8_t* signs;  // or null, if the words have them
+  ColumnOfWord column_of;
+
+  __device__ Sums sum_of(int begin, int end, int step) const {
+    Sums sum = {};
 #pragma unroll 2
     for (int at = begin; at < end; at += step) {
-      const uint32_t word = stage.words()[at];
-      sum.add_from(stage.cells() + column_of(word),
+      const uint32_t word = words[at];
+      sum.add_from(cells + column_of(word),
                    signs ? Sum<T>(signs[word / 2]) : unit_from_top_bit<Sum<T>>(word << 31));
     }
-  };
-  const auto across_warp = [](Sums sum) {
+    return sum;
+  }
+  __device__ static Sums across_warp(Sums sum) {
 #pragma unroll
     for (int s = 0; s < kSamples; ++s) sum[s] = warp_sum(sum[s]);
     return sum;
-  };
-  // One of `step` shares of a row.
-  const auto sum_of = [&](int begin, int end, int share, int step) {
-    Sums sum = {};
-    if (const int first_run = ceil_div(begin, kRun); runs > 0 && first_run < end / kRun) {
-      add_words(sum, begin + share, first_run * kRun, step);
-      for (int run = first_run + share; run < end / kRun; run += step)
-        sum.add(stage.run_sums()[run], 1);
-      begin = end / kRun * kRun;
+  }
+
+  // Leaves the sum of each row with kRun entries or more at the run in which it begins. All warps
+  // first sum aligned runs, and then share those rows out, so that none keeps the block waiting.
+  __device__ void sum_long_rows(int runs, int rows) const {
+    const int lane = threadIdx.x % kWarp;
+    const int warp = threadIdx.x / kWarp;
+    const int warps = blockDim.x / kWarp;
+#pragma unroll 1
+    for (int run = warp; run < runs; run += warps) {
+      const Sums sum = across_warp(sum_of(run * kRun + lane, (run + 1) * kRun, kWarp));
+      if (lane == 0) run_sums[run] = sum;
     }
-    add_words(sum, begin + share, end, step);
-    return sum;
-  };
-  if (runs > 0) {
-    for (int run = threadIdx.x / kWarp; run < runs; run += blockDim.x / kWarp) {
-      Sums sum = {};
-      add_words(sum, run * kRun + lane, (run + 1) * kRun, kWarp);
-      sum = across_warp(sum);
-      if (lane == 0) stage.run_sums()[run] = sum;
+    __syncthreads();
+#pragma unroll 1
+    for (int first = 0; first < rows; first += blockDim.x) {
+      // Neighbouring rows go to different warps, and a warp's rows lie in different banks.
+      const int row = first + lane * warps + ((warp + lane) & (warps - 1));
+      const int own_begin = starts[min(row, rows)];
+      const int own_end = starts[min(row + 1, rows)];
+      for (uint32_t left = __ballot_sync(~0U, own_end - own_begin >= kRun); left != 0;
+           left &= left - 1) {
+        const int begin = __shfl_sync(~0U, own_begin, __ffs(left) - 1);
+        const int end = __shfl_sync(~0U, own_end, __ffs(left) - 1);
+        Sums sum = sum_of(begin + lane, round_up(begin, kRun), kWarp);
+        for (int run = ceil_div(begin, kRun) + lane; run < end / kRun; run += kWarp)
+          sum.add(run_sums[run], 1);
+        sum.add(sum_of(end / kRun * kRun + lane, end, kWarp), 1);
+        sum = across_warp(sum);
+        __syncwarp();
+        if (lane == 0) run_sums[begin / kRun] = sum;
+      }
     }
     __syncthreads();
   }
+
+  // A whole warp adds up a longer row, unless most of its lanes have one.
+  template <int kRows>
+  __device__ __forceinline__ void add(const Rows& rows, bool has_long_sums,
+                                      Sums (&sums)[kRows]) const {
+    constexpr int kShortRow = 16;
+    constexpr int kWordsPerWarpSum = 6;  // that a lane could add in the same time
+    const int lane = threadIdx.x % kWarp;
 #pragma unroll 1
-  for (int r = 0; r * rows.step < rows.end; ++r) {
-    const int row = min(rows.first + r * rows.step, rows.end);
-    const int begin = stage.starts()[row];
-    const int end = stage.starts()[min(row + 1, rows.end)];
-    const auto add = [&](const Pack<Sum<T>, kSamples>& sum, bool is_own) {
+    for (int r = 0; r * rows.step < rows.end; ++r) {
+      const int row = min(rows.first + r * rows.step, rows.end);
+      int begin = starts[row];
+      const int end = starts[min(row + 1, rows.end)];
+      Sums total = {};
+      if (has_long_sums && end - begin >= kRun) {
+        total = run_sums[begin / kRun];
+        begin = end;
+      }
+      uint32_t shared_rows = __ballot_sync(~0U, end - begin > kShortRow);
+      if (!__any_sync(~0U, end - begin > kShortRow + kWordsPerWarpSum * __popc(shared_rows))) {
+        shared_rows = 0;
+      }
+      if (begin < end && (shared_rows >> lane & 1) == 0) total = sum_of(begin, end, 1);
+      for (; shared_rows != 0; shared_rows &= shared_rows - 1) {
+        const int owner = __ffs(shared_rows) - 1;
+        const Sums sum = across_warp(
+            sum_of(__shfl_sync(~0U, begin, owner) + lane, __shfl_sync(~0U, end, owner), kWarp));
+        if (lane == owner) total = sum;
+      }
 #pragma unroll
       for (int each = 0; each < kRows; ++each) {
-        if (each == r && is_own) sums[each].add(sum, 1);
+        if (each == r) sums[each].add(total, 1);
       }
-    };
-    uint32_t shared_rows = __ballot_sync(~0U, end - begin > kShortRow);
-    if (!__any_sync(~0U, end - begin > kShortRow + kWordsPerWarpSum * __popc(shared_rows))) {
-      shared_rows = 0;
-    }
-    add(sum_of(begin, (shared_rows >> lane & 1) != 0 ? begin : end, 0, 1), true);
-    for (; shared_rows != 0; shared_rows &= shared_rows - 1) {
-      const int owner = __ffs(shared_rows) - 1;
-      add(across_warp(
-              sum_of(__shfl_sync(~0U, begin, owner), __shfl_sync(~0U, end, owner), lane, kWarp)),
-          lane == owner);
     }
   }
-}
+};
 
 template <class T, int kSamples, int kRows>
 __global__ void __launch_bounds__(kWideThreads, 1)
@@ -154,9 +183,15 @@ __global__ void __launch_bounds__(kWideThreads, 1)
       add_even_tile(stage, rows, sums);
     } else {
       const int8_t* signs = round.signs + int64_t{visit.tile} * columns * job.c;
-      const int runs = (flags & kLongRow) != 0 ? (flags >> kEntriesShift) / plan.kRun : 0;
-      add_uneven_tile(stage, rows, (flags & kOtherSigns) != 0 ? signs : nullptr, round.column_of,
-                      runs, sums);
+      const UnevenTile<T, kSamples> tile{stage.cells(),
+                                         stage.run_sums(),
+                                         stage.starts(),
+                                         stage.words(),
+                                         (flags & kOtherSigns) != 0 ? signs : nullptr,
+                                         round.column_of};
+      const bool has_long_row = (flags & kLongRow) != 0;
+      if (has_long_row) tile.sum_long_rows((flags >> kEntriesShift) / plan.kRun, rows.end);
+      tile.add(rows, has_long_row, sums);
     }
   }
 
