@@ -51,13 +51,15 @@ int64_t widest_tile(const Planner& planner) {
   return clamp((room - 64) * 8 / 33, 0, Sorting::kMaxEntries) / job.c;
 }
 
-// Cuts the columns into even rounds, in which each tile takes so many bytes. Returns their number.
-int64_t lay_out_rounds(const Planner& planner, int64_t tile_bytes, SortedGrid& plan) {
+// Cuts the columns into even rounds, and returns their number. Each tile takes so many bytes for
+// its sorted form, which stays smaller than the tables, and so many for sums.
+int64_t lay_out_rounds(const Planner& planner, int64_t sorted_bytes, int64_t run_bytes,
+                       SortedGrid& plan) {
   const int columns = plan.sorting.columns;
   const int64_t tiles = ceil_div(planner.job.d, columns);
-  const int64_t most =
-      clamp(std::min(kMaxRoundBytes, static_cast<int64_t>(planner.table_bytes())) / tile_bytes, 1,
-            std::max(1, kMaxRoundEntries / columns / planner.job.c));
+  const int64_t most = clamp(std::min(kMaxRoundBytes / (sorted_bytes + run_bytes),
+                                      static_cast<int64_t>(planner.table_bytes()) / sorted_bytes),
+                             1, std::max(1, kMaxRoundEntries / columns / planner.job.c));
   const int64_t count = ceil_div(tiles, most);
   plan.columns_per_round = ceil_div(tiles, count) * columns;
   return std::max<int64_t>(count, ceil_div(planner.pieces, kMaxPiecesPerRound));
@@ -193,7 +195,7 @@ void add_staged(const Planner& planner, Variant variant, int threads,
   const int shared_bytes = device.shared_per_sm / (kWideThreads / threads) - kReservedBytes;
   if (!lay_out_stage(planner, std::min(shared_bytes, device.shared_per_block), plan)) return;
   plan.sample_blocks = ceil_div(job.samples, variant.samples);
-  const int64_t count = lay_out_rounds(planner, plan.sorting.record_bytes(), plan);
+  const int64_t count = lay_out_rounds(planner, plan.sorting.record_bytes(), 0, plan);
   const int64_t record_bytes =
       plan.columns_per_round / plan.sorting.columns * plan.sorting.record_bytes();
   const int64_t visits =
@@ -250,7 +252,7 @@ void add_direct(const Planner& planner, SortedDirectPlan plan, Candidates<Projec
   const int64_t run_bytes =
       2 * runs * job.groups * plan.sample_blocks * plan.lanes * held * sum_bytes(job.dtype);
   const int64_t count =
-      lay_out_rounds(planner, plan.is_wide ? kMaxRoundBytes : record_bytes + run_bytes, plan);
+      lay_out_rounds(planner, plan.is_wide ? kMaxRoundBytes : record_bytes, run_bytes, plan);
   const int64_t tiles = plan.columns_per_round / plan.sorting.columns;
   const int64_t threads = job.groups * plan.sample_blocks * plan.lanes * job.k;
   const int resident =
