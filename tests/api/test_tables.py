@@ -158,14 +158,20 @@ def test_a_row_out_of_range_is_an_error_and_the_module_recovers(device, row):
 
 
 @needs_cuda
-def test_a_bad_row_written_through_data_meets_the_kernels_assertion():
-    script = """if True:
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_bad_row_written_through_data_meets_the_kernels_assertion(transposed):
+    script = f"""if True:
         import torch, sjlt
-        proj, x = sjlt.SJLTProjection(300, 20), torch.ones(2, 300)
-        indices = proj.rand_indices
-        proj(x)
-        indices.data[7] = 2**40
-        proj(x).cpu()
+        from sjlt import _C
+        proj, x = sjlt.SJLTProjection(300, 20, 4), torch.ones(8, 300)
+        indices, call = proj.rand_indices, proj
+        if {transposed}:  # by the plan that checks four entries at once
+            call, x = proj.transpose, torch.ones(8, 20, device="cuda")
+            plans = _C._plans(x, 300, 1, 4, 0, True, True, _C._gpu_limits(), 1)
+            _C._force_plan([(each["kernel"], each["items"]) for each in plans].index(("staged", 1)))
+        call(x)
+        indices.data[7, 2] = 2**40
+        call(x).cpu()
     """
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert child.returncode != 0

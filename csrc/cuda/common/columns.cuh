@@ -32,6 +32,19 @@ struct TableSource {
     entry.row = checked(entry.row);
     return entry;
   }
+  // One check for all keeps the compiler from using an entry before it has asked for the others.
+  template <int kCount>
+  __device__ void load_together(int64_t column, int slot, Entry (&entries)[kCount]) const {
+    bool in_range = true;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      entries[i] = tables.entry(column, slot + i);
+      in_range &= is_below(entries[i].row, k);
+    }
+    bad_row |= !in_range;
+#pragma unroll
+    for (Entry& entry : entries) entry.row = in_range ? entry.row : 0;
+  }
   __device__ int64_t checked(int64_t row) const {
     if (is_below(row, k)) return row;
     bad_row = true;

@@ -6,6 +6,8 @@
 namespace sjlt::cuda {
 namespace {
 
+constexpr int kSlotsInFlight = 4;  // for a thread that has one column at a time
+
 template <class T, int kSamples, int kColumns>
 __global__ void __launch_bounds__(kWideThreads)
     transpose_tables_kernel(Job job, const __grid_constant__ GatherStagedPlan plan,
@@ -29,7 +31,16 @@ __global__ void __launch_bounds__(kWideThreads)
        first += kColumns * kWideThreads) {
     const int count = min(end - first, int64_t{kWarp * kColumns});
     Pack<Sum<T>, kSamples> sums[kColumns] = {};
-    for (int slot = 0; slot < job.c; ++slot) {
+    int slot = 0;
+    if constexpr (kColumns == 1) {
+      for (; job.c - slot >= kSlotsInFlight; slot += kSlotsInFlight) {
+        Entry entries[kSlotsInFlight];
+        tables.load_together(first + min(lane, count - 1), slot, entries);
+#pragma unroll
+        for (const Entry& entry : entries) sums[0].add_from(rows + entry.row, entry.sign);
+      }
+    }
+    for (; slot < job.c; ++slot) {
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) {
         const Entry entry = tables.entry(first + min(lane + i * kWarp, count - 1), slot);
