@@ -116,6 +116,21 @@ def test_the_result_shares_no_memory_with_the_pattern(device, layout, batch):
     assert_close(pattern, mask.to(a).cpu().to_sparse(layout=layout).to(device))
 
 
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("per_row", [1, 3])
+@pytest.mark.parametrize("rows", [4095, 4096, 4097])
+def test_the_result_has_all_the_indices(device, index_dtype, per_row, rows):
+    """A GPU copies them in blocks, and there is one more start than there are rows."""
+    starts = per_row * torch.arange(rows + 1, dtype=index_dtype, device=device)
+    columns = torch.rand(rows, 9).argsort()[:, :per_row].sort().values.flatten().to(starts)
+    values = torch.zeros(len(columns), device=device)
+    pattern = torch.sparse_csr_tensor(starts, columns, values, (rows, 9), check_invariants=True)
+    result = sampled_matmul(pattern, values.new_ones(rows, 2), values.new_ones(2, 9))
+    assert_close(result.crow_indices(), starts)
+    assert_close(result.col_indices(), columns)
+    assert_close(result.values(), values + 2)
+
+
 def test_a_pattern_that_changes_before_the_backward_pass(device):
     pattern, _, a, b = small_problem(torch.sparse_csr, (), device)
     values = sampled_matmul(pattern, a.requires_grad_(), b).values()
