@@ -71,7 +71,8 @@ class CudaList {
     }
     // The kernel walks through the gaps too.
     return end - pieces[0].offset <= 2 * static_cast<uint64_t>(width) &&
-           cuda::suits_streamed_list(width, k_, c_, static_cast<int64_t>(pieces.size()));
+           cuda::suits_streamed_list(samples_, width, k_, c_, pieces[0].dtype,
+                                     static_cast<int64_t>(pieces.size()));
   }
 
   void stream(const std::vector<TypedPiece>& pieces) {

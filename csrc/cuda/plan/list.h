@@ -15,11 +15,18 @@ struct StreamedListPlan : TiledGrid {
 };
 
 // Whether it beats the staged kernel, which takes about a block's start for each piece.
-inline bool suits_streamed_list(int64_t d, int64_t k, int64_t c, int64_t pieces) {
+inline bool suits_streamed_list(int64_t samples, int64_t d, int64_t k, int64_t c, DType dtype,
+                                int64_t pieces) {
   constexpr int kLeastWidth = 2 * StreamedListPlan::kStretch;
-  // The input is read c times, which only short pieces make up for.
-  const int64_t longest = (c == 1 ? 8 : 2) * k;
-  return pieces > 2 && k / c >= kLeastWidth && c <= kWarp && d / pieces <= longest;
+  constexpr int kManySamples = 256;
+  if (pieces <= 2 || k / c < kLeastWidth || c > kWarp) return false;
+  const bool is_16_bit = element_bytes(dtype) == 2;
+  // The input is read c times, an element at a time, which only short pieces make up for.
+  const double longest = (is_16_bit ? (c < 3 ? 1.2 : 0.6) : 1.5) * static_cast<double>(k);
+  // A stretch in which a piece ends is slow, so a large batch of thin pieces is better copied.
+  const int64_t shortest = samples < kManySamples ? 0 : (is_16_bit ? 80 : 40) * c * c;
+  const int64_t mean = d / pieces;
+  return shortest <= mean && static_cast<double>(mean) <= longest;
 }
 
 // The job has the columns from `offset` to the end of the last piece.
