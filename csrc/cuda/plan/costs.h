@@ -30,7 +30,7 @@ constexpr double kSetupWait = 490, kStepWait = 411;
 // when they drift apart. Half of the drift has set in after kDriftTiles.
 constexpr double kPassesPerWave = 1.13, kRereadWaste = 0.0365, kDriftWaste = 0.895,
                  kDriftTiles = 718;
-constexpr double kAlongRowsWaste = 0.0311, kAcrossSamplesWaste = 0.0322,
+constexpr double kAlongRowsWaste = 0.0933, kAcrossSamplesWaste = 0.0322,
                  kScatteredLaneWaste = 0.000443;
 constexpr double kLostBytesPerRead = 4.76;
 }  // namespace project_direct
@@ -39,15 +39,15 @@ namespace project_staged {
 constexpr double kSetupOps = 332, kStepOps = 162, kTileOps = 27.4, kRouteOps = 84.8;
 constexpr double kRowOps = 0.886, kWrappedRowOps = 4.57, kHashOps = 37.6, kStoreOps = 18.9;
 constexpr double kDivisionOps = 19.6, kScatteredStoreBusy = 4.53, kApartWaste = 0.633;
-constexpr double kLoadBusy = 0.11, kRouteBusy = 16, kCopyBusy = 14.5;
+constexpr double kLoadBusy = 0.11, kRouteBusy = 4.8, kCopyBusy = 14.5;
 constexpr double kCopiedBytesPerCycle = 41.2, kPackedPieceBusy = 0.744;
 // Bank conflicts, where bands do not have whole warps: extra loads for each byte of an element.
-constexpr double kConflictsPerByte = 1.95, kConflictLanes = 21;
-constexpr double kSetupWait = 1800, kStepWait = 481, kBufferWait = 216, kPackedWaitPerBusy = 1.5;
-constexpr double kFirstStepBytesPerCycle = 18.7;
+constexpr double kConflictsPerByte = 2.92, kConflictLanes = 14.7;
+constexpr double kSetupWait = 540, kStepWait = 722, kBufferWait = 216, kPackedWaitPerBusy = 1.5;
+constexpr double kFirstStepBytesPerCycle = 9.35;
 // Memory serves many requests at once less well. These wastes are for each kFlightBytes on an SM.
 constexpr double kFlightBytes = 128 << 10, kFlightWaste = 0.0979, kFlightRereadWaste = 0.109;
-constexpr double kRereadWaste = 0.148, kLostBytesPerCopy = 22.6;
+constexpr double kRereadWaste = 0.148, kLostBytesPerCopy = 11.3;
 // Blocks that share cache lines drift apart, fully so over an input of kDriftBytes.
 constexpr double kPackedWaste = 0.404, kPackedTeamsWaste = 0.557, kDriftWaste = 0.233,
                  kDriftBytes = 4e9;
@@ -95,24 +95,24 @@ constexpr double kContendedRows = 1610;  // with so few, atomics take twice as l
 }  // namespace scatter_direct
 
 namespace tables_staged {
-constexpr double kGatherEntryOps = 7.79, kGatherAddOps = 0.878, kGatherStoreOps = 19.9;
-constexpr double kScatterEntryOps = 71.6, kScatterAddOps = 32.8;
-constexpr double kLostBytesPerRaggedStore = 6.13, kTableRereadWaste = 0.0342,
-                 kStridedByteBusy = 0.00521;
-constexpr double kStridedWaste = 0.424, kDriftWaste = 0.303, kDriftEntries = 442000;
-constexpr double kGatherWordBusy = 4.82, kScatterByteBusy = 3.19, kTurnWait = 1420;
+constexpr double kGatherEntryOps = 7.81, kGatherAddOps = 0.867, kGatherStoreOps = 20.9;
+constexpr double kScatterEntryOps = 74.2, kScatterAddOps = 34.1;
+constexpr double kLostBytesPerRaggedStore = 5.46, kTableRereadWaste = 0.0324,
+                 kStridedByteBusy = 0.00503;
+constexpr double kStridedWaste = 0.44, kDriftWaste = 0.327, kDriftEntries = 367000;
+constexpr double kGatherWordBusy = 4.79, kScatterByteBusy = 3.09, kTurnWait = 1590;
 // A thread reads a column's entries one by one, and past kCachedEntries they leave the cache.
-constexpr double kCachedEntryBusy = 0.71, kUncachedEntryBusy = 1.72;
+constexpr double kCachedEntryBusy = 0.675, kUncachedEntryBusy = 2.04;
 constexpr int kCachedEntries = 8;
 }  // namespace tables_staged
 
 namespace small {
-constexpr double kListingCycles = 2730, kEntryCycles = 5.86, kSetupOps = 139, kCellOps = 10.6,
-                 kLoadOps = 3.86;
-constexpr double kTurnOps = 46.1, kStoreOps = 21.8, kListOps = 16.6, kTermOps = 3.2;
-constexpr double kLineBusy = 1.7, kElementBusy = 1.53, kTermBusy = 0.718;
-constexpr double kSetupWait = 671, kLoadWait = 946, kTurnWait = 600, kListWait = 602;
-constexpr double kWaste = 0.0439, kRaggedWaste = 0.647;
+constexpr double kListingCycles = 2770, kEntryCycles = 7.49, kSetupOps = 117, kCellOps = 9.84,
+                 kLoadOps = 3.3;
+constexpr double kTurnOps = 44.4, kStoreOps = 19.6, kListOps = 16.6, kTermOps = 3.24;
+constexpr double kLineBusy = 1.72, kElementBusy = 1.6, kTermBusy = 0.729;
+constexpr double kSetupWait = 628, kLoadWait = 845, kTurnWait = 554, kListWait = 614;
+constexpr double kWaste = 0.0434, kRaggedWaste = 0.317;
 }  // namespace small
 
 namespace sort {
@@ -133,11 +133,11 @@ constexpr double kWaste = 0.0492, kRereadWaste = 0.631, kRecordWaste = 0.0961;
 }  // namespace sorted_staged
 
 namespace sorted_direct {
-constexpr double kSetupOps = 190, kTileOps = 21.6, kEntryOps = 33.6, kLoadOps = 4.04,
-                 kLoadBusy = 0.942;
-constexpr double kSetupWait = 3010, kTileWait = 292, kStepWait = 905, kScatteredStoreBusy = 2;
-constexpr double kWaste = 0.0326, kLostBytesPerRead = 46.6, kRereadWaste = 0.431,
-                 kRunsCycles = 6130;
+constexpr double kSetupOps = 109, kTileOps = 18.4, kEntryOps = 36.4, kLoadOps = 7.62,
+                 kLoadBusy = 0.922;
+constexpr double kSetupWait = 3300, kTileWait = 316, kStepWait = 343, kScatteredStoreBusy = 1.99;
+constexpr double kWaste = 0.0214, kLostBytesPerRead = 55.2, kRereadWaste = 0.476,
+                 kRunsCycles = 7080;
 }  // namespace sorted_direct
 
 namespace sparse {

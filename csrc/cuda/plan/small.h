@@ -25,8 +25,9 @@ inline Work work_of(const Planner& planner, const SmallPlan& plan, bool tables) 
   work.wait = kSetupWait + kLoadWait * rounds(cells, 4) + turns * (kTurnWait + kListWait * loads);
   const bool ragged = job.out.sample_stride * planner.bytes() % 32 != 0;
   const double stored = plan.transposed ? planner.long_bytes() : planner.short_bytes();
+  // Sectors that are stored in parts cost more, the more blocks share an SM.
   work.memory_bytes = (planner.long_bytes() + planner.short_bytes()) * (1 + kWaste) +
-                      (ragged ? kRaggedWaste * stored : 0);
+                      (ragged ? kRaggedWaste * stored * kWideThreads / plan.threads : 0);
   return work;
 }
 

@@ -133,8 +133,12 @@ void add_candidates(const Planner& planner, Candidates<ProjectTablesPlan>& all) 
                   planner.long_bytes() + planner.table_bytes() +
                       kUncachedWaste * job.c * planner.long_bytes() *
                           share(static_cast<double>(plan.scratch_bytes), kUncachedBytes)};
-  if (planner.pieces == 1)
-    planner.offer(all, plan, planner.resident_blocks(plan, kColumnRegisters), work);
+  if (planner.pieces == 1 && plan.blocks <= INT32_MAX) {
+    // Clearing the sums is one more launch.
+    all.push_back(
+        {plan, planner.cycles(plan, planner.resident_blocks(plan, kColumnRegisters), work) +
+                   cost::kSecondLaunchCycles});
+  }
   for (const Variant variant : kScatterStaged) {
     if (!planner.too_many(variant.samples)) add_staged_scatter(planner, variant, all);
   }
