@@ -54,10 +54,10 @@ constexpr double kPackedWaste = 0.404, kPackedTeamsWaste = 0.557, kDriftWaste = 
 }  // namespace project_staged
 
 namespace transpose_direct {
-constexpr double kSetupOps = 132, kStoreOps = 39.3, kAddOps = 17.3;
-constexpr double kSeededEntryOps = 141, kTableEntryOps = 14.6;
-constexpr double kSeededLoadBusy = 8.02, kTableLoadBusy = 107, kEntryWait = 859;
-constexpr double kTableMissShare = 0.499;  // of the blocks of samples, that read the tables anew
+constexpr double kSetupOps = 179, kStoreOps = 53.2, kAddOps = 17.8;
+constexpr double kSeededEntryOps = 109, kTableEntryOps = 14.7;
+constexpr double kSeededLoadBusy = 8.02, kTableLoadBusy = 99.4, kEntryWait = 742;
+constexpr double kTableMissShare = 0.505;  // of the blocks of samples, that read the tables anew
 }  // namespace transpose_direct
 
 namespace transpose_staged {
@@ -95,14 +95,14 @@ constexpr double kContendedRows = 1610;  // with so few, atomics take twice as l
 }  // namespace scatter_direct
 
 namespace tables_staged {
-constexpr double kGatherEntryOps = 7.81, kGatherAddOps = 0.867, kGatherStoreOps = 20.9;
-constexpr double kScatterEntryOps = 74.2, kScatterAddOps = 34.1;
-constexpr double kLostBytesPerRaggedStore = 5.46, kTableRereadWaste = 0.0324,
-                 kStridedByteBusy = 0.00503;
-constexpr double kStridedWaste = 0.44, kDriftWaste = 0.327, kDriftEntries = 367000;
-constexpr double kGatherWordBusy = 4.79, kScatterByteBusy = 3.09, kTurnWait = 1590;
+constexpr double kGatherEntryOps = 13.1, kGatherAddOps = 0.781, kGatherStoreOps = 11.8;
+constexpr double kScatterEntryOps = 74.3, kScatterAddOps = 34.4;
+constexpr double kLostBytesPerRaggedStore = 4.03, kTableRereadWaste = 0.0284,
+                 kStridedByteBusy = 0.00466;
+constexpr double kStridedWaste = 0.484, kDriftWaste = 0.334, kDriftEntries = 442000;
+constexpr double kGatherWordBusy = 4.91, kScatterByteBusy = 3.09, kTurnWait = 1530;
 // A thread reads a column's entries one by one, and past kCachedEntries they leave the cache.
-constexpr double kCachedEntryBusy = 0.675, kUncachedEntryBusy = 2.04;
+constexpr double kCachedEntryBusy = 0.869, kUncachedEntryBusy = 2.09;
 constexpr int kCachedEntries = 8;
 }  // namespace tables_staged
 
