@@ -53,6 +53,8 @@ VIEWS = {
     "permuted": lambda x: x.permute(2, 0, 1),
     "heads before tokens": lambda x: x.view(8, 4, 6, 40).transpose(1, 2),
     "too many strides": lambda x: x.view(2, 4, 24, 2, 20)[:, :3, ::5, :, :19],
+    "copied in words": lambda x: x.view(2, 4, 24, 2, 20)[:, :3, ::5, :, 2:18],
+    "negated and copied": lambda x: torch._neg_view(x).view(2, 4, 24, 2, 20)[:, :3, ::5, :, :8],
     "windows": lambda x: x[0, 0].unfold(0, 20, 1),
     "lazily negated": lambda x: torch._neg_view(x),
 }
