@@ -468,6 +468,7 @@ def test_a_backward_pass_that_fails_part_of_the_way(device):
                     sketcher.collect()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_model(device):
     model, x = nn.Sequential(nn.Linear(N, N)).to(device, torch.float64), cube(device, 3)

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+from unittest import mock
 
 import torch
 from reference import Matrix
@@ -113,8 +114,10 @@ def started(*calls):
     """A process for each (function, arguments...), none of which outlives the block."""
     running = [processes.Process(target=_call, args=call) for call in calls]
     try:
-        for each in running:
-            each.start()
+        # An import in the fork server may start CUDA, which its children could then not use.
+        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+            for each in running:
+                each.start()
         yield running
     finally:
         for each in running:

@@ -125,6 +125,8 @@ def check_job(path, device, wrap, *, steps=False, tolerance=2**-22, samples=SAMP
     model, seen = wrap(copy.deepcopy(plain)), set()
     plain_adam, adam = (trained(each, ids) if steps else None for each in (plain, model))
     wanted = true_sketches(plain, ids, plain_adam)[:samples]
+    first = next(model.parameters())
+    kept = first.grad = torch.ones_like(first)
 
     def loss(rows):
         seen.update(rows.tolist())
@@ -139,6 +141,8 @@ def check_job(path, device, wrap, *, steps=False, tolerance=2**-22, samples=SAMP
     errors = (store[:] - wanted).norm(dim=1) / wanted.norm(dim=1)
     assert errors.max() <= tolerance, (path.name, errors)
     assert sorted(row for own in of_all_ranks(seen) for row in own) == list(range(samples))
+    assert first.grad is kept
+    first.grad = None
     assert all(each.grad is None for each in model.parameters())
     if tolerance < 1e-6:
         for each in (plain, model):

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sjlt import _checks
+from sjlt.attribution._model import preserved_gradients
 from sjlt.attribution._ranks.group import Ranks
 from sjlt.attribution._ranks.torch_private import (
     fsdp_resetter,
@@ -72,7 +73,12 @@ class Sharding:
             reset()
             return loss(batch)
 
-        with Ranks() as ranks, _Lockstep(ranks, self._units).running() as self._lockstep:
+        shards = [each for unit in self._units for each in whole_and_shard(unit).values()]
+        with (
+            preserved_gradients(shards),  # which a reset would drop
+            Ranks() as ranks,
+            _Lockstep(ranks, self._units).running() as self._lockstep,
+        ):
             try:
                 yield from_a_clean_start
             finally:

@@ -86,7 +86,11 @@ def fsdp_resetter(model: nn.Module) -> Callable[[], None]:
 
     def reset() -> None:
         for state in states:
-            if state._is_root:
+            if not state._is_root:
+                continue
+            if hasattr(root := state._modules[0], "reset_iter_state"):
+                root.reset_iter_state()
+            else:  # PyTorch 2.11 has no public way
                 state._state_ctx.iter_forward_root = None
                 state._root_post_backward_final_callback()
 
