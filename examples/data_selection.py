@@ -28,8 +28,8 @@ model = get_peft_model(model, LoraConfig(fan_in_fan_out=True)).to(device).eval()
 
 def loss(batch: list[str]) -> torch.Tensor:
     padded = tokenizer(batch, padding=True, return_tensors="pt").to(device)
-    labels = padded.input_ids.where(padded.attention_mask == 1, -100)
-    return next_token_losses(model(**padded, use_cache=False).logits, labels)
+    logits = model(**padded, use_cache=False).logits
+    return next_token_losses(logits, padded.input_ids, attention_mask=padded.attention_mask)
 
 
 with GradientSketcher(model, 4096, seed=0, method="twosided") as sketcher:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import sjlt
 from benchmarks.workloads.comparisons import Comparison, check, compare, seconds
-from sjlt.attribution import GradientSketcher
+from sjlt.attribution import GradientSketcher, next_token_losses
 
 K = 4096
 
@@ -104,6 +104,9 @@ def training_steps(batch: int, device: str) -> Iterator[Comparison]:
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     ids = torch.randint(50_257, (batch, 1024), device=device)
 
+    def loss(ids: Tensor) -> Tensor:
+        return next_token_losses(model(ids).logits, ids)
+
     def measure(**options: object) -> tuple[float, int]:
         sketching = (
             GradientSketcher(model, K, seed=0, **options) if options else contextlib.nullcontext()
@@ -112,8 +115,8 @@ def training_steps(batch: int, device: str) -> Iterator[Comparison]:
 
             def step() -> None:
                 with torch.autocast(device, torch.bfloat16):
-                    loss = model(ids, labels=ids).loss
-                loss.backward()
+                    losses = sketcher.record(loss, ids) if sketcher else loss(ids)
+                losses.mean().backward()
                 if sketcher:
                     sketcher.collect()
                 optimizer.step()

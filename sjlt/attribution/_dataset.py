@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.utils import data
 
-from sjlt.attribution._batches.sketching import BatchSketcher, Result
-from sjlt.attribution._batches.transfer import on_host
-from sjlt.attribution._model import active_dropout
+from sjlt.attribution._engine.batches import BatchSketcher, Result
+from sjlt.attribution._engine.transfer import on_host
 from sjlt.attribution._sketcher import GradientSketcher, State, internals
 
-MAX_NAMED = 20
+RANDOM_SAMPLERS = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 
 
 def sketch_dataset(
@@ -21,15 +21,15 @@ def sketch_dataset(
     *,
     progress: bool = True,
 ) -> Any:
-    """Sketches every sample's gradient, and leaves the parameters' `.grad` as it was.
+    """Sketches the gradient of each entry of `loss(batch)`, and leaves `.grad` as it was.
 
-    It is right for every model whose samples do not interact. If the fast path cannot serve some
-    parameter, it warns and takes one sample at a time, and then calls `loss` again for each.
+    If the fast path cannot serve a batch, it warns and takes one loss at a time. It then calls
+    `loss` several times for that batch.
 
     Args:
         sketcher: of the model that `loss` calls.
         batches: such as a DataLoader that does not shuffle.
-        loss: takes a batch, and returns each sample's loss as a vector, or their sum.
+        loss: takes a batch, and returns a vector with each sample's loss.
         progress: show a progress bar.
 
     Returns:
@@ -38,6 +38,11 @@ def sketch_dataset(
     from tqdm.auto import tqdm  # in a notebook without widgets, importing it warns
 
     state = checked_state(sketcher)
+    if _shuffles(batches):
+        raise ValueError(
+            "batches is a DataLoader that shuffles, so sketch i would not be that of sample i: use "
+            "shuffle=False, or pass iter(loader) if the order does not matter"
+        )
     with state.sketching_batches(loss) as sketching:
         shown = tqdm(batches, "Sketching", disable=not progress, unit="batch")
         rows = _Rows(int(shown.total or 1))
@@ -47,13 +52,20 @@ def sketch_dataset(
     return state.plan.as_sketch(rows.result())
 
 
+def _shuffles(loader: Any) -> bool:
+    """Samplers nest, also in the loaders that accelerate makes."""
+    if isinstance(loader, RANDOM_SAMPLERS):
+        return True
+    if isinstance(loader, data.DistributedSampler):
+        return loader.shuffle
+    inner = (getattr(loader, name, None) for name in ("batch_sampler", "sampler"))
+    return any(_shuffles(each) for each in inner if each is not None)
+
+
 def checked_state(sketcher: GradientSketcher) -> State:
     if not isinstance(sketcher, GradientSketcher):
         raise TypeError(f"sketcher must be a GradientSketcher, but is {type(sketcher).__name__}")
     state = internals(sketcher)
-    if name := active_dropout(state.model):
-        message = f"{name} applies dropout, which makes the sketches random: call model.eval()"
-        warnings.warn(message, stacklevel=3)
     if state.plan.adam and not state.plan.adam.steps_taken():
         warnings.warn(
             "the optimizer has taken no step, so only the signs of the gradients count: load its "
@@ -63,31 +75,10 @@ def checked_state(sketcher: GradientSketcher) -> State:
     return state
 
 
-def sketched(
-    state: State, sketching: BatchSketcher, batches: Iterable[Any], sizes: Iterable[int] = ()
-) -> Iterator[Result]:
-    """`sizes` has the number of samples in each batch, if that is known."""
-    has_named_slow = has_named_mean = False
-    sizes = iter(sizes)
+def sketched(state: State, sketching: BatchSketcher, batches: Iterable[Any]) -> Iterator[Result]:
     for batch in batches:
         state.sharding.start_batch()
-        yield sketching.sketch(batch, next(sizes, None))
-        if sketching.has_seen_mean and not has_named_mean:
-            has_named_mean = True
-            warnings.warn(
-                "the loss is a mean, so the scale of a sketch depends on the rest of its batch: "
-                "return each sample's loss, as next_token_losses does, or their sum",
-                stacklevel=4,
-            )
-        if sketching.slow and not has_named_slow:
-            has_named_slow = True
-            slow = [state.plan.names[index] for index in sorted(sketching.slow)]
-            rest = f" and {len(slow) - MAX_NAMED} more" if slow[MAX_NAMED:] else ""
-            warnings.warn(
-                "taking the slow path, one sample at a time, as no fast path serves "
-                f"{', '.join(slow[:MAX_NAMED])}{rest}. The sketches are right all the same",
-                stacklevel=4,
-            )
+        yield sketching.sketch(batch)
 
 
 class _Rows:

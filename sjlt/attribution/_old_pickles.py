@@ -1,13 +1,19 @@
-"""Lets a sketcher that release 0.2.0 pickled open. It names helpers that are gone.
-
-Such a sketcher had no hooks once unpickled, so its helpers need only take what the pickle holds.
-"""
+"""Lets models and sketchers that earlier releases pickled open. They name helpers that are gone."""
 
 import sys
 from typing import Any
 
 
+class Hook:
+    """Up to release 0.3, a sketcher left these on its model's modules."""
+
+    def __call__(self, *arguments: Any) -> None:
+        pass
+
+
 class Retired:
+    """The helpers of a 0.2.0 sketcher need only take what the pickle holds."""
+
     def __new__(cls, *fields: Any) -> "Retired":
         return super().__new__(cls)
 

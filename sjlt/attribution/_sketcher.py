@@ -1,37 +1,38 @@
-"""The gradient sketcher: a model, the settings of its sketches, and what has been proved of it."""
+"""The gradient sketcher: a model, and the settings of its sketches."""
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, SupportsIndex
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from sjlt import _checks
 from sjlt._core import masks
 from sjlt._core.matrix import Matrix
-from sjlt.attribution._batches.passes import Passes
-from sjlt.attribution._batches.sketching import BatchSketcher, Verdict
-from sjlt.attribution._methods.adam import Adam
+from sjlt.attribution._capture.checks import check_batch_norms, check_dropouts
+from sjlt.attribution._capture.mode import Capture
+from sjlt.attribution._capture.tapper import Tapper
+from sjlt.attribution._engine.batches import BatchSketcher
+from sjlt.attribution._engine.recording import Recording
+from sjlt.attribution._methods.adam import Adam, unwrapped_adam
 from sjlt.attribution._methods.plan import METHODS, Plan, Settings
 from sjlt.attribution._model import trainable
-from sjlt.attribution._proof.rule_check import RuleCheck
+from sjlt.attribution._old_pickles import Hook as _Hook  # noqa: F401 (pickled models name it)
 from sjlt.attribution._ranks.sharding import Sharding, whole
-from sjlt.attribution._riding.rider import Rider
-from sjlt.attribution._torch_private import register_first_hook
+from sjlt.attribution._ranks.torch_private import ddp_without_collectives
 
 
 class GradientSketcher:
     """Sketches each sample's gradient of a model's trainable parameters.
 
-    Pass it to `sketch_dataset`, or call `collect()` after a backward pass of your own. For the
-    latter it hooks the model, from construction until `close()` or the end of a `with` block.
+    Pass it to `sketch_dataset` or `sketch_to_store`, or call `record` in a training loop. Each
+    takes a `loss` that returns a vector, and gives the sketch of each entry's gradient.
 
     Args:
-        model: any module whose samples do not interact. Under FSDP2, all ranks make a sketcher.
+        model: any module. Under FSDP2, all ranks make a sketcher.
         proj_dim: k, the size of a sketch.
         c: entries per column of the projection.
         seed: with the model's shapes and the other arguments, it fixes the sketch for good.
@@ -65,9 +66,7 @@ class GradientSketcher:
         if method not in METHODS:
             raise ValueError(f"method must be one of {METHODS}, but is {method!r}")
         if optimizer is not None:
-            if not isinstance(optimizer, (torch.optim.Adam, torch.optim.AdamW)):
-                kind = type(optimizer).__name__
-                raise TypeError(f"optimizer must be a torch.optim.Adam or AdamW, but is {kind}")
+            optimizer = unwrapped_adam(optimizer)
             if method != "exact":
                 raise ValueError(f"with an optimizer, method must be 'exact', but is {method!r}")
         _, self.proj_dim, c = _checks.matrix_sizes(1, proj_dim, c)
@@ -76,7 +75,7 @@ class GradientSketcher:
         mask_size = _checks.in_range("mask_size", mask_size, 1, masks.MAX_SIZE)
         self._model, self._optimizer = model, optimizer
         self._settings = self.proj_dim, c, seed, method, bool(per_layer), mask_size, bool(rescale)
-        self._state.hook()
+        internals(self)  # which checks the model
 
     @functools.cached_property
     def _state(self) -> "State":
@@ -85,31 +84,50 @@ class GradientSketcher:
         settings = Settings(Matrix(*self._settings[:3]), *self._settings[3:])
         return State(self._model, settings, self._optimizer)
 
-    def collect(self) -> Any:
-        """Returns the sketches of all backward passes since the last call, added up.
+    def record(self, loss: Callable[[Any], Tensor], batch: Any) -> Tensor:
+        """Returns `loss(batch)`. The next backward pass through these losses also sketches them.
 
-        That is a (batch, proj_dim) tensor in at least float32, or with `per_layer` a dict of them.
+        That pass may weight them in any way, and gives the `.grad` that it would without us.
         """
-        state = self._state
-        if state.sharding.shards_gradients:
-            raise RuntimeError("under FSDP2 there is nothing to collect: use sketch_dataset")
-        try:
-            state.check_parameters()
-            return state.plan.as_sketch(state.rider.ledger.take())
-        finally:
-            self.reset()
+        return torch.compiler.disable(self._state.record)(loss, batch)  # type: ignore[no-any-return]
+
+    def collect(self) -> Any:
+        """Returns a sketch for each loss that was recorded since the last call, in order.
+
+        That is a (losses, proj_dim) tensor in at least float32, or with `per_layer` a dict of them.
+        """
+        results: list[Any] = [each.result for each in self._state.recordings]
+        if not results:
+            raise RuntimeError(
+                "there is nothing to collect: compute the losses with "
+                "`losses = sketcher.record(loss, batch)`, and then run a backward pass"
+            )
+        if any(each is None for each in results):
+            raise RuntimeError(
+                "some recorded losses have had no whole backward pass: run one before collect(), "
+                "or call reset() to forget all that was recorded"
+            )
+        self.reset()
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        return self._state.plan.as_sketch(torch.cat(results, 1))
 
     def reset(self) -> None:
         """Forgets what has not been collected, as after a backward pass that failed."""
-        self._state.rider.reset()
+        self.close()
+        self._state.recordings.clear()
 
     def close(self) -> None:
-        """Removes every hook. What has been sketched can still be collected."""
+        """Forgets the losses that have had no backward pass. The others can still be collected."""
         if "_state" in vars(self):
-            self._state.unhook()
+            recordings = self._state.recordings
+            for each in recordings:
+                each.hooks.close()
+            recordings[:] = [each for each in recordings if each.result is not None]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the same settings and no hooks, like a sketcher that was closed."""
+        """A copy has the same settings, and has recorded nothing."""
         return {name: value for name, value in vars(self).items() if name != "_state"}
 
     def __enter__(self) -> "GradientSketcher":
@@ -123,9 +141,6 @@ def internals(sketcher: GradientSketcher) -> "State":
     return sketcher._state
 
 
-_hooked: "weakref.WeakSet[State]" = weakref.WeakSet()
-
-
 class State:
     def __init__(
         self, model: nn.Module, settings: Settings, optimizer: torch.optim.Optimizer | None
@@ -135,33 +150,19 @@ class State:
             parameters = _checked(trainable(model))
             adam = Adam(optimizer, self.sharding.as_held(parameters)) if optimizer else None
             self.plan = Plan(model, parameters, settings, adam)
-            self._check = RuleCheck(self.plan)
-            self.rider = Rider(model, self.plan, self._check)
-        self._verdicts: dict[Hashable, Verdict] = {}
-        self._handles: list[RemovableHandle] = []
+        self.recordings: list[Recording] = []
+        self._recorder = Capture(Tapper(self.plan, keeps_gradients=True))
+        self._plain_graphs: set[Hashable] = set()
 
-    def hook(self) -> None:
-        if self.sharding.shards_gradients:  # a probe on one rank would leave the others waiting
-            return
-        _hooked.add(self)
-        self.rider.ledger.is_open = True
-        before, after = _Hook(self.rider.before, self), _Hook(self.rider.after, self)
-        for module in self.rider.modules:
-            self._handles += [
-                module.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
-                module.register_forward_hook(after, always_call=True),
-            ]
-        for index, parameter in enumerate(self.plan.parameters):
-            if parameter.requires_grad:
-                hook = functools.partial(self.rider.ledger.note_arrived, index)
-                self._handles.append(register_first_hook(parameter, hook))
-
-    def unhook(self) -> None:
-        _hooked.discard(self)
-        self.rider.stop()
-        self.rider.ledger.is_open = False
-        while self._handles:
-            self._handles.pop().remove()
+    def record(self, loss: Callable[[Any], Tensor], batch: Any) -> Tensor:
+        if self.sharding.shards_gradients:  # our passes would leave the other ranks waiting
+            raise RuntimeError("cannot record under FSDP2: use sketch_dataset")
+        self.check_parameters()
+        check_batch_norms(dict(self.model.named_modules()))
+        recording = Recording(self._recorder, self.model)
+        losses = recording.run(loss, batch)
+        self.recordings.append(recording)
+        return losses
 
     def check_parameters(self) -> None:
         before = dict(zip(self.plan.parameters, self.plan.names, strict=True))
@@ -174,37 +175,39 @@ class State:
 
     @contextlib.contextmanager
     def sketching_batches(self, loss: Callable[[Any], Tensor]) -> Iterator[BatchSketcher]:
-        """Takes the model over. Its sketchers' hooks would see passes that are not the user's."""
         self.check_parameters()
-        self.rider.reset()
-        own = set(self.model.modules())
-        paused = [state for state in _hooked if not own.isdisjoint(state.model.modules())]
-        for state in paused:
-            state.unhook()
-        try:
-            with contextlib.ExitStack() as stack:
-                if self.plan.adam:
-                    stack.enter_context(self.plan.adam.fixed(whole))
-                in_lockstep = stack.enter_context(self.sharding.in_lockstep(loss))
-                passes = Passes(self.model, self.plan, in_lockstep)
-                stack.enter_context(passes.installed())
-                yield BatchSketcher(passes, self._verdicts, self._check, _identity(loss))
-        finally:
-            # Training may wake a site that was idle, and then it has not been proved.
-            kept = {
-                key: each for key, each in self._verdicts.items() if not each.proof.has_idle_sites
-            }
-            self._verdicts = kept
-            for state in paused:
-                state.hook()
+        modules = dict(self.model.named_modules())
+        check_batch_norms(modules)
+        check_dropouts(modules)
+        tapper = Tapper(self.plan, keeps_gradients=False)
+        with contextlib.ExitStack() as stack:
+            if self.plan.adam:
+                stack.enter_context(self.plan.adam.fixed(whole))
+            for module in modules.values():
+                if isinstance(module, nn.RNNBase) and not module.training:
+                    # cuDNN has no backward pass in eval mode. This computes the same.
+                    stack.enter_context(mock.patch.multiple(module, training=True, dropout=0.0))
+            stack.enter_context(ddp_without_collectives())
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(tapper.watching(self.model))
+            in_lockstep = stack.enter_context(self.sharding.in_lockstep(loss))
+            yield BatchSketcher(Capture(tapper), in_lockstep, self._plain_graphs)
 
 
 def _checked(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
     if not parameters:
-        raise ValueError("the model must have a trainable parameter, but all are frozen")
+        raise ValueError(
+            "the model must have a trainable parameter, but all are frozen: call requires_grad_() "
+            "on those to sketch, or load a PEFT adapter with is_trainable=True"
+        )
     for name, parameter in parameters.items():
         if nn.parameter.is_lazy(parameter):
             raise TypeError(f"cannot sketch {name}, which is a {type(parameter).__name__}")
+        if parameter.is_meta:
+            raise ValueError(
+                f"cannot sketch {name}, which is offloaded or on the meta device: give it a real "
+                "device, as in device_map, or freeze it"
+            )
         if _checks.is_distributed(parameter):
             raise TypeError(
                 f"cannot sketch {name}, which is a DTensor: only FSDP2 may shard parameters, and "
@@ -212,25 +215,3 @@ def _checked(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
             )
         _checks.float_dtype(name, parameter.dtype)
     return parameters
-
-
-def _identity(loss: Any) -> Any:
-    """The same for each lambda that one line of code makes."""
-    inner = getattr(loss, "func", loss)  # of a functools.partial
-    return getattr(inner, "__code__", type(inner))
-
-
-class _Hook:
-    """In a copy or pickle of the model, it does nothing. Pickles store this class's full name."""
-
-    def __init__(self, call: Callable[..., Any] | None = None, owner: object = None) -> None:
-        self._call = call
-        self._eagerly = call and torch.compiler.disable(call)
-        self._owner = owner  # a hooked model keeps its sketcher alive
-
-    def __call__(self, *arguments: Any) -> Any:
-        call = self._eagerly if torch.compiler.is_compiling() else self._call
-        return call(*arguments) if call else None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()

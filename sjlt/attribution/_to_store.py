@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from sjlt import _checks
-from sjlt.attribution._batches.transfer import on_host
 from sjlt.attribution._dataset import checked_state, sketched
 from sjlt.attribution._description import describe
+from sjlt.attribution._engine.transfer import on_host
 from sjlt.attribution._ranks.group import Ranks
-from sjlt.attribution._ranks.torch_private import ddp_without_collectives
+from sjlt.attribution._ranks.torch_private import sync_ddp_buffers
 from sjlt.attribution._scores import SketchStore
 from sjlt.attribution._sketcher import GradientSketcher, State
 from sjlt.attribution._store.folder import begin, finish
@@ -48,7 +48,7 @@ def sketch_to_store(
     Args:
         sketcher: of the model that `loss` calls.
         dataset: anything with a length that can be indexed by row.
-        loss: takes a batch, and returns each sample's loss as a vector, or their sum.
+        loss: takes a batch, and returns a vector with each sample's loss.
         path: a folder that is new or empty, or that holds this store already.
         batch_size: for each process.
         collate_fn: makes a batch from a list of samples, as in a DataLoader.
@@ -68,7 +68,7 @@ def sketch_to_store(
     with Ranks() as ranks, contextlib.ExitStack() as held:
         if ranks.count > 1:
             _check_independent(state)
-            held.enter_context(ddp_without_collectives(state.model))
+            sync_ddp_buffers(state.model)
         shards, gaps = _join(ranks, folder, describe(state, samples, dtype), held)
         share = ranks.first(lambda: _shares(gaps, ranks.count, batch_size))[ranks.rank]
         missing, own = sum(map(len, gaps)), sum(map(len, share))
@@ -85,8 +85,7 @@ def sketch_to_store(
             state.sketching_batches(loss) as sketching,
             Writer(shards) as writer,
         ):
-            sizes = map(len, _batches(share, batch_size))
-            done, pieces = 0, on_host(sketched(state, sketching, batches, sizes), state.plan)
+            done, pieces = 0, on_host(sketched(state, sketching, batches), state.plan)
             for rows, piece in zip(_batches(share, batch_size), pieces, strict=True):
                 _check_count(rows, piece.shape[1])
                 writer.add(rows.start, piece.transpose(0, 1))

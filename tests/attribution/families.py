@@ -192,9 +192,11 @@ def reentrant():
 
 FAST = [llama, gemma, gpt2, opt, bert, t5, t5_unpadded, t5_eager, whisper, vit, convnext, resnet]
 FAST += [weight_norm, lora, checkpointed, reentrant]
+# Their graphs may move rows, so that the owners are measured.
+MEASURED = [mixtral]
+FAST += MEASURED
 # With a parameter that the warning names.
 SLOW = {
-    mixtral: "experts.gate_up_proj",
     deberta: "rel_embeddings.weight",
     deberta_lora: "query_proj.lora_A",
     transformer: "self_attn.in_proj_weight",

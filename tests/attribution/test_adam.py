@@ -140,23 +140,31 @@ def test_the_state_is_read_when_it_is_used():
     assert_rows_close(result, expected_sketch(model, true_steps(model, unused, Net.forward, ids)))
 
 
-def test_backward_passes_add_up_before_the_step_is_formed():
+def test_a_recorded_step_is_that_of_the_state_at_its_backward_pass():
     model, adam, ids = warmed_up("cpu")
-    steps = true_steps(model, adam, lambda own, x: own(x) + own(x.flip(1)), ids)
+    steps = true_steps(model, adam, Net.forward, ids)
     with make_sketcher(model, optimizer=adam) as sketcher:
-        for batch in (ids, ids.flip(1)):
-            model(batch).sum().backward()
-        assert_rows_close(sketcher.collect(), expected_sketch(model, steps))
-        model(ids).sum().backward()
+        (sketcher.record(model, ids) * torch.arange(1, 6) / -7).sum().backward()
         adam.step()
-        with pytest.raises(RuntimeError, match=r"call collect\(\) before optimizer\.step\(\)"):
-            sketcher.collect()
+        assert_rows_close(sketcher.collect(), expected_sketch(model, steps))
+
+
+def test_an_optimizer_that_accelerate_wraps():
+    model, adam, ids = warmed_up("cpu")
+    wrapped = needs("accelerate").Accelerator(cpu=True).prepare(adam)
+    expected = expected_sketch(model, true_steps(model, adam, Net.forward, ids))
+    assert_rows_close(sketched(model, model, ids, optimizer=wrapped), expected)
+
+
+class AdamW8bit(torch.optim.SGD):
+    __module__ = "bitsandbytes.optim.adamw"
 
 
 @pytest.mark.parametrize(
     ("make", "method", "error", "message"),
     [
         (torch.optim.SGD, "exact", TypeError, "Adam or AdamW, but is SGD"),
+        (AdamW8bit, "exact", TypeError, "AdamW8bit from bitsandbytes"),
         (torch.optim.Adam, "twosided", ValueError, "must be 'exact', but is 'twosided'"),
         (lambda own: torch.optim.Adam(own[:1]), "exact", ValueError, "but lacks bias"),
         (lambda own: torch.optim.Adam(own, amsgrad=True), "exact", ValueError, "amsgrad=True"),

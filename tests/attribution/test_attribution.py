@@ -14,7 +14,6 @@ from sjlt.attribution import (
     GradientSketcher,
     TRAKProjector,
     _scores,
-    next_token_losses,
     scores,
     sketch_dataset,
 )
@@ -25,31 +24,15 @@ def test_a_data_set(device, per_layer, capsys):
     model, x = nn.Linear(5, 1, bias=False).to(device), normal(11, 5)
     kept = model.weight.grad = torch.ones_like(model.weight)
     with GradientSketcher(model, 4, seed=1, per_layer=per_layer) as sketcher, torch.no_grad():
-        result = sketch_dataset(sketcher, DataLoader(x, 4), lambda batch: model(batch.to(device)))
+        result = sketch_dataset(
+            sketcher, DataLoader(x, 4), lambda batch: model(batch.to(device))[:, 0]
+        )
         assert "3/3" in capsys.readouterr().err
         with pytest.raises(ZeroDivisionError):
             sketch_dataset(sketcher, [x], lambda batch: 1 / 0, progress=False)
     Matrix.seeded(5, 4, 1, 1).project(x).check(result[""] if per_layer else result)
     assert model.weight.grad is kept
     assert (kept == 1).all()
-
-
-def test_next_token_losses(device, dtype):
-    logits = normal(3, 5, 7, dtype=dtype, device=device)
-    labels = torch.randint(7, (3, 5), device=device)
-    labels[1, 3:] = labels[2] = -100
-    logs = logits.double().log_softmax(2)
-    expected = [
-        -sum(float(logs[i, t - 1, label]) for t, label in enumerate(own) if t and label >= 0)
-        for i, own in enumerate(labels.tolist())
-    ]
-    wanted = torch.tensor(expected, dtype=torch.promote_types(dtype, torch.float32))
-    for given in (labels, labels.cpu().int()):
-        torch.testing.assert_close(next_token_losses(logits, given).cpu(), wanted)
-    with pytest.raises(ValueError, match=r"but are \[3, 5, 7\] and \[3, 4\]"):
-        next_token_losses(logits, labels[:, 1:])
-    with pytest.raises(TypeError, match="labels must be a tensor of integers"):
-        next_token_losses(logits, labels.float())
 
 
 def influence(queries, train, damping):

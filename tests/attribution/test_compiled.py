@@ -72,9 +72,9 @@ def test_a_model_that_was_compiled_and_run_before(device, backend):
         assert_rows_close(result, expected_sketch(model, gradients, method))
 
 
-def test_a_sum_inside_the_compiled_code(device):
+def test_a_loss_inside_the_compiled_code(device):
     model, batches = network(device)
-    loss = torch.compile(lambda x: model(x).sin().sum(), fullgraph=True, backend="aot_eager")
+    loss = torch.compile(lambda x: model(x).sin().sum((1, 2)), fullgraph=True, backend="aot_eager")
     expected = expected_sketch(model, one_at_a_time(model, lambda x: model(x).sin(), batches[0]))
     with path():
         assert_rows_close(sketched(model, loss, *[batches[0]] * 3), expected.repeat(3, 1))
@@ -112,7 +112,7 @@ def test_the_slow_path(device):
 
 
 @pytest.mark.parametrize("is_warm", [False, True])
-def test_riding(device, is_warm):
+def test_recording(device, is_warm):
     model, losses, make_batch = build(families.gpt2, device)
     batch = make_batch(3, 5)
     expected = expected_sketch(model, one_at_a_time(model, losses, batch))

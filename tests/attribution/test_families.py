@@ -1,7 +1,5 @@
 """Common model families against one backward pass for each sample."""
 
-import warnings
-
 import families
 import pytest
 import torch
@@ -15,11 +13,10 @@ from truth import (
     one_at_a_time,
     path,
     sketched,
+    unchecked_path,
 )
 
-from sjlt.attribution import sketch_dataset
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*dropout", "ignore:enable_nested_tensor")
+pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 SHAPES = {"ordinary": (3, 7), "one": (1, 7), "square": (5, 5)}
 # Hugging Face computes norms and softmaxes in float32, whatever the model's dtype.
 ROUNDING = torch.float32
@@ -31,21 +28,20 @@ def each(makers):
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 @each([*FAST, *SLOW])
-def test_every_method_with_losses_or_their_sum(device, maker, shape):
+def test_every_method(device, maker, shape):
     model, losses, make_batch = build(maker, device)
     batch = make_batch(*shape)
     gradients = one_at_a_time(model, losses, batch)
-    for number, method in enumerate([*METHODS, "exact"]):
-        loss = (lambda batch: losses(batch).sum()) if number in (1, 3, 4) else losses
+    for method in METHODS:
         # With one sample, more operations have a fast path.
         is_known = shape[0] > 1 or maker in FAST
-        with path(SLOW.get(maker)) if is_known else warnings.catch_warnings(action="ignore"):
-            result = sketched(model, loss, batch, method=method)
+        with path(SLOW.get(maker)) if is_known else unchecked_path():
+            result = sketched(model, losses, batch, method=method)
         assert_rows_close(result, expected_sketch(model, gradients, method), ROUNDING)
 
 
 @each([*FAST, *SLOW])
-def test_a_proof_serves_later_batches_of_other_shapes(device, maker):
+def test_batches_of_changing_shapes(device, maker):
     model, losses, make_batch = build(maker, device)
     batches = [make_batch(*shape) for shape in [(3, 7), (5, 5), (2, 6), (1, 4), (4, 4)]]
     expected = [expected_sketch(model, one_at_a_time(model, losses, each)) for each in batches]
@@ -54,12 +50,9 @@ def test_a_proof_serves_later_batches_of_other_shapes(device, maker):
 
 
 @each(FAST)
-def test_the_fast_path_has_one_pass_and_no_weight_gradient(device, maker):
+def test_the_fast_path_has_one_pass_or_one_more_to_measure(device, maker):
     model, losses, make_batch = build(maker, device)
-    calls, passes, gradients = [], [], []
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.register_hook(gradients.append)
+    calls, passes = [], []
 
     def loss(batch):
         calls.append(batch)
@@ -67,38 +60,34 @@ def test_the_fast_path_has_one_pass_and_no_weight_gradient(device, maker):
         values.register_hook(passes.append)
         return values
 
-    with make_sketcher(model, method="twosided") as sketcher:
-        sketch_dataset(sketcher, [make_batch(3, 7)], loss, progress=False)
-        passes.clear()
-        sketch_dataset(sketcher, [make_batch(3, n) for n in (6, 8, 10)], loss, progress=False)
-    assert (len(calls), len(passes), len(gradients)) == (4, 3, 0)
+    sketched(model, loss, *[make_batch(3, n) for n in (7, 6, 3)], method="twosided")
+    assert (len(calls), len(passes)) == (3, 6 if maker in families.MEASURED else 3)
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 @each(FAST)
-def test_riding_changes_neither_outputs_nor_gradients(device, maker, shape):
+def test_recording_changes_neither_outputs_nor_gradients(device, maker, shape):
     model, losses, make_batch = build(maker, device)
     batch = make_batch(*shape)
     expected = expected_sketch(model, one_at_a_time(model, losses, batch))
 
-    def step():
-        values = losses(batch)
-        values.sum().backward()
+    def step(values):
+        values.mean().backward()
         gradients = [each.grad for each in model.parameters()]
         model.zero_grad()
-        return values, gradients
+        return values.detach(), gradients
 
-    plain = step()
+    plain = step(losses(batch))
     with make_sketcher(model) as sketcher:
         for _ in range(2):
             # On a GPU, atomic additions make even the plain pass differ from itself.
             exactly = {"rtol": 0, "atol": 0} if device.type == "cpu" else {}
-            torch.testing.assert_close(step(), plain, **exactly)
+            torch.testing.assert_close(step(sketcher.record(losses, batch)), plain, **exactly)
             assert_rows_close(sketcher.collect(), expected, ROUNDING)
 
 
 @each(SLOW)
-def test_riding_names_what_it_cannot_serve(device, maker):
+def test_recording_names_what_it_cannot_serve(device, maker):
     model, losses, make_batch = build(maker, device)
     with pytest.raises(RuntimeError, match=f"{SLOW[maker]}.*sketch_dataset"):
         collected(model, losses, make_batch(3, 7))

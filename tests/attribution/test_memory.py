@@ -27,10 +27,10 @@ def test_peak(device, layers, k, samples, method):
     plain = peak_bytes(lambda: losses(x).sum().backward(), device)
     with GradientSketcher(model, k, seed=0, method=method) as sketcher:
         whole = peak_bytes(lambda: sketch_dataset(sketcher, [x], losses, progress=False), device)
-        riding = peak_bytes(lambda: (losses(x).sum().backward(), sketcher.collect()), device)
+        training = peak_bytes(lambda: sketcher.record(losses, x).sum().backward(), device)
     # Keeping a term for each call or layer would take 400 MB.
     assert 0 < whole < plain + 100e6
-    assert 0 < riding < plain + 100e6
+    assert 0 < training < plain + 100e6
 
 
 def test_the_fast_path_holds_no_weight_gradient(device):

@@ -10,6 +10,7 @@ from truth import (
     METHODS,
     assert_rows_close,
     collected,
+    entry_by_entry,
     expected_sketch,
     one_at_a_time,
     path,
@@ -55,7 +56,6 @@ LAYERS = {
     "running norm": (lambda: nn.InstanceNorm1d(4, affine=True, track_running_stats=True), (4, 5)),
     "embedding": (lambda: nn.Embedding(100, 4, padding_idx=2), (2, 6)),
     "embedding, sparse": (lambda: nn.Embedding(5, 4, sparse=True, max_norm=9.0), (6,)),
-    "embedding, by frequency": (lambda: nn.Embedding(5, 4, scale_grad_by_freq=True), (6,)),
 }
 
 
@@ -73,6 +73,13 @@ def test_a_layer(device, name):
             for way in (sketched, collected):
                 result = way(*job, method=method)
                 assert_rows_close(result, expected_sketch(layer, gradients, method))
+
+
+def test_an_embedding_that_scales_by_frequency_ties_its_samples_together(device):
+    layer = nn.Embedding(3, 4, scale_grad_by_freq=True).to(device, torch.float64)
+    job = layer, lambda ids: layer(ids).sin().sum((1, 2)), torch.randint(3, (3, 6), device=device)
+    with path("depends on its batch"):
+        assert_rows_close(sketched(*job), expected_sketch(layer, entry_by_entry(*job)))
 
 
 class Wide(nn.Module):

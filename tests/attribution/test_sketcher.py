@@ -104,7 +104,7 @@ def build(maker, device, dtype=torch.float64, **options):
 
 
 def loss(output):
-    return getattr(output, "logits", output).sin().sum()
+    return getattr(output, "logits", output).sin().flatten(1).sum(1)
 
 
 def sketch(model, x, **options):
@@ -129,10 +129,9 @@ def test_each_method_follows_its_definition(device, maker, method, way, monkeypa
 def test_exact_equals_projecting_vmap_of_grad(device):
     model, x = build(vision, device)
     per_sample = vmap(
-        grad(lambda weights, one: loss(functional_call(model, weights, one[None]))), (None, 0)
+        grad(lambda weights, one: loss(functional_call(model, weights, one[None]))[0]), (None, 0)
     )
-    with GradientSketcher(model, K, seed=0):  # which stays out of the way
-        gradients = per_sample(dict(model.named_parameters()), x)
+    gradients = per_sample(dict(model.named_parameters()), x)
     torch.testing.assert_close(sketch(model, x), sjlt.project(gradients, K, 2, seed=SEED))
 
 
@@ -150,8 +149,10 @@ def test_checkpointing_still_frees_activations():
     model[1].register_forward_hook(
         lambda layer, x, y: seen.append(weakref.ref(y.untyped_storage()))
     )
-    with GradientSketcher(model, K, seed=0):
-        output = checkpoint(model, normal(2, 3), use_reentrant=False)
+    with GradientSketcher(model, K, seed=0) as sketcher:
+        output = sketcher.record(
+            lambda x: loss(checkpoint(model, x, use_reentrant=False)), normal(2, 3)
+        )
         gc.collect()
         assert output.requires_grad
         assert seen[0]() is None
@@ -168,8 +169,8 @@ def test_lower_precisions(device, method, precision):
     model.to(torch.bfloat16 if precision == "bfloat16" else torch.float32)
     with GradientSketcher(model, K, 2, seed=SEED, method=method) as sketcher:
         with torch.autocast(device.type, torch.bfloat16, enabled=precision == "autocast"):
-            total = loss(model(x).float())
-        total.backward()
+            losses = sketcher.record(lambda x: loss(model(x).float()), x)
+        losses.sum().backward()
         result = sketcher.collect()
     assert result.dtype == torch.float32
     # A gradient passes through some tens of roundings.
@@ -180,7 +181,7 @@ def test_lower_precisions(device, method, precision):
 def test_the_model_is_left_as_it_was(device):
     model, x = build(vision, device)
     twin = copy.deepcopy(model)
-    loss(twin(x)).backward()
+    loss(twin(x)).mean().backward()
     sketch(model, x)
     sketched(model, lambda x: loss(model(x)), x)
     torch.testing.assert_close(
@@ -200,23 +201,6 @@ def test_rescaling_and_mask_size():
     torch.testing.assert_close(sketch(model, x, method="grass", mask_size=10**6), sketch(model, x))
 
 
-def test_passes_add_up_until_they_are_collected():
-    model, x = build(language, torch.device("cpu"))
-    with GradientSketcher(model, K, 2, seed=SEED) as sketcher:
-        with torch.no_grad():
-            model(x[:3])
-        with pytest.raises(RuntimeError, match="nothing to collect"):
-            sketcher.collect()
-        for _ in range(2):
-            loss(model(x)).backward()
-        twice = sketcher.collect()
-        loss(model.forward(x[:1])).backward()
-        torch.testing.assert_close(2 * sketcher.collect(), twice[:1])
-        loss(model(x)).backward()
-        with pytest.raises(RuntimeError, match="a batch of 2 followed one of 4"):
-            loss(model(x[:2])).backward()
-
-
 class Custom(nn.Module):
     def __init__(self, forward):
         super().__init__()
@@ -229,13 +213,18 @@ class Custom(nn.Module):
 @pytest.mark.parametrize(
     ("model", "error", "message"),
     [
-        (nn.Sequential(nn.PReLU(), nn.PReLU()), RuntimeError, "0.weight, 1.weight, which are used"),
-        (nn.Linear(3, 3).requires_grad_(False), ValueError, "all are frozen"),
+        (
+            nn.Sequential(nn.PReLU(), nn.PReLU()),
+            RuntimeError,
+            "no fast path serves 0.weight, 1.weight",
+        ),
+        (nn.Linear(3, 3).requires_grad_(False), ValueError, "all are frozen.*is_trainable"),
         (nn.LazyLinear(3), TypeError, "weight, which is a UninitializedParameter"),
         (nn.Sequential(nn.BatchNorm1d(3)), RuntimeError, r"0 normalises over the batch"),
-        (Custom(lambda m, x: m.layer(x - m.layer(x).mean(0))), RuntimeError, "to single samples"),
+        (Custom(lambda m, x: m.layer(x - m.layer(x).mean(0))), RuntimeError, "share rows"),
+        (nn.Linear(3, 3, device="meta"), ValueError, "weight, which is offloaded"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_nothing_is_left_out_in_silence(model, error, message):
     with pytest.raises(error, match=message):
@@ -249,87 +238,36 @@ def test_batch_norm_in_training_mode_is_refused_before_it_changes():
     assert model[0].num_batches_tracked == 0
 
 
-def test_a_parameter_used_only_in_the_loss_or_unfrozen_later():
-    model = Custom(lambda m, x: m.layer(x))
-    model.layer.bias.requires_grad_(False)
-    with GradientSketcher(model, K, seed=0) as sketcher:
-        (model(normal(2, 3)) @ model.ids.weight).sum().backward()
-        with pytest.raises(RuntimeError, match=r"ids\.weight, which is used"):
-            sketcher.collect()
-        model.layer.bias.requires_grad_()
-        loss(model(normal(2, 3))).backward()
-        with pytest.raises(RuntimeError, match=r"layer\.bias was replaced, frozen or unfrozen"):
-            sketcher.collect()
-
-
-@pytest.mark.parametrize("name", ["words.weight", "block.1.bias", "lora.0.weight"])
-@pytest.mark.parametrize("reentrant", [None, True])
-def test_a_sketched_parameter_that_the_loss_uses_too(device, name, reentrant):
-    model, x = build(language, device, reentrant=reentrant)
-    with GradientSketcher(model, K, seed=0) as sketcher:
-        (loss(model(x)) + model.get_parameter(name)[-1].sum()).backward()
-        with pytest.raises(RuntimeError, match=f"{name}, which is used"):
-            sketcher.collect()
-
-
-def test_other_backward_passes_and_hooks():
-    model, x = build(vision, torch.device("cpu"))
-    expected = sketch(model, x)
-    model[-1].weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
-    with GradientSketcher(model, K, 2, seed=SEED) as sketcher:
-        torch.autograd.grad(loss(model(x.requires_grad_())), x)
-        torch.autograd.grad(loss(model(x)), list(model.parameters()))
-        torch.testing.assert_close(sketcher.collect(), expected)
-        with pytest.raises(RuntimeError, match="create_graph=True"):
-            torch.autograd.grad(loss(model(x)), x, create_graph=True)
-
-
-def test_copies_of_the_model_are_not_sketched():
+def test_a_parameter_that_was_unfrozen_later():
     model = nn.Linear(3, 3)
+    model.bias.requires_grad_(False)
     with GradientSketcher(model, K, seed=0) as sketcher:
-        for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-            for batch in (2, 3):
-                loss(twin(normal(batch, 3))).backward()
-        with pytest.raises(RuntimeError, match="nothing to collect"):
-            sketcher.collect()
-
-
-def test_two_sketchers_of_one_model(device):
-    model, x = build(language, device)
-    job = model, lambda x: loss(model(x)), x
-    gradients = one_at_a_time(*job)
-    with make_sketcher(model) as exact, make_sketcher(model, method="grass") as grass:
-        for _ in range(2):
-            loss(model(x)).backward()
-            result = sketch_dataset(exact, [x[:3]], job[1], progress=False)
-            assert_rows_close(result, expected_sketch(model, gradients)[:3])
-            assert_rows_close(grass.collect(), expected_sketch(model, gradients, "grass"))
-        loss(model(x)).backward()
-        assert_rows_close(exact.collect(), expected_sketch(model, gradients))
+        model.bias.requires_grad_()
+        with pytest.raises(RuntimeError, match="bias was replaced, frozen or unfrozen"):
+            sketcher.record(lambda x: loss(model(x)), normal(2, 3))
 
 
 def test_an_interrupt_leaves_no_capture_behind():
-    def interrupted(m, x):
-        if len(x) == 2:
-            raise KeyboardInterrupt
-        return m.layer(x)
+    def interrupted(x):
+        model(x)
+        raise KeyboardInterrupt
 
-    model, x = Custom(interrupted), normal(3, 3)
-    with make_sketcher(model) as sketcher:
-        for finish in (sketcher.reset, lambda: model(x), sketcher.close):
-            with pytest.raises(KeyboardInterrupt):
-                model(x[:2])
-            finish()
-            assert not torch.overrides.has_torch_function((x,))
+    model, x = nn.Linear(3, 3), normal(3, 3)
+    for way in (sketched, collected):
+        with pytest.raises(KeyboardInterrupt):
+            way(model, interrupted, x)
+        assert not torch.overrides.has_torch_function((x,))
+        assert not (vars(model.weight) or model._forward_pre_hooks)
 
 
-def test_distributed_data_parallel(tmp_path):
+@pytest.mark.parametrize("option", ["broadcast_buffers", "find_unused_parameters", "static_graph"])
+def test_distributed_data_parallel(tmp_path, option):
     model, x = build(language, torch.device("cpu"))
     model.unused.requires_grad_(False)
     expected = expected_sketch(model, one_at_a_time(model, lambda x: loss(model(x)), x))
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
     try:
-        wrapped = nn.parallel.DistributedDataParallel(model)
+        wrapped = nn.parallel.DistributedDataParallel(model, **{option: True})
         for sketched_model in (model, wrapped):
             job = sketched_model, lambda x: loss(wrapped(x)), x
             assert_rows_close(sketched(*job, x), expected.repeat(2, 1))

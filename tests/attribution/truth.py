@@ -23,6 +23,7 @@ def gradients_of(model, losses):
     """For one loss after another, by parameter name."""
     trainable = {name: each for name, each in model.named_parameters() if each.requires_grad}
     samples = []
+    model.zero_grad()
     for loss in losses:
         loss.sum().backward()
         own = [torch.zeros_like(p) if p.grad is None else p.grad for p in trainable.values()]
@@ -37,6 +38,12 @@ def one_at_a_time(model, loss, batch):
         rows = zip(*(each.split(1) for each in batch.values()), strict=True)
         return gradients_of(model, (loss(dict(zip(batch, row, strict=True))) for row in rows))
     return gradients_of(model, map(loss, batch.split(1)))
+
+
+def entry_by_entry(model, loss, *batches):
+    """The contract itself: one backward pass for each entry of each batch's losses."""
+    entries = (loss(batch)[index] for batch in batches for index in range(len(loss(batch))))
+    return gradients_of(model, entries)
 
 
 def projected(x, seed, offset=0):
@@ -108,9 +115,10 @@ def sketched(model, loss, *batches, **options):
         return sketch_dataset(sketcher, batches, loss, progress=False)
 
 
-def collected(model, loss, batch, **options):
+def collected(model, loss, *batches, **options):
     with make_sketcher(model, **options) as sketcher:
-        loss(batch).sum().backward()
+        for batch in batches:
+            sketcher.record(loss, batch).mean().backward()
         return sketcher.collect()
 
 
@@ -132,6 +140,13 @@ def path(slow=None):
     messages = [str(each.message) for each in caught if "slow path" in str(each.message)]
     assert len(messages) == bool(slow), messages
     assert not slow or slow in messages[0]
+
+
+@contextlib.contextmanager
+def unchecked_path():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*slow path")
+        yield
 
 
 def needs(name):

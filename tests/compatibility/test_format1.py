@@ -34,7 +34,7 @@ def sketches(x):
     for method in ("exact", "grass", "factgrass"):
         for per_layer in (False, True):
             with GradientSketcher(model, 6, seed=7, method=method, per_layer=per_layer) as sketcher:
-                (model(x) * x[:, :9]).sum().backward()
+                sketcher.record(lambda x: (model(x) * x[:, :9]).sum(1), x).sum().backward()
                 sketch = sketcher.collect()
             results[f"{method} {per_layer}"] = (
                 torch.stack([*sketch.values()]) if per_layer else sketch

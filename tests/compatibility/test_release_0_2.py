@@ -50,5 +50,5 @@ def test_pickled_sketchers_and_their_hooked_models():
             old.collect()
         old.close()
         with sjlt.attribution.GradientSketcher(model, 4, seed=1) as sketcher:
-            model(torch.randn(2, 3)).sin().sum().backward()
+            sketcher.record(lambda x, m=model: m(x).sum(1), torch.randn(2, 3)).sum().backward()
             assert sketcher.collect().shape == (2, 4)

@@ -23,6 +23,7 @@ PYTHON_LAYERS = [
 ]
 HEIGHTS = {name: height for height, names in enumerate(PYTHON_LAYERS) for name in names.split()}
 OWN_CLASSES = {("_sketcher.py", "sketcher"), ("_scores.py", "store"), ("reader.py", "part")}
+OWN_CLASSES |= {("plan.py", "part")}
 
 
 def files(pattern):
@@ -53,7 +54,7 @@ def test_python_imports(path):
 
 @pytest.mark.parametrize("path", files("sjlt/attribution/_*/*.py"))
 def test_imports_within_attribution(path):
-    heights = {"_methods": 0, "_capture": 1, "_proof": 2, "_batches": 3, "_riding": 3}
+    heights = {"_methods": 0, "_capture": 1, "_engine": 2}
     heights |= {"_ranks": 0, "_scoring": 0, "_store": 1}
     own = path.parent.name
     used = set(re.findall(r"sjlt\.attribution\.(\w+)", path.read_text())) - {own}

@@ -57,7 +57,7 @@ def run(
 
     def loss(batch):
         seen(batch[0].tolist())
-        return model(batch[1].to(device))
+        return model(batch[1].to(device))[:, 0]
 
     dataset = list(enumerate(inputs(samples)))
     with GradientSketcher(model, **{"proj_dim": K, "seed": SEED, **dict(sketching)}) as sketcher:
@@ -82,7 +82,7 @@ def store_of(path, sketches, dtype=torch.float32, **options):
     )
 
     def loss(batch):
-        return sum(each(batch[:, number]) for number, each in enumerate(model.values()))
+        return sum(each(batch[:, number])[:, 0] for number, each in enumerate(model.values()))
 
     options = {"seed": SEED, "per_layer": isinstance(sketches, dict)} | options
     with GradientSketcher(model, k, **options) as sketcher:

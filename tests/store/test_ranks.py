@@ -249,10 +249,11 @@ def disagree(folder):
 
     with GradientSketcher(model, jobs.K, seed=jobs.SEED) as sketcher:
         own = slice(4) if rank else slice(4, 23)
-        sketches = sketch_dataset(sketcher, jobs.inputs(23)[own].split(3), model, progress=False)
+        batches = jobs.inputs(23)[own].split(3)
+        sketches = sketch_dataset(sketcher, batches, lambda x: model(x)[:, 0], progress=False)
         assert torch.equal(sketches, expected(23)[own])
-        with pytest.raises(RuntimeError, match="under FSDP2 there is nothing to collect"):
-            sketcher.collect()
+        with pytest.raises(RuntimeError, match="cannot record under FSDP2"):
+            sketcher.record(model, batches[0])
 
 
 def with_a_frozen_base(folder):
@@ -260,7 +261,7 @@ def with_a_frozen_base(folder):
     nn.init.eye_(base.weight).requires_grad_(False)
     model = nn.Sequential(fully_shard(base, mesh=init_device_mesh("cpu", (2,))), head)
     with GradientSketcher(model, jobs.K, seed=jobs.SEED) as sketcher:
-        model(jobs.inputs(23)).sum().backward()
+        sketcher.record(lambda x: model(x)[:, 0], jobs.inputs(23)).sum().backward()
         assert torch.equal(sketcher.collect(), expected(23))
     assert torch.equal(run(folder / "store", model=model)[:], expected(23))
 

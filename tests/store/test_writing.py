@@ -52,7 +52,7 @@ def test_per_layer(tmp_path, device, method):
     )
 
     def loss(batch):
-        return model(batch.to(device))
+        return model(batch.to(device))[:, 0]
 
     with GradientSketcher(model, 8, seed=-1, method=method, per_layer=True) as sketcher:
         store = sketch_to_store(sketcher, x, loss, tmp_path, batch_size=2, progress=False)
@@ -85,7 +85,7 @@ def test_a_hugging_face_data_set_with_workers(tmp_path):
         store = sketch_to_store(
             sketcher,
             dataset,
-            model,
+            lambda x: model(x)[:, 0],
             tmp_path,
             batch_size=4,
             collate_fn=lambda rows: torch.tensor([row["x"] for row in rows]),
@@ -290,7 +290,12 @@ class Stream(IterableDataset):
 )
 def test_bad_arguments(tmp_path, change, error, message):
     model = linear()
-    job = {"dataset": jobs.inputs(5), "loss": model, "path": tmp_path, "batch_size": 3}
+    job = {
+        "dataset": jobs.inputs(5),
+        "loss": lambda x: model(x)[:, 0],
+        "path": tmp_path,
+        "batch_size": 3,
+    }
     with GradientSketcher(model, 4, seed=0) as sketcher, pytest.raises(error, match=message):
         sketch_to_store(**{"sketcher": sketcher, **job, **change})
     assert not rows_on_disk(tmp_path)

@@ -38,8 +38,8 @@ def run_broadcast(
     if of_parameters and name not in _REPEATS:
         return None
     operands, shape = _operands(func, name, args, kwargs, tensors)
-    if len(shape) > 0 and not tapper.input_shapes:
-        tapper.note_inputs([shape])
+    if len(shape) > 0 and not tapper.batch:
+        tapper.batch = shape[0]
     old, new = [], []
     for operand in operands if tapper.batch else []:
         own = sources.find(tracked, operand)
@@ -65,9 +65,9 @@ def _per_sample(
     others = [size for dim, size in enumerate(padded) if dim not in dims]
     copies = copies.reshape(*copies.shape[: len(dims)], *others)
     copies = copies.movedim(list(range(len(dims))), dims)
-    if (usual := tapper.usual_value(tracked)) is not None:
+    if tapper.keeps_gradients:
         # Fully expanded, the usual gradient is summed in the usual order.
-        copies = Fork.apply(usual.expand(shape), copies.expand(shape))
+        copies = Fork.apply(operand.expand(shape), copies.expand(shape), tapper)
     if operand.dim() == 0:  # a scalar has no say in the result's dtype
         dtypes = [each.dtype for each in tensors if each.dim() and each.is_floating_point()]
         return copies.to(dtypes[0]) if dtypes else copies
@@ -122,7 +122,9 @@ def _sample_dims(operand: Tensor, shape: tuple[int, ...], batch: int, is_needed:
     repeated = [
         dim for dim, size in enumerate(shape) if padded[dim] == 1 and (size != 1 or dim == 0)
     ]
+    if operand.numel() == 1 and len(shape) > 2 and is_needed:  # texts may be packed in a row
+        return list(range(len(shape) - 1))
     matching = [dim for dim in repeated if shape[dim] == batch]
     if matching:
         return matching[:2]
-    return [0] if 0 in repeated and (is_needed or shape[0] % batch == 0) else []
+    return repeated[:1] if is_needed or (0 in repeated and shape[0] % batch == 0) else []

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 
@@ -34,13 +34,23 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *rest: Any, **options: Any
     return Call(("Linear", 0), mat1, mat2, input) if is_usual else None
 
 
-def _scale(input: Any, other: Any = None, **options: Any) -> Call | None:
-    """A product with a parameter along the last dimension, as in hand-written norms."""
-    x, weight = (other, input) if isinstance(input, nn.Parameter) else (input, other)
-    is_scale = isinstance(weight, nn.Parameter) and isinstance(x, Tensor) and not options
-    if not is_scale or x.dim() < 3 or x.shape[-1:] != weight.shape or not x.is_floating_point():
+def _with_vector(input: Any, other: Any = None, **options: Any) -> tuple[Tensor, Tensor] | None:
+    """A tensor and a vector along its last dimension, as in hand-written norms."""
+    if options or not (isinstance(input, Tensor) and isinstance(other, Tensor)):
         return None
-    return Call(("Scale",), x, weight)
+    x, vector = (other, input) if input.dim() == 1 else (input, other)
+    has_rows = x.dim() > (1 if x.requires_grad else 2) and x.is_floating_point()
+    return (x, vector) if has_rows and x.shape[-1:] == vector.shape else None
+
+
+def _scale(*args: Any, **kwargs: Any) -> Call | None:
+    operands = _with_vector(*args, **kwargs)
+    return Call(("Scale",), *operands) if operands else None
+
+
+def _shift(*args: Any, **kwargs: Any) -> Call | None:
+    operands = _with_vector(*args, **kwargs) if len(args) == 2 else None
+    return Call(("Repeat", 1), operands[0], None, operands[1]) if operands else None
 
 
 def _embedding(
@@ -51,16 +61,16 @@ def _embedding(
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Call:
+) -> Call | None:
     padding = None if padding_idx is None else int(padding_idx)
-    return Call(("Embedding", padding, scale_grad_by_freq), input, weight)
+    return None if scale_grad_by_freq else Call(("Embedding", padding), input, weight)
 
 
 def _index(table: Tensor, ids: Any) -> Call | None:
     is_lookup = isinstance(ids, Tensor) and ids.dtype in (torch.int64, torch.int32)
     if not is_lookup or table.dim() != 2:
         return None
-    return Call(("Embedding", None, False), ids.to(table.device) % len(table), table)
+    return Call(("Embedding", None), ids.to(table.device) % len(table), table)
 
 
 def _layer_norm(
@@ -170,6 +180,7 @@ _FUNCTIONS: list[tuple[Reader, list[Any]]] = [
     (_matmul, [torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__]),
     (_addmm, [torch.addmm, Tensor.addmm]),
     (_scale, [torch.mul, Tensor.mul, Tensor.__mul__]),
+    (_shift, [torch.add, Tensor.add, Tensor.__add__]),
     (_embedding, [functional.embedding]),
     (_index, [Tensor.__getitem__]),
     (_layer_norm, [functional.layer_norm, torch.layer_norm]),

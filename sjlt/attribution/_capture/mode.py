@@ -4,7 +4,9 @@ A use of a parameter that it cannot tap is left to autograd, so that its gradien
 parameter itself. Such a gradient is called stray, and is never missed.
 """
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,57 +15,133 @@ from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from sjlt.attribution._capture import sources
+from sjlt.attribution._capture import checks, indexing, sources
 from sjlt.attribution._capture.broadcasts import run_broadcast
 from sjlt.attribution._capture.calls import READERS, Call
-from sjlt.attribution._capture.sources import Parameter, Recipe, Tracked
+from sjlt.attribution._capture.sources import Recipe, Tracked
+from sjlt.attribution._capture.tap import NeedsSlowPath
 from sjlt.attribution._capture.tapper import Tapper
-from sjlt.attribution._torch_private import allowing_side_effects, in_func_transform, version_of
+from sjlt.attribution._torch_private import (
+    allowing_side_effects,
+    in_func_transform,
+    running_node_number,
+    version_of,
+)
 
 # Half of a model's calls only ask about a tensor.
 QUERIES = {Tensor.size, Tensor.dim} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")
 }
-TRANSPOSES = {getattr(Tensor, name).__get__ for name in ("T", "mT")} | {
-    getattr(owner, name)
-    for owner in (torch, Tensor)
-    for name in ("t", "transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis")
-}
+BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+WATCHED = {Tensor.register_hook, Tensor.retain_grad, torch.arange, Tensor.__getitem__}
+WATCHED |= BACKWARDS | checks.DROPOUTS | checks.BATCH_NORMS
+
+
+def with_edges(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """One of BACKWARDS, its roots and its options, with edges in place of tensors.
+
+    Such a call does not come to a mode, and so leaves it on. A checkpoint runs the model again
+    during the pass, and must find the capture as it did the first time.
+    """
+
+    def edges(values: Any) -> list[Any]:
+        values = values.values() if isinstance(values, dict) else values
+        values = [values] if isinstance(values, Tensor) else values
+        return [get_gradient_edge(each) if isinstance(each, Tensor) else each for each in values]
+
+    options = kwargs | {"inputs": args[1]} if args[1:] else dict(kwargs)
+    if func is Tensor.backward:
+        func, options["grad_tensors"] = torch.autograd.backward, options.pop("gradient")
+    options["inputs"] = edges(options["inputs"] if options["inputs"] is not None else ()) or None
+    return func, edges(args[0]), options
 
 
 class Capture(TorchFunctionMode):
     def __init__(self, tapper: Tapper) -> None:
         super().__init__()
         self.tapper = tapper
+        self.is_on = False
+        # Of the user's hooks and `retain_grad` in the latest forward pass.
+        self.has_hooks = self.has_changed_gradient = False
+        self.retained: list[Tensor] = []
+        # During a user's backward pass: the numbers of each recording's nodes, and its batch size.
+        self.recorded: dict[range, int] = {}
+        # Runs the backward passes that a custom Function starts inside ours.
+        self.inner_backward: Callable[[Any, Any], None] | None = None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        was_on, self.is_on = self.is_on, True
+        try:
+            with contextlib.nullcontext() if was_on else self:
+                yield
+        finally:
+            self.is_on = was_on
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        compiling = is_compiling()
-        if not compiling and func in QUERIES:
+        if is_compiling():
+            if sources.name_of(func) == "tag_activation_checkpoint":
+                return func(self._capturing(args[0]), *args[1:], **kwargs)
+        elif func in QUERIES or (self.recorded and not self._is_in_recorded()):
             return func(*args, **kwargs)
-        if compiling and sources.name_of(func) == "tag_activation_checkpoint":
-            return func(self._capturing(args[0]), *args[1:], **kwargs)
-        tensors = sources.tensors_in(args, kwargs)
-        if self.tapper.may_track(tensors):
-            return self.handle(func, args, kwargs, tensors)
-        if func is torch.autograd.backward:
-            # A checkpoint runs the model again, and must find us as it did the first time. Given
-            # edges, the function does not come back here.
-            edges = [get_gradient_edge(each) for each in args[0]]
-            with self:
-                return func(edges, **kwargs)
-        result = func(*args, **kwargs)
-        if not compiling and func in TRANSPOSES:
-            self.tapper.note_transpose(tensors[0], result)
+        elif func in WATCHED:
+            return self._run_watched(func, args, kwargs)
+        return self._run(func, args, kwargs)
+
+    def _is_in_recorded(self) -> bool:
+        """The pass may also recompute checkpoints that had no taps."""
+        number = running_node_number()
+        for numbers, batch in self.recorded.items():
+            if number in numbers:
+                self.tapper.batch = batch
+                return True
+        return self.tapper.is_own_pass
+
+    def _run_watched(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func in BACKWARDS:
+            return self._run_backward(func, args, kwargs)
+        if func in checks.BATCH_NORMS:
+            checks.check_batch_norm(func, args, kwargs)
+        elif func in checks.DROPOUTS and not self.tapper.keeps_gradients:
+            checks.check_dropout(func, args, kwargs)
+        elif func is Tensor.retain_grad:
+            self.retained.append(args[0])
+        elif func is Tensor.register_hook and not _is_of_fsdp(args[1]):
+            self.has_hooks = True
+            if self.tapper.source_of(args[0]):
+                raise NeedsSlowPath("the loss puts a gradient hook on a weight")
+            return func(args[0], functools.partial(self._run_hook, args[1]))
+        result = self._run(func, args, kwargs)
+        if func is torch.arange:
+            indexing.note_arange(args, kwargs, result)
+        elif func is Tensor.__getitem__:
+            indexing.note_index(args[0], args[1], result)
         return result
 
-    def handle(
-        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
-    ) -> Any:
-        """Runs a call in which some of the tensors may have a source."""
-        tapper = self.tapper
+    def _run_hook(self, hook: Callable[[Tensor], Any], gradient: Tensor | None) -> Any:
+        version = None if gradient is None else version_of(gradient)
+        result = hook(gradient)  # type: ignore[arg-type]
+        is_changed = gradient is not None and version != version_of(gradient)
+        self.has_changed_gradient |= is_changed or not (result is None or result is gradient)
+        return result
+
+    def _run_backward(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_detached = not self.tapper.keeps_gradients
+        if is_detached and self.tapper.may_track(sources.tensors_in(args, kwargs)):
+            raise NeedsSlowPath("the loss holds a gradient")
+        func, roots, options = with_edges(func, args, kwargs)
+        with self:
+            if self.inner_backward and func is torch.autograd.backward:
+                return self.inner_backward(roots, options)
+            return func(roots, **options)
+
+    def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tapper, tensors = self.tapper, sources.tensors_in(args, kwargs)
+        if not tapper.may_track(tensors):
+            return func(*args, **kwargs)
         tracked: list[Tracked] = []
         is_shared = True  # no argument that needs a gradient differs between samples
         for tensor in tensors:
@@ -79,7 +157,7 @@ class Capture(TorchFunctionMode):
             call = reader(*args, **kwargs) if reader else None
             output = None if call is None else tapper.run(func, args, kwargs, call, tracked)
             if call is not None and output is not None:
-                if is_shared and self._may_be_shared(call):
+                if is_shared and self._may_be_shared(call, tracked):
                     self._record(output, Recipe(func, args, kwargs, tracked, call=call))
                 return output
             output = run_broadcast(tapper, func, args, kwargs, tensors, tracked, is_shared)
@@ -97,9 +175,6 @@ class Capture(TorchFunctionMode):
             elif type(result) in (list, tuple):
                 for number, each in enumerate(result):
                     self._record(each, Recipe(func, args, kwargs, tracked, number))
-        is_parameter = any([isinstance(source, Parameter) for _, source in tracked])
-        if not is_compiling() and func in TRANSPOSES and not is_parameter:
-            tapper.note_transpose(tensors[0], result)
         return result
 
     def _record(self, output: Any, recipe: Recipe) -> None:
@@ -116,14 +191,16 @@ class Capture(TorchFunctionMode):
 
     def _spoil(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            if isinstance(source := self.tapper.source_of(tensor), Recipe):
+            if source := self.tapper.source_of(tensor):
                 source.spoil()
 
-    def _may_be_shared(self, call: Call) -> bool:
+    def _may_be_shared(self, call: Call, tracked: list[Tracked]) -> bool:
         shape, batch = tuple(call.x.shape), self.tapper.batch
         # With as many tokens as samples, positions look like the samples' own ids.
         is_square = call.rule[0] == "Embedding" and shape[1:2] in ((), (batch,))
-        return batch > 1 and (is_square or shape[:1] != (batch,))
+        operands = [each for each, _ in tracked if each is not call.x]
+        can_repeat = all([self.tapper.target_of(tracked, each) is not None for each in operands])
+        return batch > 1 and (is_square or shape[:1] != (batch,)) and can_repeat
 
     def _capturing(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The compiler hands us a checkpoint as one call, and would run its function without us."""
@@ -133,3 +210,7 @@ class Capture(TorchFunctionMode):
                 return function(*args, **kwargs)
 
         return lambda *args, **kwargs: allowing_side_effects(captured, *args, **kwargs)
+
+
+def _is_of_fsdp(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.")

@@ -17,11 +17,6 @@ class Rule:
     """Its constructor's arguments are constants, so that compiled code can name it in a string."""
 
     row_dims = 1  # how many of the output's last dimensions make one row
-    input_dim: int | None = None  # the weight's dimension that the input meets, if it is a matrix
-
-    def apply(self, x: Tensor, weight: Tensor, *buffers: Tensor) -> Tensor:
-        """The operation without its bias, on (rows, ...). The rule is checked against this."""
-        raise NotImplementedError
 
     def of_weight(self, x: Tensor, delta: Tensor, shape: torch.Size, *buffers: Tensor) -> Gradient:
         raise NotImplementedError
@@ -29,35 +24,22 @@ class Rule:
     def of_bias(self, delta: Tensor) -> Tensor:
         return token_sums(delta)
 
-    def add_bias(self, output: Tensor, bias: Tensor) -> Tensor:
-        return output + bias
-
 
 class Linear(Rule):
     def __init__(self, input_dim: int) -> None:
-        self.input_dim = input_dim
-
-    def apply(self, x: Tensor, weight: Tensor, *buffers: Tensor) -> Tensor:
-        return x @ (weight.T if self.input_dim else weight)
+        self.input_dim = input_dim  # the weight's dimension that the input meets
 
     def of_weight(self, x: Tensor, delta: Tensor, shape: torch.Size, *buffers: Tensor) -> Gradient:
         return Outer(delta, x) if self.input_dim else Outer(x, delta)
 
 
 class Embedding(Rule):
-    def __init__(self, padding_idx: int | None, scale_grad_by_freq: bool) -> None:
-        self._padding, self._by_frequency = padding_idx, scale_grad_by_freq
-
-    def apply(self, x: Tensor, weight: Tensor, *buffers: Tensor) -> Tensor:
-        return functional.embedding(x, weight, self._padding, scale_grad_by_freq=self._by_frequency)
+    def __init__(self, padding_idx: int | None) -> None:
+        self._padding = padding_idx
 
     def of_weight(self, x: Tensor, delta: Tensor, shape: torch.Size, *buffers: Tensor) -> Gradient:
         if self._padding is not None:
             delta = delta.masked_fill(x[..., None] == self._padding % shape[0], 0)
-        if self._by_frequency:
-            ordered, ids = x.sort().values.contiguous(), x.contiguous()
-            counts = torch.searchsorted(ordered, ids, right=True) - torch.searchsorted(ordered, ids)
-            delta = delta / counts[..., None]
         return Lookup(x, delta, shape[0])
 
 
@@ -69,9 +51,6 @@ class Repeat(Rule):
 
 
 class Scale(Rule):
-    def apply(self, x: Tensor, weight: Tensor, *buffers: Tensor) -> Tensor:
-        return x * weight
-
     def of_weight(self, x: Tensor, delta: Tensor, shape: torch.Size, *buffers: Tensor) -> Gradient:
         return Dense(token_sums(delta, x))
 
@@ -82,20 +61,14 @@ class FeatureNorm(Rule):
     def __init__(self, name: str, row_dims: int, eps: float | None) -> None:
         self._function, self.row_dims, self._eps = getattr(torch, name), row_dims, eps
 
-    def apply(self, x: Tensor, weight: Tensor | None, *buffers: Tensor) -> Tensor:
-        output: Tensor = self._function(x, x.shape[-self.row_dims :], weight, eps=self._eps)
-        return output
-
     def of_weight(self, x: Tensor, delta: Tensor, shape: torch.Size, *buffers: Tensor) -> Gradient:
-        return Dense(token_sums(delta, self.apply(x, None)))
+        normalised = self._function(x, x.shape[-self.row_dims :], eps=self._eps)
+        return Dense(token_sums(delta, normalised))
 
 
 class _ChannelsFirst(Rule):
     def of_bias(self, delta: Tensor) -> Tensor:
         return delta.sum([1, *range(3, delta.dim())], dtype=result_dtype(delta, True))
-
-    def add_bias(self, output: Tensor, bias: Tensor) -> Tensor:
-        return (output.movedim(1, -1) + bias).movedim(-1, 1)
 
 
 class ChannelNorm(_ChannelsFirst):
@@ -104,13 +77,12 @@ class ChannelNorm(_ChannelsFirst):
     def __init__(self, row_dims: int, groups: int, eps: float) -> None:
         self.row_dims, self._groups, self._eps = row_dims, groups, eps
 
-    def apply(self, x: Tensor, weight: Tensor | None, *buffers: Tensor) -> Tensor:
-        if buffers:
-            return functional.batch_norm(x, buffers[0], buffers[1], weight, eps=self._eps)
-        return torch.group_norm(x, self._groups or x.shape[1], weight, None, self._eps)
-
     def of_weight(self, x: Tensor, delta: Tensor, shape: torch.Size, *buffers: Tensor) -> Gradient:
-        normalised = self.apply(x.flatten(0, 1), None, *buffers)
+        x = x.flatten(0, 1)
+        if buffers:
+            normalised = functional.batch_norm(x, buffers[0], buffers[1], eps=self._eps)
+        else:
+            normalised = torch.group_norm(x, self._groups or x.shape[1], eps=self._eps)
         return Dense(self.of_bias(normalised.view_as(delta) * delta))
 
 
@@ -134,9 +106,6 @@ class Convolution(_ChannelsFirst):
         self._geometry = stride, padding, dilation, transposed, extra if transposed else zeros
         ones = (1,) * len(kernel)
         self._takes_patches = groups == 1 and self._geometry == (kernel, zeros, ones, False, zeros)
-
-    def apply(self, x: Tensor, weight: Tensor, *buffers: Tensor) -> Tensor:
-        return torch.convolution(self._padded(x), weight, None, *self._geometry, self._groups)
 
     def of_weight(self, x: Tensor, delta: Tensor, shape: torch.Size, *buffers: Tensor) -> Gradient:
         x, samples = self._padded(x), len(x)

@@ -7,13 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sjlt.attribution._capture.rows import Rows
 from sjlt.attribution._capture.rules import RULES, Rule
 from sjlt.attribution._methods.gradients import Dense, Gradient
 from sjlt.attribution._methods.plan import Plan, Sums
-
-# Views or copies a (rows..., rest...) tensor, given its number of row dimensions, as
-# (samples, rows of each, rest...).
-Arrange = Callable[[Tensor, int], Tensor]
 
 
 class Computed(NamedTuple):
@@ -38,7 +35,7 @@ class Computed(NamedTuple):
 
 
 Target = int | Computed | None
-# Names a site across batches: its rule, its parameters and its number of row dimensions.
+# Names a site across passes: its rule, its parameters and its number of row dimensions.
 Key = tuple[str, tuple[int, ...], int]
 
 
@@ -63,18 +60,23 @@ class Site:
             return self.weight.value.shape
         return plan.parameters[self.weight].shape
 
-    def add_to(
-        self, sums: Sums, plan: Plan, arrange: Arrange, delta: Tensor, saved: list[Tensor]
-    ) -> None:
+    def shrunk(self, plan: Plan, delta: Tensor) -> Tensor:
+        """As small as `add_to` can take it."""
+        if self.description[0] != "Linear" or self.bias is not None:
+            return delta
+        projector = plan.projectors[self.weight] if isinstance(self.weight, int) else None
+        return projector.shrink(delta, 1 - self.description[1]) if projector else delta
+
+    def add_to(self, sums: Sums, rows: Rows, delta: Tensor, saved: list[Tensor]) -> None:
         """`saved` holds the operation's input and buffers, if there is a weight."""
         if not delta.numel():
             return
-        delta = arrange(delta, len(self.rows))
+        plan, delta = sums.plan, rows.of_gradient(delta, len(self.rows))
         if _is_kept(self.weight, plan):
             x, *buffers = saved
             if x.dtype != delta.dtype and x.is_floating_point():
                 x = x.to(delta.dtype)
-            x = arrange(x, len(self.rows))
+            x = rows.of_input(x, len(self.rows))
             _add(
                 sums, self.weight, self.rule.of_weight(x, delta, self.weight_shape(plan), *buffers)
             )

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from sjlt.attribution._capture.calls import Call
 from sjlt.attribution._torch_private import version_of
@@ -26,9 +27,14 @@ class Parameter:
         self.index, self.shrunk_shape = index, shrunk_shape
         # Compiled code passes this on. Reading `index` would compile each layer separately.
         self.key = key
+        self.changes = 0  # through `.data`, which the tensor's version does not count
 
     def describes(self, tensor: Tensor) -> bool:
         return True
+
+    def spoil(self) -> None:
+        if not is_compiling():
+            self.changes += 1
 
 
 class Recipe:
@@ -50,7 +56,7 @@ class Recipe:
         self.has_tap: bool = call is not None or any([each.has_tap for each in self.earlier])
         self.is_stale = False
         self.version: int | None = None
-        self.attached: Tensor | None = None  # its value again, for the capture to keep
+        self._versions = None if is_compiling() else self._input_versions()
 
     def run(self, *values: Tensor) -> Tensor:
         """The operation, with these values in place of the tracked inputs."""
@@ -61,11 +67,17 @@ class Recipe:
 
     def describes(self, tensor: Tensor) -> bool:
         """Not after a change in place. The compiler has no versions, and relies on `spoil`."""
-        has_version = self.version is not None and not torch.compiler.is_compiling()
+        has_version = self.version is not None and not is_compiling()
         return self.is_fresh() and not (has_version and self.version != version_of(tensor))
 
     def is_fresh(self) -> bool:
+        if self._versions and not is_compiling() and self._versions != self._input_versions():
+            return False
         return not self.is_stale and all([each.is_fresh() for each in self.earlier])
+
+    def _input_versions(self) -> list[int]:
+        changes = [source.changes for _, source in self.inputs if isinstance(source, Parameter)]
+        return changes + [version_of(each) for each in tensors_in(self.args, self.kwargs)]
 
     def spoil(self) -> None:
         """After a change in place, which also reaches whatever the tensor is a view of."""
@@ -124,9 +136,9 @@ def _replaced(arg: Any, old: list[Tensor], new: list[Tensor]) -> Any:
 
 
 def name_of(func: Any) -> str:
-    """That of a property, for its getter."""
+    """That of a property, for its getter or setter."""
     name: str = getattr(func, "__name__", "")
-    return name_of(func.__self__) if name == "__get__" else name
+    return name_of(func.__self__) if name in ("__get__", "__set__") else name
 
 
 def as_parameter(tracked: Tracked) -> tuple[Tracked, bool] | None:
@@ -153,8 +165,8 @@ def without_casts(tracked: Tracked, rule: tuple[Any, ...]) -> tuple[Tracked, tup
 
 
 def changes_in_place(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
-    """Whether the call changed its first argument, or the gradient that it will get."""
-    if name in ("__setitem__", "register_hook", "retain_grad") or kwargs.get("out") is not None:
+    """Whether the call changed its first argument, or lets the user do so unseen."""
+    if name in ("__setitem__", "data") or kwargs.get("out") is not None:
         return True
     says_so = name.endswith("_") or kwargs.get("inplace") or any([arg is True for arg in args])
-    return bool(says_so) and isinstance(result, torch.Tensor) and result is args[0]
+    return bool(says_so) and isinstance(result, Tensor) and result is args[0]

@@ -16,11 +16,18 @@ from torch import Tensor
 from sjlt.attribution._capture.sites import Site
 from sjlt.attribution._torch_private import no_autocast, no_torch_function, unwrapped_apply
 
+Report = Callable[[Site, Tensor, list[Tensor]], None]
+
+
+class NeedsSlowPath(Exception):
+    """Says why taps cannot serve a loss."""
+
 
 class Listener(Protocol):
-    def receive(self, site: Site, delta: Tensor, saved: list[Tensor]) -> None: ...
-
-    def watch(self, tap: Any, other_inputs: list[object]) -> None: ...
+    keeps_gradients: bool
+    is_own_pass: bool
+    # By tap, or under None for compiled code. The other taps stay silent.
+    reports: dict[Any, Report]
 
     def shrink(self, index: int, x: Tensor, dim: int) -> Tensor: ...
 
@@ -31,6 +38,11 @@ def outside_checkpoints() -> torch.autograd.graph.saved_tensors_hooks:
 
 
 class Tap(torch.autograd.Function):
+    """`inputs` are the operation's own, less those that the site reports on, with `x` first.
+
+    They get no gradient from here. They let a walk of the graph step over the operation.
+    """
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -39,38 +51,40 @@ class Tap(torch.autograd.Function):
         listener: Listener,
         site: Site,
         saved: list[Tensor],
-        other_inputs: list[object],
+        *inputs: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        ctx.listener, ctx.site, ctx.other_inputs = listener, site, other_inputs
+        ctx.listener, ctx.site, ctx.dtype = listener, site, output.dtype
+        ctx.no_gradients = (None,) * (4 + len(inputs))
         return output.detach()
 
     @staticmethod
     def backward(ctx: Any, delta: Tensor | None) -> tuple[Tensor | None, ...]:
-        if delta is not None:
+        if torch.is_grad_enabled() and not ctx.listener.keeps_gradients:
+            raise NeedsSlowPath("the loss holds a gradient")
+        if delta is not None and (report := ctx.listener.reports.get(ctx)):
             saved = list(ctx.saved_tensors)  # a checkpoint may compute these, under the capture
             with no_torch_function(), no_autocast():
-                if ctx.other_inputs:
-                    ctx.listener.watch(ctx, ctx.other_inputs)
-                ctx.listener.receive(ctx.site, delta, saved)
-        return delta, None, None, None, None, None
+                report(ctx.site, delta, saved)
+        return delta, *ctx.no_gradients
 
 
 apply_tap: Callable[..., Tensor] = unwrapped_apply(Tap)
 
 
 class Fork(torch.autograd.Function):
-    """Has the first tensor's value, and sends its gradient to both."""
+    """Has the value of `usual`. Both tensors get its gradient, or in our own passes the copy."""
 
     @staticmethod
-    def forward(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
+    def forward(ctx: Any, usual: Tensor, copy: Tensor, listener: Listener) -> Tensor:
         ctx.set_materialize_grads(False)
-        return first.detach()
+        ctx.listener = listener
+        return usual.detach()
 
     @staticmethod
-    def backward(ctx: Any, delta: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-        return delta, delta
+    def backward(ctx: Any, delta: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None if ctx.listener.is_own_pass else delta, delta, None
 
 
 # Compiled code can pass only tensors and constants to an operator. So it names a rule by a string,
@@ -124,7 +138,8 @@ def _report(
         keys = [[] if key is None else key.tolist() for key in (weight, bias)]
         indices = [key[1] if key else None for key in keys]
         site = Site(_parse(rule), indices[0], indices[1], delta.shape)
-        _listeners[(keys[0] or keys[1])[0]].receive(site, delta, saved)
+        if report := _listeners[(keys[0] or keys[1])[0]].reports.get(None):
+            report(site, delta, saved)
         return torch.zeros_like(anchor)
 
 

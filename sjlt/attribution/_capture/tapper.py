@@ -1,86 +1,82 @@
 """Runs operations that have a rule, and taps their outputs."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.jit import ScriptModule
 
 from sjlt.attribution._capture import sources
 from sjlt.attribution._capture.calls import Call
-from sjlt.attribution._capture.sites import Computed, Key, Site, Target, parameter_site
+from sjlt.attribution._capture.sites import Computed, Site, Target, parameter_site
 from sjlt.attribution._capture.sources import Parameter, Recipe, Tracked
-from sjlt.attribution._capture.tap import CompiledTap, apply_tap, outside_checkpoints
+from sjlt.attribution._capture.tap import (
+    CompiledTap,
+    Report,
+    apply_tap,
+    make_keys,
+    outside_checkpoints,
+)
 from sjlt.attribution._methods.plan import Plan
 
 # An input is shrunk before it is saved if that gains this much. Several layers may share the input.
 MIN_SHRINKAGE = 3
 
-Receiver = Callable[[Site, Tensor, list[Tensor]], None]
-
 
 class Tapper:
-    """Subclasses say how parameters are found, and whether they also get their usual gradients."""
+    """Unless it `keeps_gradients`, it detaches each tapped weight, which saves that gradient."""
 
-    attribute = "_sjlt_source"  # under which a tensor holds its source
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, keeps_gradients: bool) -> None:
+        self.plan, self.keeps_gradients = plan, keeps_gradients
+        # A tensor holds its source under this name. Each sketcher that records has its own.
+        self.attribute = f"_sjlt_source_{id(self) if keeps_gradients else ''}"
         self.anchor = torch.empty((), device=plan.parameters[0].device, requires_grad=True)
-        self.receiver: Receiver | None = None  # of the taps' reports
-        self.input_shapes: list[tuple[int, ...]] = []  # of the model
-        self.batch = 0  # the first dimension of its first input: a guess at the number of samples
-        self.has_moved_samples = False  # from the first dimension to another
+        self.indices = {id(each): index for index, each in enumerate(plan.parameters)}
+        self.reports: dict[Any, Report] = {}
+        self.is_own_pass = False  # the backward pass that is running
+        self.uses_taps = True
         self.acts_compiled = False  # make the sites that compiled code would
-        self.seen: set[tuple[Key, tuple[int, ...]]] = set()  # sites, with their rows
+        self.batch = 0  # the length of the model's first input, on which only the speed depends
         self.casts: dict[tuple[int, torch.dtype], Tensor] = {}
+        keys = make_keys(self, len(plan.parameters))
+        self._sources = [
+            Parameter(index, each.shrunk_shape if each and not keeps_gradients else (), keys[index])
+            for index, each in enumerate(plan.projectors)
+        ]
+
+    @contextlib.contextmanager
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        """Marks the parameters for the time being. An inner `with` leaves that to the outer one."""
+        if hasattr(self.plan.parameters[0], self.attribute) and self.keeps_gradients:
+            yield
+            return
+        with contextlib.ExitStack() as stack:
+            if not isinstance(model, ScriptModule):
+                stack.enter_context(model.register_forward_pre_hook(self._note, with_kwargs=True))
+            for parameter, source in zip(self.plan.parameters, self._sources, strict=True):
+                setattr(parameter, self.attribute, source)
+            try:
+                yield
+            finally:
+                for parameter in self.plan.parameters:
+                    vars(parameter).pop(self.attribute, None)
+
+    def _note(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        for tensor in sources.tensors_in(args, kwargs)[::-1]:
+            if tensor.dim() and not tensor.is_nested:
+                self.batch = tensor.shape[0]
 
     def may_track(self, tensors: list[Tensor]) -> bool:
-        for tensor in tensors:  # noqa: SIM110 (this runs for every operation)
+        for tensor in tensors:
             if hasattr(tensor, self.attribute):
-                return True
+                return self.uses_taps
         return False
 
     def source_of(self, tensor: Tensor) -> sources.Source | None:
-        source: sources.Source | None = getattr(tensor, self.attribute, None)
-        return source
-
-    def stand_in(self, parameter: Tensor, index: int) -> Tensor:
-        """Has the parameter's value and needs a gradient, but is not the parameter."""
-        raise NotImplementedError
-
-    def operand(self, tracked: Tracked) -> Tensor:
-        """What a tapped operation gets in place of this weight or bias."""
-        return tracked[0].detach()
-
-    def usual_value(self, tracked: Tracked) -> Tensor | None:
-        """A shared tensor that passes its usual gradient on, if the parameters keep theirs."""
-        return None
-
-    def note_inputs(self, shapes: list[tuple[int, ...]]) -> None:
-        if shapes:
-            self.input_shapes, self.batch = shapes, shapes[0][0]
-
-    def note_transpose(self, before: Tensor, after: Tensor) -> None:
-        if before.shape[:1] == (self.batch,) and before.layout == torch.strided:
-            self.has_moved_samples |= after.stride(0) != before.stride(0)
-
-    def receive(self, site: Site, delta: Tensor, saved: list[Tensor]) -> None:
-        if self.receiver:
-            self.receiver(site, delta, saved)
-
-    def watch(self, tap: Any, other_inputs: list[object]) -> None:
-        """Comes before `receive`. Between these lie the operation's own uses of its parameters."""
-
-    @contextlib.contextmanager
-    def reporting_to(self, receiver: Receiver | None) -> Iterator[None]:
-        previous, self.receiver = self.receiver, receiver
-        try:
-            yield
-        finally:
-            self.receiver = previous
+        return getattr(tensor, self.attribute, None) if self.uses_taps else None
 
     def shrink(self, index: int, x: Tensor, dim: int) -> Tensor:
         projector = self.plan.projectors[index]
@@ -103,16 +99,17 @@ class Tapper:
         """
         rule, x, old_weight, old_bias, buffers = call
         compiling = is_compiling()
-        weight, bias = self._target_of(tracked, old_weight), self._target_of(tracked, old_bias)
+        weight, bias = self.target_of(tracked, old_weight), self.target_of(tracked, old_bias)
         if not (weight or bias) or x is old_weight or x is old_bias:
             return None
-        # The compiler fuses the plain gradient of a scale, which beats our kernel.
-        if rule[0] == "Scale" and (self.acts_compiled or compiling):
+        # The compiler fuses the plain gradient of a scale or a shift, which beats our kernel.
+        is_elementwise = rule[0] in ("Scale", "Repeat")
+        if is_elementwise and (self.acts_compiled or compiling or sources.find(tracked, x)):
             return None
         if x.layout != torch.strided or x.is_nested:
             return None
-        if not self.input_shapes and x.dim():
-            self.note_inputs([tuple(x.shape)])
+        if not self.batch and x.dim():
+            self.batch = x.shape[0]
 
         dtype = _autocast_dtype(x) if rule[0] in ("Linear", "Convolution") else None
         cast_to, is_copy = None if compiling else dtype, len(sizes) > 0
@@ -141,7 +138,8 @@ class Tapper:
             output = output.expand(*sizes, *output.shape)
             saved[:1] = [each.expand(*sizes, *each.shape) for each in saved[:1]]
         others = [value, None if weight else old_weight, None if bias else old_bias]
-        return self.tap(output, rule, weight, bias, saved, [] if sizes else others)
+        inputs = [each for each in others if each is not None]
+        return self.tap(output, rule, weight, bias, saved, inputs)
 
     def tap(
         self,
@@ -150,33 +148,18 @@ class Tapper:
         weight: Tracked | None,
         bias: Tracked | None,
         saved: list[Tensor],
-        others: list[Tensor | None],
+        inputs: list[Tensor],
     ) -> Tensor:
-        """`others` are the remaining inputs of the operation, if it is the model's own."""
         if is_compiling():
             keys = [each[1].key if each else None for each in (weight, bias)]
             tapped: Tensor = CompiledTap.apply(output, self.anchor, repr(rule), *keys, *saved)
             return tapped
-        targets = self._target(weight), self._target(bias)
+        targets = _target(weight), _target(bias)
         make = Site if Computed in map(type, targets) else parameter_site
         site = make(rule, *targets, output.shape)
-        self.seen.add((site.key, site.rows))
-        # The graph knows a tensor by the node that made it, or by the id of a leaf.
-        origins: list[object] = [each.grad_fn or id(each) for each in others if each is not None]
-        return apply_tap(output, self.anchor, self, site, saved, origins)
+        return apply_tap(output, self.anchor, self, site, saved, *inputs)
 
-    def attached(self, tracked: Tracked) -> Tensor:
-        """The tensor again, computed from stand-ins and without taps."""
-        tensor, source = tracked
-        if isinstance(source, Parameter):
-            return self.stand_in(tensor, source.index)
-        if source.attached is None:
-            values = [self.attached(each) for each in source.inputs]
-            with outside_checkpoints():
-                source.attached = source.run(*values)
-        return source.attached
-
-    def _target_of(self, tracked: list[Tracked], tensor: Tensor | None) -> Tracked | None:
+    def target_of(self, tracked: list[Tracked], tensor: Tensor | None) -> Tracked | None:
         """A weight or a bias, if its gradient can be taken back to the parameters."""
         found = sources.find(tracked, tensor)
         if found is None or isinstance(found[1], Parameter) or sources.as_parameter(found):
@@ -185,10 +168,12 @@ class Tapper:
 
     def _operand(self, tracked: Tracked, dtype: torch.dtype | None, is_copy: bool) -> Tensor:
         tensor, source = tracked
-        value = tensor.detach() if is_copy else self.operand(tracked)
+        if self.keeps_gradients and not is_copy:
+            return tensor
+        value = tensor.detach()
         if dtype is None or is_copy or isinstance(source, Recipe):
             return value
-        # Autocast would cast a stand-in again at each use, and save each copy.
+        # Autocast would cast a detached weight again at each use, and save each copy.
         cast = self.casts.get((source.index, dtype))
         if cast is None:
             cast = self.casts[source.index, dtype] = value.to(dtype=dtype)
@@ -206,20 +191,27 @@ class Tapper:
         shrunk: Tensor = torch.ops.sjlt_private.shrink(x, weight.key, dim, size)
         return shrunk
 
-    def _target(self, tracked: Tracked | None) -> Target:
-        if tracked is None:
-            return None
-        if isinstance(tracked[1], Parameter):
-            return tracked[1].index
-        return Computed(self.attached(tracked), dict(self._stand_ins_of(tracked)))
 
-    def _stand_ins_of(self, tracked: Tracked) -> Iterator[tuple[int, Tensor]]:
-        tensor, source = tracked
-        if isinstance(source, Parameter):
-            yield source.index, self.stand_in(tensor, source.index)
-        else:
-            for each in source.inputs:
-                yield from self._stand_ins_of(each)
+def _target(tracked: Tracked | None) -> Target:
+    if tracked is None:
+        return None
+    if isinstance(tracked[1], Parameter):
+        return tracked[1].index
+    values: dict[sources.Source, Tensor] = {}
+    with outside_checkpoints():
+        value = _computed(tracked, values)
+    inputs = {key.index: each for key, each in values.items() if isinstance(key, Parameter)}
+    return Computed(value, inputs)
+
+
+def _computed(tracked: Tracked, values: dict[sources.Source, Tensor]) -> Tensor:
+    """The tensor again, from stand-ins for the parameters."""
+    tensor, source = tracked
+    if source not in values and isinstance(source, Parameter):
+        values[source] = tensor.detach().requires_grad_()
+    elif source not in values and isinstance(source, Recipe):
+        values[source] = source.run(*[_computed(each, values) for each in source.inputs])
+    return values[source]
 
 
 def _run_with(

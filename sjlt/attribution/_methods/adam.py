@@ -22,6 +22,19 @@ class Moments(NamedTuple):
     eps: float
 
 
+def unwrapped_adam(optimizer: Any) -> torch.optim.Optimizer:
+    """accelerate, and so Hugging Face's Trainer, wraps an optimizer."""
+    while type(optimizer).__name__ == "AcceleratedOptimizer":
+        optimizer = optimizer.optimizer
+    if not isinstance(optimizer, (torch.optim.Adam, torch.optim.AdamW)):
+        kind = type(optimizer)
+        raise TypeError(
+            f"optimizer must be a torch.optim.Adam or AdamW, but is {kind.__name__} from "
+            f"{kind.__module__.partition('.')[0]}"
+        )
+    return optimizer
+
+
 class Adam:
     """Reads an optimizer's state as it is at the time, and never changes it."""
 
@@ -91,7 +104,9 @@ class HeldGradient:
     def waiting_tensors(self) -> list[Tensor]:
         return [each for term in self._terms for each in term if isinstance(each, Tensor)]
 
-    def steps(self, moments: Moments, max_bytes: int) -> Iterator[tuple[int, Tensor]]:
+    def steps(
+        self, moments: Moments, max_bytes: int, weights: Tensor | None
+    ) -> Iterator[tuple[int, Tensor]]:
         """The steps in pieces, each with the position of its first entry in the parameter."""
         samples, height, width = self._shape
         count = max(1, max_bytes // (COPIES * samples * width * self._dtype.itemsize))
@@ -99,6 +114,8 @@ class HeldGradient:
         for start in range(0, height, count):
             stop = min(start + count, height)
             gradient = self._rows(start, stop)
+            if weights is not None:
+                gradient /= weights.to(gradient)[:, None, None]
             first, second = (
                 gradient.new_zeros(())
                 if each is None

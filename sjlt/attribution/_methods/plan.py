@@ -30,7 +30,7 @@ MIN_SIDE, SIDE_FACTOR = 512, 8
 # Larger pieces of a gradient are quicker to form and project. They take this share of the memory
 # that ordinary gradients would, within these bounds. Beside those gradients they stay smaller.
 FORMED_SHARE = 3 / 4
-MIN_FORMED_BYTES, MAX_FORMED_BYTES, MAX_FORMED_BYTES_RIDING = 2**25, 2**32, 2**28
+MIN_FORMED_BYTES, MAX_FORMED_BYTES, MAX_FORMED_BYTES_IN_TRAINING = 2**25, 2**32, 2**28
 MAX_STEP_BYTES = 2**28  # Adam's steps gain nothing from larger pieces
 
 Sketch = Tensor | dict[str, Tensor]
@@ -53,6 +53,7 @@ class Plan:
     ) -> None:
         self.settings, self.adam = settings, adam
         self.names, self.parameters = list(trainable), list(trainable.values())
+        self.devices = list(dict.fromkeys(each.device for each in self.parameters))
         layers = find_layers(model, self.parameters)
         assigned = dict(_projectors(self.parameters, layers, settings))
         # None for a parameter of which the method keeps nothing.
@@ -79,30 +80,37 @@ class Sums:
         self,
         plan: Plan,
         samples: int,
-        is_riding: bool = False,
+        in_training: bool = False,
         postpones: bool = False,  # some of the work waits for `stacked`
         is_linear: bool = False,  # sketch the gradients, even if there is an optimizer
+        weights: Tensor | None = None,  # that the samples' gradients carry, and that we divide out
     ) -> None:
-        self.samples = samples
-        self._plan = plan
-        formed = min(plan.formed_bytes, MAX_FORMED_BYTES_RIDING) if is_riding else plan.formed_bytes
-        self._layers = {name: LayerSum(formed, postpones) for name in plan.layer_names}
+        self.plan, self.samples, self._weights = plan, samples, weights
+        limit = MAX_FORMED_BYTES_IN_TRAINING if in_training else plan.formed_bytes
+        self.max_bytes = min(plan.formed_bytes, limit)
+        self._layers = {name: LayerSum(self.max_bytes, postpones) for name in plan.layer_names}
         self._adam = None if is_linear or not samples else plan.adam
         self._held = [
             HeldGradient(each, samples) if each.numel() else None
             for each in (plan.parameters if self._adam else ())
         ]
-        self._steps_taken = self._adam.steps_taken() if self._adam and is_riding else None
 
     def add(self, index: int, gradient: Gradient) -> None:
         if self._adam:
             if held := self._held[index]:
                 held.add(gradient)
-        elif projector := self._plan.projectors[index]:
-            total = self._layers[self._plan.owners[index]]
+        elif projector := self.plan.projectors[index]:
+            total = self._layers[self.plan.owners[index]]
             projector.add(gradient, total)
-            if self._plan.settings.per_layer:  # or terms would wait in every layer at once
+            if self.plan.settings.per_layer:  # or terms would wait in every layer at once
                 total.result()
+
+    def add_part(self, part: "Sums", samples: Tensor) -> None:
+        """Adds each sketch of `part` to the sample that is named for it."""
+        for total, own in zip(self._layers.values(), part._layers.values(), strict=True):
+            if (rows := own.result()) is not None:
+                zeros = rows.new_zeros(self.samples, rows.shape[1])
+                total.add(zeros.index_put_((samples,), rows, accumulate=True))
 
     def waiting_tensors(self) -> list[Tensor]:
         holders: list[LayerSum | HeldGradient] = [*self._layers.values(), *filter(None, self._held)]
@@ -112,24 +120,26 @@ class Sums:
         """(layers, samples, k), in at least float32, on the device of the first parameter."""
         if self._adam:
             self._add_steps(self._adam)
-        first = self._plan.parameters[0]
+        first = self.plan.parameters[0]
         dtype = torch.promote_types(first.dtype, torch.float32)
-        zeros = first.new_zeros((), dtype=dtype).expand(self.samples, self._plan.settings.matrix.k)
+        zeros = first.new_zeros((), dtype=dtype).expand(self.samples, self.plan.settings.matrix.k)
         results = (layer.result() for layer in self._layers.values())
-        return torch.stack([zeros if each is None else each.to(first.device) for each in results])
+        sums = torch.stack([zeros if each is None else each.to(first.device) for each in results])
+        return (
+            sums if self._adam or self._weights is None else sums / self._weights.to(sums)[:, None]
+        )
 
     def _add_steps(self, adam: Adam) -> None:
         """Also for a parameter that got no gradient, as its momentum still moves it."""
-        if self._steps_taken is not None and self._steps_taken != adam.steps_taken():
-            raise RuntimeError("with an optimizer, call collect() before optimizer.step()")
-        plan = self._plan
+        plan = self.plan
         starts = _first_columns(plan.parameters)
         for held, moments, start, owner in zip(
             self._held, adam.moments(), starts[:-1], plan.owners, strict=True
         ):
             if held:
                 total = self._layers[owner]
-                for offset, steps in held.steps(moments, min(total.max_bytes, MAX_STEP_BYTES)):
+                max_bytes = min(total.max_bytes, MAX_STEP_BYTES)
+                for offset, steps in held.steps(moments, max_bytes, self._weights):
                     total.add_projection(plan.settings.matrix.shifted(start + offset), steps)
                 if plan.settings.per_layer:
                     total.result()

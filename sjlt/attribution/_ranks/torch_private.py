@@ -1,6 +1,8 @@
 """The private names of FSDP2 and DistributedDataParallel that we need, each with its reason."""
 
 import contextlib
+import functools
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -97,12 +99,16 @@ def fsdp_resetter(model: nn.Module) -> Callable[[], None]:
     return reset
 
 
-@contextlib.contextmanager
-def ddp_without_collectives(model: nn.Module) -> Iterator[None]:
-    """Even under no_sync(), DDP's next forward pass waits for all ranks, and some may have none."""
+def sync_ddp_buffers(model: nn.Module) -> None:
+    """As DDP's next forward pass would."""
     for module in model.modules():
         if isinstance(module, DistributedDataParallel) and module.broadcast_buffers:
             module._sync_buffers()
+
+
+@contextlib.contextmanager
+def ddp_without_collectives() -> Iterator[None]:
+    """Even under no_sync(), DDP's next forward pass waits for all ranks, and some may have none."""
 
     def forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         if wrapper.device_ids and (args or kwargs):
@@ -110,6 +116,11 @@ def ddp_without_collectives(model: nn.Module) -> Iterator[None]:
             (args,), (kwargs,) = torch.distributed.utils._to_kwargs(args, kwargs, device, False)
         return wrapper.module(*args, **kwargs)
 
-    # The loss may call a wrapper of which the sketcher knows nothing.
-    with mock.patch.object(DistributedDataParallel, "forward", forward):
+    # The loss may call a wrapper that the sketcher's model does not hold. No module knows its own.
+    is_possible = torch.distributed.is_available() and torch.distributed.is_initialized()
+    with contextlib.ExitStack() as stack:
+        for each in gc.get_objects() if is_possible else ():
+            if issubclass(type(each), DistributedDataParallel) and hasattr(each, "reducer"):
+                own = functools.partial(forward, each)
+                stack.enter_context(mock.patch.object(each, "forward", own))
         yield

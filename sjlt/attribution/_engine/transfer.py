@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from sjlt.attribution._batches.sketching import Result
+from sjlt.attribution._engine.batches import Result
 from sjlt.attribution._methods.plan import Plan
 from sjlt.attribution._torch_private import no_autocast
 
@@ -17,7 +17,7 @@ def on_host(results: Iterable[Result], plan: Plan) -> Iterator[Tensor]:
     Many models wait for their stream as they start a batch, and the GPU then idles until the
     host has caught up. So the last of our work goes on another stream, where it fills that gap.
     """
-    device, *others = dict.fromkeys(parameter.device for parameter in plan.parameters)
+    device, *others = plan.devices
     if device.type != "cuda":
         for result in results:
             yield _finished(result).cpu()

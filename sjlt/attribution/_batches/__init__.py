@@ -1,1 +1,0 @@
-"""The work of `sketch_dataset` on one batch."""

@@ -1,0 +1,28 @@
+"""Groups the rows of a site by the sample that owns them."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Rows(NamedTuple):
+    """Turns a (rows..., rest...) tensor into (samples, rows of each, rest...)."""
+
+    samples: int
+    layout: int = 1  # flattened, the rows are (layout, samples, others)
+    order: Tensor | None = None  # or else these are each sample's rows, padded to one length
+    is_padding: Tensor | None = None
+
+    def of_input(self, tensor: Tensor, row_dims: int) -> Tensor:
+        rest = tensor.shape[row_dims:]
+        if self.order is not None:
+            tensor = tensor.reshape(-1, *rest).index_select(0, self.order.to(tensor.device))
+        if self.layout == 1:
+            return tensor.reshape(self.samples, -1, *rest)
+        return tensor.reshape(self.layout, self.samples, -1, *rest).transpose(0, 1).flatten(1, 2)
+
+    def of_gradient(self, delta: Tensor, row_dims: int) -> Tensor:
+        delta = self.of_input(delta, row_dims)
+        if self.is_padding is None:
+            return delta
+        return delta.masked_fill_(self.is_padding[(..., *[None] * (delta.dim() - 2))], 0)

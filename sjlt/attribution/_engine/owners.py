@@ -1,0 +1,176 @@
+"""Measures which sample owns each row of each site, and sketches each sample from its own rows.
+
+In an extra backward pass, each loss is weighted by its tag, ±2ʲ. A pass is linear, and such a
+scaling is exact. So a row's gradient is that of the plain pass times the tag of its owner. A row
+that fits no tag is shared. A few random sums of each row, its fingerprint, suffice to tell.
+"""
+
+import functools
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sjlt.attribution._capture.rows import Rows
+from sjlt.attribution._capture.sites import Key, Site
+from sjlt.attribution._methods.plan import Sums
+
+EXPONENTS = 64  # in one pass. float16 has none to spare, and tells samples apart by sign alone.
+FINGERPRINT_SIZE = 8
+# How far two passes may differ, by the bytes of a number. A GPU adds in no fixed order.
+TOLERANCES = {8: 1e-6, 4: 5e-3, 2: 0.1}
+NOISE = 1e-4  # of a site's gradient: a sample that has none there may seem to have this much
+MAX_PADDING = 3  # times the real rows
+
+
+def tolerance(dtypes: set[torch.dtype], is_repeatable: bool = False) -> float:
+    coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+    allowed = TOLERANCES[max(2, coarsest.to_real().itemsize)]
+    return min(allowed, 64 * torch.finfo(coarsest).eps) if is_repeatable else allowed
+
+
+class _Waiting(NamedTuple):
+    site: Site
+    delta: Tensor
+    saved: list[Tensor]
+    fingerprints: Tensor  # (the plain pass and the tagged ones, rows, FINGERPRINT_SIZE)
+
+
+class Owners:
+    """Give `note` a pass for each of `tags`, then give `add` the plain pass, and `flush`."""
+
+    def __init__(self, sums: Sums, dtypes: set[torch.dtype], copies: bool, inputs: int) -> None:
+        """It `copies` what a custom Function might overwrite. `inputs` is for `most_inputs`."""
+        self._sums, self._copies, self._inputs = sums, copies, inputs
+        self._tolerance = tolerance(dtypes, sums.plan.parameters[0].device.type == "cpu")
+        self._exponents = 1 if torch.float16 in dtypes else EXPONENTS
+        self.tags: list[Tensor] = []
+        numbers = torch.arange(sums.samples, device="cpu")
+        while numbers.any():  # each pass tells one digit of a sample's number
+            signs = 1 - 2 * (numbers // self._exponents % 2)
+            self.tags.append(signs * 2.0 ** (numbers % self._exponents).double())
+            numbers //= 2 * self._exponents
+        self._tagged: dict[tuple[int, Key], deque[Tensor]] = defaultdict(deque)
+        self._waiting: list[_Waiting] = []
+        self._waiting_bytes = 0
+        self.shared: list[Site] = []
+        self.is_finite = True
+        # Among the sites whose first dimension is `inputs` long, the most of it that is in use.
+        self.most_inputs = 0
+
+    def note(self, number: int, layout: int, site: Site, delta: Tensor, saved: object) -> None:
+        if delta.numel():
+            self._tagged[number, site.key].append(_fingerprints(site, delta))
+
+    def add(self, layout: int, site: Site, delta: Tensor, saved: list[Tensor]) -> None:
+        """Sites wait for each other, as reading the owners makes the host wait for the GPU."""
+        if not delta.numel():
+            return
+        plain = _fingerprints(site, delta)
+        queues = [self._tagged[number, site.key] for number in range(len(self.tags))]
+        tagged = [each.popleft() for each in queues if each and each[0].shape == plain.shape]
+        if len(tagged) < len(queues):
+            self.shared.append(site)
+            return
+        tensors = [site.shrunk(self._sums.plan, delta), *saved]
+        delta, *saved = [each.clone() for each in tensors] if self._copies else tensors
+        fingerprints = torch.stack([plain, *tagged]).double()
+        self._waiting.append(_Waiting(site, delta, saved, fingerprints))
+        self._waiting_bytes += sum(each.nbytes for each in tensors) + 4 * fingerprints.nbytes
+        if self._waiting_bytes > self._sums.max_bytes:
+            self.flush()
+
+    def flush(self) -> None:
+        groups = defaultdict(list)
+        for each in self._waiting:
+            groups[each.fingerprints.shape, each.delta.device].append(each)
+        self._waiting, self._waiting_bytes = [], 0
+        while groups:
+            self._add_alike(groups.popitem()[1])
+
+    def _add_alike(self, group: list[_Waiting]) -> None:
+        """Sites with as many rows mostly have the same owners, but for rows without a gradient."""
+        owners, squares, is_shared = self._read(torch.stack([x.fingerprints for x in group], 1))
+        totals = squares.sum(1, keepdim=True)
+        common = owners.gather(0, (squares / totals).where(owners >= 0, -1).argmax(0)[None])[0]
+        agrees = ((owners == common) | (owners < 0)).all(1)
+        flags = torch.stack([totals[:, 0].isfinite(), is_shared, agrees], 1).tolist()
+        common_rows = functools.cache(functools.partial(self._rows, common))
+        for (site, delta, saved, _), own, (finite, shared, usual) in zip(
+            group, owners, flags, strict=True
+        ):
+            self.is_finite &= finite
+            if shared and finite:
+                self.shared.append(site)
+            if self._inputs and site.rows[:1] == (self._inputs,):
+                in_use = int((own.view(self._inputs, -1) >= 0).any(1).sum())
+                self.most_inputs = max(self.most_inputs, in_use)
+            if self.shared or not self.is_finite:
+                continue
+            rows, samples = common_rows() if usual else self._rows(own)
+            if samples is None:
+                site.add_to(self._sums, rows, delta, saved)
+            elif len(samples):
+                part = Sums(self._sums.plan, len(samples))
+                site.add_to(part, rows, delta, saved)
+                self._sums.add_part(part, samples)
+
+    def _read(self, fingerprints: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's owner or -1, and its squared norm. And for each site, if rows are shared."""
+        plain, *tagged = fingerprints
+        squares = plain.square().sum(-1)
+        owners, misfits = torch.zeros_like(squares, dtype=torch.int64), torch.zeros_like(squares)
+        for own in tagged[::-1]:
+            exponents = ((own.square().sum(-1) / squares).log2() / 2).round().nan_to_num(0, 0, 0)
+            digits = exponents.clamp(0, self._exponents - 1).long()
+            is_negative = (own * plain).sum(-1) < 0
+            owners = (2 * owners + is_negative) * self._exponents + digits
+        owners.clamp_(max=self._sums.samples - 1)
+        for own, tags in zip(tagged, self.tags, strict=True):
+            misfits += (own / tags.to(own.device)[owners, None] - plain).square().sum(-1)
+        zeros = squares.new_zeros(len(squares), self._sums.samples)
+        errors, sizes = (zeros.scatter_add(1, owners, each) for each in (misfits, squares))
+        noise = min(NOISE, self._tolerance) ** 2 * sizes.mean(1, keepdim=True)
+        is_shared = ~(errors <= self._tolerance**2 * sizes + noise).all(1)
+        # The rows that do not fit are then only rounding noise.
+        return owners.where(4 * misfits < squares, -1), squares, is_shared
+
+    def _rows(self, owners: Tensor) -> tuple[Rows, Tensor | None]:
+        """If padding would cost too much, it splits samples up, and gives each part's sample."""
+        samples, count = self._sums.samples, len(owners)
+        places = torch.arange(count, device=owners.device)
+        if count % samples == 0 and ((owners == places * samples // count) | (owners < 0)).all():
+            return Rows(samples), None
+        counts = torch.bincount(owners + 1, minlength=samples + 1)[1:]
+        sizes = counts.tolist()
+        total, length = sum(sizes), max(sizes)
+        if not total:
+            return Rows(0), owners[:0]
+        # Adam's step needs each sample's whole gradient.
+        splits = samples * length > MAX_PADDING * total and not self._sums.plan.adam
+        length = -(total // (sizes.count(0) - samples)) if splits else length
+        length += -length % 8 if length > 8 else 0  # aligned, for the matrix products
+        parts = -(counts // -length) if splits else torch.ones_like(counts)
+        members = torch.repeat_interleave(parts)
+        numbers = (
+            torch.arange(len(members), device=parts.device) - (parts.cumsum(0) - parts)[members]
+        )
+        offsets = numbers[:, None] * length + torch.arange(length, device=parts.device)
+        starts = counts.cumsum(0) - counts + (count - total)  # after the rows with no owner
+        order = owners.argsort(stable=True)[(starts[members, None] + offsets).clamp(max=count - 1)]
+        rows = Rows(len(members), 1, order.flatten(), offsets >= counts[members, None])
+        return rows, members if splits else None
+
+
+def _fingerprints(site: Site, delta: Tensor) -> Tensor:
+    rows = delta.reshape(-1, delta.shape[len(site.rows) :].numel())
+    rows = rows.bfloat16() if rows.dtype == torch.float16 else rows  # the sums might overflow
+    return rows @ _directions(rows.shape[1], rows.dtype, rows.device)
+
+
+@functools.lru_cache(maxsize=32)
+def _directions(features: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Gaussian, as signs alone would let equal entries cancel."""
+    generator = torch.Generator(device).manual_seed(0)
+    return torch.randn(features, FINGERPRINT_SIZE, generator=generator, device=device).to(dtype)

@@ -1,0 +1,212 @@
+"""One call of the loss, and the backward passes over its graph."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from sjlt.attribution._capture.mode import Capture
+from sjlt.attribution._capture.rows import Rows
+from sjlt.attribution._capture.sites import Site
+from sjlt.attribution._capture.tap import NeedsSlowPath
+from sjlt.attribution._engine import errors
+from sjlt.attribution._engine.functions import repeatable
+from sjlt.attribution._engine.graph import Graph
+from sjlt.attribution._engine.owners import Owners
+from sjlt.attribution._methods.gradients import Dense
+from sjlt.attribution._methods.plan import Sums
+from sjlt.attribution._model import preserved_gradients, tensors_of
+from sjlt.attribution._torch_private import (
+    grad_through_checkpoints,
+    no_autocast,
+    no_torch_function,
+    without_all_reduce,
+)
+
+Loss = Callable[[Any], Tensor]
+Receiver = Callable[[int, Site, Tensor, list[Tensor]], None]  # takes the site's layout first
+SELECTIONS = {"IndexBackward0", "MaskedSelectBackward0", "IndexSelectBackward0"}
+
+
+class NotPlain(Exception):
+    """A part of the graph that was hidden from the walk may move rows."""
+
+
+class NotFinite(NeedsSlowPath):
+    pass
+
+
+class Step:
+    def __init__(self, capture: Capture, loss: Loss, batch: Any) -> None:
+        self.capture, self.tapper = capture, capture.tapper
+        self.tapper.batch, capture.has_hooks, capture.retained = 0, False, []
+        try:
+            with capture.running():
+                self.losses = errors.checked_losses(loss(batch))
+        finally:
+            self.tapper.casts.clear()
+            self._retained, capture.retained = capture.retained, []
+        self.samples, self.inputs = len(self.losses), self.tapper.batch
+        self.shapes = [each.shape for each in tensors_of(batch)]
+        # Then the losses may be those of tokens, or of some of the samples.
+        self._is_unusual = all(each[0] != self.samples for each in self.shapes) and any(self.shapes)
+        if self._is_unusual and not self.samples:
+            raise errors.RowsError(errors.SELECTED.format(0, self.shapes[0][0]))
+        self._root = get_gradient_edge(self.losses)
+        self.graph = Graph([self._root], self.samples or 1, self.tapper)
+        self._has_hooks = capture.has_hooks
+        self._selects = self._is_unusual and not SELECTIONS.isdisjoint(self.graph.names)
+        self.strays: set[int] = set()  # the parameters whose gradient went past the taps
+        self.has_inner_passes = self._is_reached = False
+
+    def sketch(self, sums: Sums, is_cautious: bool, keeps_graph: bool) -> None:
+        """Unless it `is_cautious`, it hopes that what the graph hides is plain: see NotPlain."""
+        ones = torch.ones_like(self.losses)
+        self.finish(sums, self.measure(sums, ones, is_cautious), keeps_graph)
+
+    def measure(self, sums: Sums, weights: Tensor, is_cautious: bool) -> Owners | None:
+        """Runs the tagged passes, unless the graph is plain."""
+        graph = self.graph
+        if self.samples > 1 and not graph.is_compiled:
+            self.strays.update(graph.parameters)
+        if self.strays and not self._is_unusual:
+            self.check(None)
+        is_trusted = not (is_cautious and (graph.functions or self._has_hooks) and self.samples > 1)
+        if graph.is_compiled or (graph.is_plain and is_trusted and not self._selects):
+            return None
+        dtypes = graph.dtypes | {self.losses.dtype}
+        owners = Owners(sums, dtypes, bool(graph.functions), self.inputs * self._selects)
+        for number, tags in enumerate(owners.tags):
+            receiver = functools.partial(owners.note, number)
+            self._backward(weights * tags.to(weights), receiver, None, True, False)
+        return owners
+
+    def finish(self, sums: Sums, owners: Owners | None, keeps_graph: bool) -> None:
+        """Runs the plain pass."""
+        ones, whole = torch.ones_like(self.losses), [sums] if self.samples == 1 else None
+        trusts = owners is None and self.samples > 1
+        self.capture.has_changed_gradient = False
+        self._backward(ones, self.receiver(sums, owners), whole, keeps_graph, trusts)
+        if trusts and self.capture.has_changed_gradient:
+            raise NotPlain
+        self.check(owners)
+
+    def add_gradient(self, weights: Tensor, sums: list[Sums], keeps_graph: bool) -> None:
+        """For a graph without taps: the gradient of the weighted losses, as that of one sample."""
+        self._backward(weights, lambda *_: None, sums, keeps_graph, False)
+        self.check(None)
+
+    def receiver(self, sums: Sums, owners: Owners | None) -> Receiver:
+        def add(layout: int, site: Site, delta: Tensor, saved: list[Tensor]) -> None:
+            self._is_reached = True
+            if owners:
+                owners.add(layout, site, delta, saved)
+            else:
+                site.add_to(sums, Rows(self.samples, layout), delta, saved)
+
+        return add
+
+    def check(self, owners: Owners | None) -> None:
+        """Raises an error if the passes so far cannot give the sketches."""
+        names = self.tapper.plan.names
+        if owners:
+            with no_torch_function(), no_autocast():
+                owners.flush()
+            self._check_rows(owners)
+        if self.strays:
+            raise NeedsSlowPath(f"no fast path serves {errors.listed(names, self.strays)}")
+        if owners and not owners.is_finite:
+            raise NotFinite("a gradient is not finite")
+        if owners and owners.shared:
+            shared = errors.listed(names, {i for site in owners.shared for i in site.parameters})
+            raise NeedsSlowPath(f"several losses share rows in the layers of {shared}")
+        if not self._is_reached:
+            raise RuntimeError(errors.UNREACHED)
+
+    def _check_rows(self, owners: Owners) -> None:
+        if 0 < owners.most_inputs <= self.samples < self.inputs:
+            raise errors.RowsError(errors.SELECTED.format(self.samples, self.inputs))
+        has_tokens_first = any(each[1:2] == (self.samples,) and each[0] > 1 for each in self.shapes)
+        rows = [site.rows[:1] for site in owners.shared if site.description[0] != "Repeat"]
+        if self._is_unusual and not has_tokens_first and (self.inputs,) in rows:
+            raise errors.RowsError(errors.OF_TOKENS.format(self.samples, self.inputs))
+
+    @contextlib.contextmanager
+    def listening(self, graph: Graph, receiver: Receiver) -> Iterator[None]:
+        """Has the graph's taps report. Compiled code is checked to have the samples first."""
+        layouts = dict.fromkeys([None, *graph.taps], 1) if graph.is_compiled else graph.taps
+        reports = self.tapper.reports
+        reports.update({tap: functools.partial(receiver, each) for tap, each in layouts.items()})
+        try:
+            yield
+        finally:
+            for tap in layouts:
+                del reports[tap]
+
+    def _backward(
+        self,
+        weights: Tensor,
+        receiver: Receiver,
+        whole: list[Sums] | None,  # takes the stray gradients
+        keeps_graph: bool,
+        trusts_layouts: bool,
+    ) -> None:
+        """A pass of our own, which leaves no trace in any `.grad`."""
+        capture, tapper = self.capture, self.tapper
+
+        def run(graph: Graph, roots: list[Any], gradients: Any) -> dict[Tensor, Tensor | None]:
+            # Asking for a Function's inputs makes it run, and it may hide parameters.
+            others = [*graph.other_leaves] if graph.functions or graph is not self.graph else []
+            leaves = [tapper.anchor, *graph.parameters.values(), *others]
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(self.listening(graph, receiver))
+                for node in graph.functions if keeps_graph else ():
+                    stack.enter_context(repeatable(node))
+                for node in graph.wrappers:
+                    stack.enter_context(without_all_reduce(node))
+                with no_torch_function():
+                    edges = [get_gradient_edge(each) for each in leaves]
+                found = torch.autograd.grad(roots, edges, gradients, keeps_graph, allow_unused=True)
+            for index, gradient in zip(graph.parameters, found[1:], strict=False):
+                self._take_stray(index, gradient, whole)
+            return dict(zip(others, found[len(leaves) - len(others) :], strict=True))
+
+        def run_inner(roots: list[Any], options: dict[str, Any]) -> None:
+            self.has_inner_passes = True
+            graph = Graph(roots, self.samples, tapper)
+            if graph.is_compiled or (trusts_layouts and not graph.has_samples_first):
+                raise NotPlain
+            for leaf, gradient in run(graph, roots, options["grad_tensors"]).items():
+                # A checkpoint reads its inputs' gradients from here.
+                if gradient is not None and not isinstance(leaf, nn.Parameter):
+                    leaf.grad = gradient if leaf.grad is None else leaf.grad + gradient
+
+        written = tapper.plan.parameters if self.graph.functions else []
+        state = capture.inner_backward, tapper.is_own_pass, tapper.batch
+        capture.inner_backward, tapper.is_own_pass, tapper.batch = run_inner, True, self.inputs
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(preserved_gradients([*written, *self._retained]))
+                if self.graph.functions:
+                    stack.enter_context(grad_through_checkpoints())
+                with capture.running():
+                    run(self.graph, [self._root], [weights])
+                for index, parameter in enumerate(written):  # a Function may fill `.grad` itself
+                    self._take_stray(index, parameter.grad, whole)
+        finally:
+            capture.inner_backward, tapper.is_own_pass, tapper.batch = state
+            tapper.casts.clear()
+
+    def _take_stray(self, index: int, gradient: Tensor | None, whole: list[Sums] | None) -> None:
+        if gradient is None:
+            return
+        self._is_reached = True
+        if whole is None and self.samples > 1:
+            self.strays.add(index)
+        with no_torch_function(), no_autocast():
+            for sums in whole or ():
+                sums.add(index, Dense(gradient.to_dense()[None]))

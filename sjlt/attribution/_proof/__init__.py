@@ -1,1 +1,0 @@
-"""The checks that a fast path must pass before it is trusted."""

@@ -1,0 +1,90 @@
+"""next_token_losses against each text by itself."""
+
+import families
+import pytest
+import torch
+from support import normal
+from truth import assert_rows_close, collected, expected_sketch, gradients_of, path, sketched
+
+from sjlt.attribution import next_token_losses
+
+# Each row has (start, stop) for its texts. The rest is padding.
+PADDED = [[(0, 7)], [(0, 4)], [(3, 7)], [(2, 3)], []]
+PACKED = [[(0, 3), (3, 4), (4, 7)], [(0, 7)], [(1, 3), (3, 5)]]
+
+
+def marks(rows, device):
+    mask = torch.zeros(len(rows), 7, dtype=torch.int64)
+    positions = torch.ones_like(mask)
+    for number, texts in enumerate(rows):
+        for start, stop in texts:
+            mask[number, start:stop], positions[number, start:stop] = 1, torch.arange(stop - start)
+    return mask.to(device), positions.to(device)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+@pytest.mark.parametrize("kind", ["plain", "padded", "padded, with positions", "packed"])
+def test_each_texts_loss(device, dtype, kind, reduction):
+    rows = {"plain": [[(0, 7)]] * 3, "packed": PACKED}.get(kind, PADDED)
+    mask, positions = marks(rows, device)
+    options = {"attention_mask": mask} if kind != "plain" else {}
+    options |= {"position_ids": positions} if kind not in ("plain", "padded") else {}
+    logits = normal(len(rows), 7, 9, dtype=dtype, device=device)
+    labels = torch.randint(9, mask.shape, device=device)
+    labels[0, 2] = labels[1, 1] = -100
+    logs, expected = logits.double().log_softmax(2), []
+    for row, texts in enumerate(rows):
+        for start, stop in texts or [(0, 0)]:
+            counted = [t for t in range(start + 1, stop) if labels[row, t] >= 0]
+            total = -sum(float(logs[row, t - 1, labels[row, t]]) for t in counted)
+            expected.append(total / max(len(counted), 1) if reduction == "mean" else total)
+    wanted = torch.tensor(expected, dtype=torch.promote_types(dtype, torch.float32))
+    for given in (labels, labels.cpu().int()):
+        result = next_token_losses(logits, given, reduction=reduction, **options)
+        torch.testing.assert_close(result.cpu(), wanted)
+
+
+def test_sampled_labels_follow_the_prediction(device):
+    probabilities, count = torch.tensor([0.7, 0.2, 0.1], device=device), 20_000
+    logits = probabilities.log().expand(count, 3, 3).clone().requires_grad_()
+    labels = torch.tensor([0, 2, -100]).expand(count, 3)
+    next_token_losses(logits, labels, sample=True).sum().backward()
+    assert not logits.grad[:, 1:].any()
+    # The gradient is the prediction less the drawn label. This allows five standard errors.
+    assert logits.grad[:, 0].mean(0).abs().max() < 5 * 0.5 / count**0.5
+    assert logits.grad[:, 0].abs().min() > 0.09
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"labels": torch.ones(3, 4).long()}, ValueError, r"but are \[3, 5, 7\] and \[3, 4\]"),
+        ({"labels": torch.ones(3, 5)}, TypeError, "labels must be a tensor of integers"),
+        ({"attention_mask": torch.ones(3, 1, 5, 5)}, ValueError, "logits and attention_mask"),
+        ({"position_ids": [0, 1]}, TypeError, "position_ids must be a tensor"),
+        ({"reduction": "none"}, ValueError, "but is 'none'"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    with pytest.raises(error, match=message):
+        next_token_losses(**{"logits": normal(3, 5, 7), "labels": torch.ones(3, 5).long()} | change)
+
+
+@pytest.mark.parametrize("way", [sketched, collected])
+@pytest.mark.parametrize("maker", [families.llama, families.gemma, families.gpt2])
+@pytest.mark.parametrize("rows", [PADDED[:3], [[(0, 3), (3, 5), (5, 7)]], PACKED[:2]], ids=range(3))
+def test_padded_and_packed_texts_have_the_sketches_that_they_have_alone(device, maker, rows, way):
+    model, alone, _ = families.build(maker, device)
+    mask, positions = marks(rows, device)
+    ids = torch.randint(3, families.WORDS, mask.shape, device=device)
+    batch = {"position_ids": positions} | ({} if mask.all() else {"attention_mask": mask})
+
+    def losses(batch):
+        return next_token_losses(model(ids, **batch, use_cache=False).logits, ids, **batch)
+
+    texts = [own[None, a:b] for own, spans in zip(ids, rows, strict=True) for a, b in spans]
+    gradients = gradients_of(model, (alone({"input_ids": text}) for text in texts))
+    with path():
+        assert_rows_close(
+            way(model, losses, batch), expected_sketch(model, gradients), torch.float32
+        )

@@ -1,0 +1,20 @@
+"""What release 0.3.0 stored still opens. Never write the files in release_0_3/ again."""
+
+from pathlib import Path
+
+import torch
+
+from sjlt.attribution import sketch_dataset
+
+
+def test_a_pickled_sketcher_and_its_hooked_model():
+    saved = torch.load(Path(__file__).parents[1] / "release_0_3/sketcher.pt", weights_only=False)
+    model, sketcher, x = saved["model"], saved["sketcher"], saved["x"]
+
+    def loss(x):
+        return model(x).sin().sum(1)
+
+    assert model._forward_pre_hooks
+    sketcher.record(loss, x).sum().backward()
+    for result in (sketcher.collect(), sketch_dataset(sketcher, [x], loss, progress=False)):
+        torch.testing.assert_close(result, saved["sketches"])
