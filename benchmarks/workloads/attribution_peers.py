@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 SIDE = 64
+ADAPTERS = "lora_A.default", "lora_B.default"
 
 Step = Callable[[Tensor], object]
 
@@ -36,10 +37,13 @@ def training_only(model: nn.Module, *modules: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def bergson(model: Any, loss: Callable[[Tensor], Tensor]) -> Iterator[Step]:
+def bergson(
+    model: Any, loss: Callable[[Tensor], Tensor], only_adapters: bool = False
+) -> Iterator[Step]:
     """As `bergson build` runs it, without its wait for the GPU after each batch."""
     from bergson import GradientCollector, GradientProcessor, IndexConfig
 
+    adapters = {name for name, _ in model.base_model.named_modules() if name.endswith(ADAPTERS)}
     with training_only(model, model.get_input_embeddings()):
         collector = GradientCollector(
             model=model.base_model,
@@ -47,6 +51,7 @@ def bergson(model: Any, loss: Callable[[Tensor], Tensor]) -> Iterator[Step]:
             processor=GradientProcessor(projection_dim=SIDE, projection_type="rademacher"),
             data=[None],
             skip_index=True,
+            target_modules=adapters if only_adapters else None,
         )
 
         def step(ids: Tensor) -> object:

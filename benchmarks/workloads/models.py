@@ -8,7 +8,6 @@ import functools
 import gc
 import importlib.util
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -148,9 +147,7 @@ def other_models(device: str) -> Iterator[Comparison]:
     for name, model, loss, batches in _other_jobs(device):
         job = model, loss, batches
         costs = {"plain": plain_cost(*job), "frozen": frozen_cost(*job)}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*slow path.*experts")
-            yield comparison(name, costs | {"twosided": sketch_cost(*job, "twosided")})
+        yield comparison(name, costs | {"twosided": sketch_cost(*job, "twosided")})
 
 
 def _other_jobs(device: str) -> Iterator[tuple[str, nn.Module, Loss, list[Tensor]]]:
@@ -179,10 +176,13 @@ def _other_jobs(device: str) -> Iterator[tuple[str, nn.Module, Loss, list[Tensor
 
 def table(comparisons: list[Comparison]) -> str:
     """Time ÷ that of the plain pass, and peak memory."""
-    methods = list(comparisons[0]["times"])
+    methods = list({method: None for each in comparisons for method in each["times"]})
     rows = [["work", "plain ms", *methods], ["---"] * (len(methods) + 2)]
     for each in comparisons:
         times, peaks = each["times"], each["peak_bytes"]
-        cells = [f"{times[m] / times['plain']:.3f}, {peaks[m] / 1e9:.1f} GB" for m in methods]
+        cells = [
+            f"{times[m] / times['plain']:.3f}, {peaks[m] / 1e9:.2f} GB" if m in times else ""
+            for m in methods
+        ]
         rows.append([each["name"], f"{times['plain'] * 1e3:.1f}", *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

@@ -263,6 +263,10 @@ void CudaBackend::token_sums(const at::Tensor& terms, const std::optional<at::Te
       terms.size(1), terms.size(2), dtype_of(terms), out.data_ptr(), current_device().queue()));
 }
 
+void CudaBackend::depthwise_sums(const DepthwiseJob& job, DType dtype) {
+  check_launch(cuda::depthwise_sums(job, dtype, current_device().queue()));
+}
+
 void CudaBackend::project_factored(const Job& job, const FactoredJob& factors, const Seed& seed) {
   const Gpu& device = current_device();
   launch(job, device, cuda::plan_factored(job, factors.tokens, device), factors, seed);

@@ -5,6 +5,7 @@
 
 #include <functional>
 
+#include "core/depthwise.h"
 #include "core/factored.h"
 #include "core/sparse.h"
 #include "cuda/plan/plans.h"
@@ -34,6 +35,7 @@ struct CudaBackend {
   static void project_short_rows(const Job& job, const Seed& seed);
   static void token_sums(const at::Tensor& terms, const std::optional<at::Tensor>& factors,
                          const at::Tensor& out);
+  static void depthwise_sums(const DepthwiseJob& job, DType dtype);
 
   // Whether the pattern is well formed. If it is not, `work` may or may not have run.
   static bool with_checked(const Pattern& pattern, const std::function<void()>& work,

@@ -6,6 +6,7 @@
 #include <functional>
 #include <vector>
 
+#include "core/depthwise.h"
 #include "core/factored.h"
 #include "cuda/plan/factored.h"
 #include "cuda/plan/list.h"
@@ -63,6 +64,8 @@ cudaError_t gather_columns(const std::vector<Piece>& pieces, const int64_t* colu
 cudaError_t token_sums(const View& terms, const std::optional<View>& factors, int64_t samples,
                        int64_t tokens, int64_t features, DType dtype, void* out,
                        const Queue& queue);
+
+cudaError_t depthwise_sums(const DepthwiseJob& job, DType dtype, const Queue& queue);
 
 // One group of rows with at most 32 tiles, c = 1, no offset and no float64. Rows are aligned as
 // above, in both the input and the output.

@@ -191,7 +191,7 @@ def reentrant():
 
 
 FAST = [llama, gemma, gpt2, opt, bert, t5, t5_unpadded, t5_eager, whisper, vit, convnext, resnet]
-FAST += [weight_norm, lora, checkpointed, reentrant]
+FAST += [weight_norm, lora, checkpointed, reentrant, transformer, transformer_tokens_first]
 # Their graphs may move rows, so that the owners are measured.
 MEASURED = [mixtral]
 FAST += MEASURED
@@ -199,8 +199,6 @@ FAST += MEASURED
 SLOW = {
     deberta: "rel_embeddings.weight",
     deberta_lora: "query_proj.lora_A",
-    transformer: "self_attn.in_proj_weight",
-    transformer_tokens_first: "self_attn.in_proj_weight",
     lstm: "0.weight_ih_l0",
 }
 

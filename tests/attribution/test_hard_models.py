@@ -166,7 +166,7 @@ def test_ids_with_the_tokens_first(device, pooled):
     assert_rows_close(collected(model, losses, batch), expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*slow path", "ignore:enable_nested_tensor")
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 @pytest.mark.parametrize("shape", [(7, 3), (4, 4), (5, 1)])
 def test_a_transformer_whose_batches_have_the_tokens_first(device, shape):
     model = nn.Transformer(6, 2, 1, 1, 8).to(device, torch.float64).eval()
@@ -176,7 +176,8 @@ def test_a_transformer_whose_batches_have_the_tokens_first(device, shape):
         return model(x, x.cos()).sin().sum((0, 2))
 
     expected = expected_sketch(model, gradients_of(model, map(loss, x.split(1, 1))))
-    assert_rows_close(sketched(model, loss, x), expected)
+    with path():
+        assert_rows_close(sketched(model, loss, x), expected)
 
 
 @dataclasses.dataclass

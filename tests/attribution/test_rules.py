@@ -1,7 +1,13 @@
 """Each rule, over the arguments that its operations take, and the methods that shrink matrices."""
 
+import copy
+import itertools
+
+import families
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from support import normal
 from torch import nn
 from torch.nn import functional
@@ -18,6 +24,7 @@ from truth import (
 )
 
 from sjlt.attribution import GradientSketcher, sketch_dataset
+from sjlt.attribution._capture import patches
 
 
 class Standardised(nn.Conv2d):
@@ -29,6 +36,15 @@ class Standardised(nn.Conv2d):
 class Frames(nn.Conv2d):
     def forward(self, x):
         return super().forward(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+
+
+class Attention(nn.MultiheadAttention):
+    def forward(self, x):
+        is_padding = (x[..., 0] > 0).index_fill(1, x.new_zeros(1).long(), False)
+        x = x if self.batch_first else x.transpose(0, 1)
+        keys = x if self.kdim == x.shape[-1] else x[..., : self.kdim]
+        y, weights = super().forward(x, keys, keys, is_padding)
+        return (y if self.batch_first else y.transpose(0, 1)) * weights[..., :1]
 
 
 def pruned():
@@ -48,6 +64,11 @@ LAYERS = {
     "conv2d, frames": (lambda: Frames(2, 4, 2), (5, 2, 4, 4)),
     "conv3d": (lambda: nn.Conv3d(2, 2, 2, padding=1, padding_mode="reflect"), (2, 4, 4, 4)),
     "transposed": (lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), (4, 2, 4)),
+    "transposed, dilated": (lambda: nn.ConvTranspose1d(2, 3, 2, 1, 1, 2, dilation=3), (2, 4)),
+    "depthwise": (lambda: nn.Conv2d(4, 4, 3, 2, 1, groups=4), (4, 5, 6)),
+    "attention": (lambda: Attention(6, 2), (4, 6)),
+    "attention, samples first": (lambda: Attention(6, 2, batch_first=True), (3, 6)),
+    "attention, other keys": (lambda: Attention(6, 2, kdim=3, vdim=3, add_bias_kv=True), (4, 6)),
     "layer norm": (lambda: nn.LayerNorm([2, 5], bias=False), (4, 2, 5)),
     "rms norm": (lambda: nn.RMSNorm(5), (4, 5)),
     "group norm": (lambda: nn.GroupNorm(2, 4), (4, 5)),
@@ -73,6 +94,64 @@ def test_a_layer(device, name):
             for way in (sketched, collected):
                 result = way(*job, method=method)
                 assert_rows_close(result, expected_sketch(layer, gradients, method))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@settings(max_examples=80, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data())
+def test_any_convolution(device, monkeypatch, data):
+    def sizes(low, high):
+        return data.draw(st.tuples(*[st.integers(low, high)] * dims))
+
+    torch.manual_seed(0)
+    dims, groups = data.draw(st.integers(1, 3)), data.draw(st.sampled_from([1, 1, 2, 3]))
+    channels = [groups * data.draw(st.sampled_from([1, 1, 3])) for _ in range(2)]
+    geometry = {"stride": sizes(1, 3), "padding": sizes(0, 2), "dilation": sizes(1, 2)}
+    if transposed := data.draw(st.booleans()):
+        geometry["output_padding"] = [each - 1 for each in geometry["stride"]]
+    elif data.draw(st.booleans()):
+        geometry |= {"stride": 1, "padding": "same"}
+    kind = getattr(nn, f"Conv{'Transpose' * transposed}{dims}d")
+    dtype = data.draw(st.sampled_from([torch.float64, torch.bfloat16]))
+    layer = kind(*channels, sizes(1, 3), groups=groups, **geometry).to(device, dtype)
+    x = normal(3, *sizes(5, 6), channels[0], dtype=dtype, device=device).movedim(-1, 1)
+    x = x.contiguous() if data.draw(st.booleans()) else x
+    limit = data.draw(st.sampled_from([1, 3000, 2**24]))
+    monkeypatch.setattr(patches, "MAX_BYTES", {True: limit, False: limit})
+    wide, method = copy.deepcopy(layer).double(), data.draw(st.sampled_from(METHODS[:2]))
+    gradients = one_at_a_time(wide, lambda x: wide(x).sin(), x.double())
+    with path():
+        result = sketched(layer, lambda x: layer(x).sin().flatten(1).sum(1), x, method=method)
+    assert_rows_close(result, expected_sketch(layer, gradients, method), dtype)
+
+
+def test_batch_normalisation_with_the_channels_last(device, dtype):
+    layer = nn.BatchNorm2d(8).to(device, dtype).eval()
+    layer.running_mean.normal_(), layer.running_var.uniform_(0.5, 2)
+    x = normal(3, 4, 5, 8, dtype=dtype, device=device).movedim(-1, 1)
+    job = layer, lambda x: layer(x).sin().sum((1, 2, 3)), x
+    assert_rows_close(sketched(*job), expected_sketch(layer, one_at_a_time(*job)), dtype)
+
+
+@pytest.mark.parametrize("kind", ["eager", "grouped_mm"])
+def test_a_mixture_of_experts(device, kind):
+    sizes = families.SIZES | {"intermediate_size": 8, "num_experts": 5, "num_experts_per_tok": 2}
+    model = families.hugging_face("OlmoeForCausalLM", "OlmoeConfig", **sizes, eos_token_id=1)
+    model.set_experts_implementation(kind)
+    model, losses, make_batch = families.build(
+        lambda: families.causal(model), device, torch.float32
+    )
+    batch = make_batch(4, 3)
+    gradients = entry_by_entry(model, losses, batch)
+    for method, way in itertools.product(METHODS, (sketched, collected)):
+        with path():
+            result = way(model, losses, batch, method=method)
+        assert_rows_close(result, expected_sketch(model, gradients, method), torch.float32)
+    adam = torch.optim.Adam(model.parameters(), betas=(0.0, 0.0), eps=1.0)
+    steps = {name: each / (each.abs() + 1) for name, each in gradients.items()}
+    with pytest.warns(UserWarning, match="no step"):
+        result = sketched(model, losses, batch, optimizer=adam)
+    assert_rows_close(result, expected_sketch(model, steps), torch.float32)
 
 
 def test_an_embedding_that_scales_by_frequency_ties_its_samples_together(device):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 from reference import Matrix
-from support import integers, normal
+from support import integers, needs_cuda, normal
 
-from sjlt._core.tokens import project_tokens, token_sums
+from sjlt._core.tokens import depthwise_sums, project_tokens, token_sums
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 8), (3, 129, 72), (2, 300, 200), (5, 33, 7)])
@@ -30,3 +30,33 @@ def test_projections(device, dtype, d, k):
         Matrix.seeded(d, k, 1, seed).project(x).check(project_tokens(x, k, seed))
     x[5, -1] = torch.nan
     assert project_tokens(x, k, 0).isnan().sum() == 1
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    ("size", "geometry"),  # the kernel, stride, padding and dilation
+    [
+        ((9, 19), ((7, 7), (1, 1), (3, 3), (1, 1))),
+        ((8, 8), ((3, 3), (1, 1), (1, 1), (1, 1))),
+        ((12, 21), ((5, 3), (2, 2), (0, 1), (1, 1))),
+        ((7, 30), ((2, 9), (1, 3), (2, 4), (3, 2))),
+        ((70,), ((31,), (1,), (15,), (1,))),
+    ],
+)
+def test_depthwise_sums_of_small_integers_are_exact(dtype, size, geometry):
+    x = integers(6, 70, *size).double()
+    weights = torch.zeros(70, 1, *geometry[0], dtype=torch.float64, requires_grad=True)
+    y = getattr(torch, f"conv{len(size)}d")(x, weights, None, *geometry[1:], 70)
+    delta = integers(*y.shape).double().unflatten(0, (3, 2))
+    expected = [
+        torch.autograd.grad(own, weights, each, retain_graph=True)[0]
+        for own, each in zip(y.split(2), delta, strict=True)
+    ]
+    both = x.unflatten(0, (3, 2)).to("cuda", dtype), delta.to("cuda", dtype)
+    assert (
+        depthwise_sums(*both, *geometry)
+        .cpu()
+        .double()
+        .flatten()
+        .equal(torch.cat(expected).flatten())
+    )

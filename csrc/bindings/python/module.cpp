@@ -74,6 +74,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("_project_factored", wrap_pybind_function_no_gil(project_factored));
   module.def("_can_sum_tokens", can_sum_tokens);
   module.def("_sum_tokens", wrap_pybind_function_no_gil(sum_tokens));
+  module.def("_can_sum_depthwise", can_sum_depthwise);
+  module.def("_sum_depthwise", wrap_pybind_function_no_gil(sum_depthwise));
   module.def("_can_project_tokens", can_project_tokens);
   module.def("_project_tokens", wrap_pybind_function_no_gil(project_tokens));
   module.attr("_with_cuda") = true;

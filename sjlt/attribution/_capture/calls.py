@@ -34,6 +34,14 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *rest: Any, **options: Any
     return Call(("Linear", 0), mat1, mat2, input) if is_usual else None
 
 
+def _grouped(
+    input: Tensor, mat2: Tensor, offs: Any = None, *rest: Any, **options: Any
+) -> Call | None:
+    is_usual = all([each is None for each in (*rest, *options.values())]) and offs is not None
+    is_usual &= (input.dim(), mat2.dim()) == (2, 3)
+    return Call(("Experts", 0), input, mat2, None, (offs,)) if is_usual else None
+
+
 def _with_vector(input: Any, other: Any = None, **options: Any) -> tuple[Tensor, Tensor] | None:
     """A tensor and a vector along its last dimension, as in hand-written norms."""
     if options or not (isinstance(input, Tensor) and isinstance(other, Tensor)):
@@ -151,11 +159,9 @@ def _convolution(
         _each_dim(each, dims) for each in (weight.shape[2:], stride, dilation)
     )
     if padding == "same":
-        total = [step * (size - 1) for step, size in zip(dilation, kernel, strict=True)]
-    else:
-        total = [2 * each for each in _each_dim(0 if padding == "valid" else padding, dims)]
-    padding, extra = tuple(each // 2 for each in total), tuple(each % 2 for each in total)
-    rule = "Convolution", kernel, stride, padding, extra, dilation, False, int(groups)
+        padding = [step * (size - 1) // 2 for step, size in zip(dilation, kernel, strict=True)]
+    padding = _each_dim(0 if padding == "valid" else padding, dims)
+    rule = "Convolution", False, kernel, stride, padding, dilation, int(groups)
     return Call(rule, input, weight, bias)
 
 
@@ -169,9 +175,9 @@ def _transposed_convolution(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Call:
-    geometry = weight.shape[2:], stride, padding, output_padding, dilation
+    geometry = weight.shape[2:], stride, padding, dilation
     sizes = [_each_dim(each, weight.dim() - 2) for each in geometry]
-    return Call(("Convolution", *sizes, True, int(groups)), input, weight, bias)
+    return Call(("Convolution", True, *sizes, int(groups)), input, weight, bias)
 
 
 Reader = Callable[..., Call | None]
@@ -195,3 +201,5 @@ _FUNCTIONS: list[tuple[Reader, list[Any]]] = [
     ),
 ]
 READERS = {function: reader for reader, functions in _FUNCTIONS for function in functions}
+# By name, as older versions of PyTorch lack the first, and transformers defines the second.
+NAMED_READERS: dict[str, Reader] = {"_grouped_mm": _grouped, "grouped_mm_fallback": _grouped}

@@ -7,6 +7,7 @@ parameter itself. Such a gradient is called stray, and is never missed.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from sjlt.attribution._capture import checks, indexing, sources
 from sjlt.attribution._capture.broadcasts import run_broadcast
-from sjlt.attribution._capture.calls import READERS, Call
+from sjlt.attribution._capture.calls import NAMED_READERS, READERS, Call
 from sjlt.attribution._capture.sources import Recipe, Tracked
 from sjlt.attribution._capture.tap import NeedsSlowPath
 from sjlt.attribution._capture.tapper import Tapper
@@ -32,9 +33,17 @@ from sjlt.attribution._torch_private import (
 QUERIES = {Tensor.size, Tensor.dim} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")
 }
+ATTENTION = torch.nn.functional.multi_head_attention_forward
 BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 WATCHED = {Tensor.register_hook, Tensor.retain_grad, torch.arange, Tensor.__getitem__}
-WATCHED |= BACKWARDS | checks.DROPOUTS | checks.BATCH_NORMS
+WATCHED |= BACKWARDS | checks.DROPOUTS | checks.BATCH_NORMS | {ATTENTION}
+
+# A mode gets this function as one call. A copy that does not look for modes shows us its steps.
+_attention_steps = FunctionType(
+    ATTENTION.__code__,
+    ATTENTION.__globals__ | {"has_torch_function": lambda tensors: False},
+    argdefs=ATTENTION.__defaults__,
+)
 
 
 def with_edges(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
@@ -103,6 +112,9 @@ class Capture(TorchFunctionMode):
     def _run_watched(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in BACKWARDS:
             return self._run_backward(func, args, kwargs)
+        if func is ATTENTION:
+            with self:
+                return _attention_steps(*args, **kwargs)
         if func in checks.BATCH_NORMS:
             checks.check_batch_norm(func, args, kwargs)
         elif func in checks.DROPOUTS and not self.tapper.keeps_gradients:
@@ -153,7 +165,7 @@ class Capture(TorchFunctionMode):
                     is_shared = False
         is_recorded = len(tracked) > 0 and torch.is_grad_enabled() and not in_func_transform()
         if is_recorded:
-            reader = READERS.get(func)
+            reader = READERS.get(func) or NAMED_READERS.get(sources.name_of(func))
             call = reader(*args, **kwargs) if reader else None
             output = None if call is None else tapper.run(func, args, kwargs, call, tracked)
             if call is not None and output is not None:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -26,3 +27,11 @@ class Rows(NamedTuple):
         if self.is_padding is None:
             return delta
         return delta.masked_fill_(self.is_padding[(..., *[None] * (delta.dim() - 2))], 0)
+
+
+def padded_runs(order: Tensor, sizes: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """`order` starts with runs of these sizes. Pads each to its length, and marks the padding."""
+    runs = torch.repeat_interleave(lengths)
+    offsets = torch.arange(len(runs), device=runs.device) - (lengths.cumsum(0) - lengths)[runs]
+    places = (sizes.cumsum(0) - sizes)[runs] + offsets
+    return order[places.clamp(max=len(order) - 1)], offsets >= sizes[runs]

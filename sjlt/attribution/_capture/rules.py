@@ -4,13 +4,17 @@ A rule gets the operation's input `x` and the gradient `delta` of its output, ea
 rows, ...). A row is what the operation treats by itself, such as a token or an image.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from sjlt._backend.operators import result_dtype
 from sjlt._core.tokens import token_sums
-from sjlt.attribution._methods.gradients import Dense, Gradient, Lookup, Outer
+from sjlt.attribution._capture.patches import Patches
+from sjlt.attribution._capture.rows import Rows, padded_runs
+from sjlt.attribution._methods.gradients import Blocks, Dense, Gradient, Lookup, Outer
 
 
 class Rule:
@@ -66,9 +70,17 @@ class FeatureNorm(Rule):
         return Dense(token_sums(delta, normalised))
 
 
+def _channel_sums(*factors: Tensor) -> Tensor:
+    """Of the product of one or two (samples, rows, channels, ...) tensors."""
+    if all(each.stride(2) == 1 for each in factors):
+        return token_sums(*(each.movedim(2, -1).flatten(1, -2) for each in factors))
+    terms = factors[0] * factors[1] if factors[1:] else factors[0]
+    return terms.sum([1, *range(3, terms.dim())], dtype=result_dtype(terms, True))
+
+
 class _ChannelsFirst(Rule):
     def of_bias(self, delta: Tensor) -> Tensor:
-        return delta.sum([1, *range(3, delta.dim())], dtype=result_dtype(delta, True))
+        return _channel_sums(delta)
 
 
 class ChannelNorm(_ChannelsFirst):
@@ -78,55 +90,73 @@ class ChannelNorm(_ChannelsFirst):
         self.row_dims, self._groups, self._eps = row_dims, groups, eps
 
     def of_weight(self, x: Tensor, delta: Tensor, shape: torch.Size, *buffers: Tensor) -> Gradient:
+        if buffers and x.is_cuda and x.stride(2) == 1:  # that kernel multiplies without rounding
+            mean, variance = (each.to(result_dtype(x, True)) for each in buffers)
+            sums = _channel_sums(delta, x).addcmul_(_channel_sums(delta), mean, value=-1)
+            return Dense(sums * (variance + self._eps).rsqrt())
         x = x.flatten(0, 1)
         if buffers:
             normalised = functional.batch_norm(x, buffers[0], buffers[1], eps=self._eps)
         else:
             normalised = torch.group_norm(x, self._groups or x.shape[1], eps=self._eps)
-        return Dense(self.of_bias(normalised.view_as(delta) * delta))
+        return Dense(_channel_sums(delta, normalised.view_as(delta)))
 
 
 class Convolution(_ChannelsFirst):
-    def __init__(
-        self,
-        kernel: tuple[int, ...],
-        stride: tuple[int, ...],
-        padding: tuple[int, ...],
-        extra: tuple[
-            int, ...
-        ],  # more padding at the end: of the input, or if transposed the output
-        dilation: tuple[int, ...],
-        transposed: bool,
-        groups: int,
-    ) -> None:
-        self.row_dims = len(kernel) + 1
-        self._kernel, self._groups = kernel, groups
-        zeros = (0,) * len(kernel)
-        self._end_padding = [] if transposed else [n for end in extra[::-1] for n in (0, end)]
-        self._geometry = stride, padding, dilation, transposed, extra if transposed else zeros
-        ones = (1,) * len(kernel)
-        self._takes_patches = groups == 1 and self._geometry == (kernel, zeros, ones, False, zeros)
+    def __init__(self, transposed: bool, *geometry: Any) -> None:
+        self._transposed, self._patches = transposed, Patches(*geometry)
+        self.row_dims = len(self._patches.kernel) + 1
 
     def of_weight(self, x: Tensor, delta: Tensor, shape: torch.Size, *buffers: Tensor) -> Gradient:
-        x, samples = self._padded(x), len(x)
-        if self._takes_patches:  # they do not overlap, so this is a linear layer on them
-            for dim, size in enumerate(self._kernel, 3):
-                x = x.unfold(dim, size, size)
-            patches = x.movedim(2, delta.dim() - 1).reshape(samples, -1, shape[1:].numel())
-            return Outer(delta.movedim(2, -1).reshape(samples, -1, shape[0]), patches)
-        # With the samples side by side as groups of channels, each gets a weight of its own.
-        x, delta = (each.transpose(0, 1).flatten(1, 2) for each in (x, delta))
-        weights = x.new_empty(samples * shape[0], *shape[1:])
-        _, values, _ = torch.ops.aten.convolution_backward(
-            delta, x, weights, None, *self._geometry, samples * self._groups, (False, True, False)
-        )
-        return Dense(values.reshape(samples, *shape))
+        return self._patches.gradient(*((delta, x) if self._transposed else (x, delta)))
 
-    def _padded(self, x: Tensor) -> Tensor:
-        return functional.pad(x, self._end_padding) if any(self._end_padding) else x
+
+class OneExpert(Linear):
+    """A product with one matrix of a stack."""
+
+    def __init__(self, input_dim: int, place: int) -> None:
+        self.input_dim, self._place = input_dim, place
+
+    def of_weight(self, x: Tensor, delta: Tensor, shape: torch.Size, *buffers: Tensor) -> Gradient:
+        rows, columns = (delta, x) if self.input_dim else (x, delta)
+        return Blocks(
+            rows.flatten(0, 1), columns.flatten(0, 1), {self._place: x.shape[1]}, shape[0]
+        )
+
+
+class Experts(Linear):
+    """A grouped product: the rows are sorted by the matrix that they meet."""
+
+    def of_rows(self, rows: Rows, x: Tensor, delta: Tensor, ends: Tensor) -> Gradient:
+        samples, count = rows.samples, len(ends)
+        numbers = rows.of_input(torch.arange(len(x), device=x.device), 1)
+        experts = torch.bucketize(numbers.contiguous(), ends, right=True)
+        if rows.is_padding is not None:
+            experts.masked_fill_(rows.is_padding, count)
+        # Each sample's rows for one expert make a run, which is padded to that expert's longest.
+        runs = (experts * samples + torch.arange(samples, device=x.device)[:, None]).flatten()
+        sizes = torch.bincount(runs, minlength=count * samples)[: count * samples]
+        lengths = sizes.view(count, samples).amax(1).clamp_min(1)
+        padded = padded_runs(
+            numbers.flatten()[runs.argsort(stable=True)], sizes, lengths.repeat_interleave(samples)
+        )
+        delta = delta.index_select(0, padded[0]).masked_fill_(padded[1][:, None], 0)
+        x = x.index_select(0, padded[0])
+        both = (delta, x) if self.input_dim else (x, delta)
+        return Blocks(*both, dict(enumerate(lengths.tolist())), count)
 
 
 RULES: dict[str, type[Rule]] = {
     rule.__name__: rule
-    for rule in (Linear, Embedding, Repeat, Scale, FeatureNorm, ChannelNorm, Convolution)
+    for rule in (
+        Linear,
+        OneExpert,
+        Experts,
+        Embedding,
+        Repeat,
+        Scale,
+        FeatureNorm,
+        ChannelNorm,
+        Convolution,
+    )
 }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sjlt.attribution._capture.rows import Rows
-from sjlt.attribution._capture.rules import RULES, Rule
+from sjlt.attribution._capture.rules import RULES, Experts, Rule
 from sjlt.attribution._methods.gradients import Dense, Gradient
 from sjlt.attribution._methods.plan import Plan, Sums
 
@@ -54,7 +54,7 @@ class Site:
         self.parameters = _indices(weight) + _indices(bias)
         self.key: Key = rule[0], self.parameters, len(self.rows)
 
-    def weight_shape(self, plan: Plan) -> torch.Size:
+    def _weight_shape(self, plan: Plan) -> torch.Size:
         assert self.weight is not None
         if isinstance(self.weight, Computed):
             return self.weight.value.shape
@@ -71,15 +71,19 @@ class Site:
         """`saved` holds the operation's input and buffers, if there is a weight."""
         if not delta.numel():
             return
-        plan, delta = sums.plan, rows.of_gradient(delta, len(self.rows))
+        plan, dims = sums.plan, len(self.rows)
+        if not isinstance(self.rule, Experts):  # which groups the rows in its own way
+            delta = rows.of_gradient(delta, dims)
         if _is_kept(self.weight, plan):
             x, *buffers = saved
             if x.dtype != delta.dtype and x.is_floating_point():
                 x = x.to(delta.dtype)
-            x = rows.of_input(x, len(self.rows))
-            _add(
-                sums, self.weight, self.rule.of_weight(x, delta, self.weight_shape(plan), *buffers)
-            )
+            if isinstance(self.rule, Experts):
+                gradient = self.rule.of_rows(rows, x, delta, *buffers)
+            else:
+                shape = self._weight_shape(plan)
+                gradient = self.rule.of_weight(rows.of_input(x, dims), delta, shape, *buffers)
+            _add(sums, self.weight, gradient)
         if _is_kept(self.bias, plan):
             _add(sums, self.bias, Dense(self.rule.of_bias(delta)))
 

@@ -141,27 +141,40 @@ def name_of(func: Any) -> str:
     return name_of(func.__self__) if name in ("__get__", "__set__") else name
 
 
-def as_parameter(tracked: Tracked) -> tuple[Tracked, bool] | None:
-    """The parameter, and whether it was transposed, if only that and casts were done to it."""
+def as_parameter(tracked: Tracked) -> tuple[Tracked, bool, int | None] | None:
+    """The parameter, if it was only cast, transposed, or taken from a stack of matrices.
+
+    It comes with whether it was transposed, and the place in the stack.
+    """
     source = tracked[1]
     if isinstance(source, Parameter):
-        return tracked, False
-    name = name_of(source.func)
-    is_matrix = source.inputs[0][0].dim() == 2
-    swaps = name in ("T", "mT", "t") or (
-        name == "transpose" and source.args[1:] in ((0, 1), (1, 0))
-    )
-    earlier = as_parameter(source.inputs[0]) if (swaps and is_matrix) or name in CASTS else None
-    is_about_it = len(source.inputs) == 1 and source.args[0] is source.inputs[0][0]
-    return (earlier[0], earlier[1] != swaps) if earlier and is_about_it else None
+        return tracked, False, None
+    name, (before, _), rest = name_of(source.func), source.inputs[0], source.args[1:]
+    if len(source.inputs) > 1 or source.args[0] is not before:
+        return None
+    if (earlier := as_parameter(source.inputs[0])) is None or name in CASTS:
+        return earlier
+    parameter, is_transposed, place = earlier
+    dims = before.dim()
+    swapped = sorted([each % dims for each in rest]) if name == "transpose" and dims else None
+    is_matrix_transpose = name == "mT" or (name in ("T", "t") and dims == 2)
+    if is_matrix_transpose or swapped == [dims - 2, dims - 1]:
+        return parameter, not is_transposed, place
+    if name == "__getitem__" and (dims, tracked[0].dim()) == (3, 2) and not is_compiling():
+        is_number = type(rest[0]) is int or (isinstance(rest[0], Tensor) and not rest[0].dim())
+        return (parameter, is_transposed, int(rest[0]) % len(before)) if is_number else None
+    return None
 
 
 def without_casts(tracked: Tracked, rule: tuple[Any, ...]) -> tuple[Tracked, tuple[Any, ...]]:
     """The parameter behind a weight, if it is as good as that, and the rule that then applies."""
-    parameter, is_transposed = as_parameter(tracked) or (tracked, False)
-    if not is_transposed:
+    parameter, is_transposed, place = as_parameter(tracked) or (tracked, False, None)
+    if not is_transposed and place is None:
         return parameter, rule
-    return (parameter, ("Linear", 1 - rule[1])) if rule[0] == "Linear" else (tracked, rule)
+    if rule[0] not in ("Linear", "Experts"):
+        return tracked, rule
+    dim = 1 - rule[1] if is_transposed else rule[1]
+    return parameter, (rule[0], dim) if place is None else ("OneExpert", dim, place)
 
 
 def changes_in_place(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:

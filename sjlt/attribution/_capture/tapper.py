@@ -123,6 +123,8 @@ class Tapper:
             weight, rule = sources.without_casts(weight, rule)
         if bias and isinstance(bias[1], Recipe):
             bias, _ = sources.without_casts(bias, ("",))
+        if compiling and any([isinstance(each[1], Recipe) for each in (weight, bias) if each]):
+            return None
         # Shrinking comes first, while the input is still in the GPU's cache.
         saved = [self._shrunk(value.detach(), weight[1], rule), *buffers] if weight else []
 

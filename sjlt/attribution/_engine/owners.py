@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sjlt.attribution._capture.rows import Rows
+from sjlt.attribution._capture.rows import Rows, padded_runs
 from sjlt.attribution._capture.sites import Key, Site
 from sjlt.attribution._methods.plan import Sums
 
@@ -152,15 +152,10 @@ class Owners:
         length = -(total // (sizes.count(0) - samples)) if splits else length
         length += -length % 8 if length > 8 else 0  # aligned, for the matrix products
         parts = -(counts // -length) if splits else torch.ones_like(counts)
-        members = torch.repeat_interleave(parts)
-        numbers = (
-            torch.arange(len(members), device=parts.device) - (parts.cumsum(0) - parts)[members]
-        )
-        offsets = numbers[:, None] * length + torch.arange(length, device=parts.device)
-        starts = counts.cumsum(0) - counts + (count - total)  # after the rows with no owner
-        order = owners.argsort(stable=True)[(starts[members, None] + offsets).clamp(max=count - 1)]
-        rows = Rows(len(members), 1, order.flatten(), offsets >= counts[members, None])
-        return rows, members if splits else None
+        owned = owners.argsort(stable=True)[count - total :]
+        order, is_padding = padded_runs(owned, counts, parts * length)
+        rows = Rows(len(order) // length, 1, order, is_padding.view(-1, length))
+        return rows, torch.repeat_interleave(parts) if splits else None
 
 
 def _fingerprints(site: Site, delta: Tensor) -> Tensor:

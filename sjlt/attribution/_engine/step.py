@@ -91,7 +91,9 @@ class Step:
         trusts = owners is None and self.samples > 1
         self.capture.has_changed_gradient = False
         self._backward(ones, self.receiver(sums, owners), whole, keeps_graph, trusts)
-        if trusts and self.capture.has_changed_gradient:
+        if trusts and (
+            self.capture.has_changed_gradient or (self.graph.is_compiled and self.strays)
+        ):
             raise NotPlain
         self.check(owners)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sjlt.attribution._methods.gradients import Dense, Gradient, Lookup, Outer
+from sjlt.attribution._methods.gradients import Blocks, BySamples, Dense, Gradient, Lookup, Outer
 
 # Forming a step takes a gradient and two more tensors of its size.
 COPIES = 3
@@ -93,6 +93,7 @@ class HeldGradient:
         self._terms: list[Gradient] = []
 
     def add(self, gradient: Gradient) -> None:
+        gradient = Dense(gradient.dense()) if isinstance(gradient, BySamples) else gradient
         self._terms.append(gradient)
         held_bytes = sum(each.nbytes for each in self.waiting_tensors())
         if held_bytes >= self._shape.numel() * self._dtype.itemsize:
@@ -137,6 +138,10 @@ class HeldGradient:
                 inside = ids.clamp(0, stop - start - 1)
                 columns = term.columns.to(self._dtype).where(inside == ids, 0)
                 total.scatter_add_(1, inside.expand_as(columns), columns)
+            elif isinstance(term, Blocks):
+                for place, part in term.parts():
+                    if start <= place < stop:
+                        total[:, place - start] += part.dense().flatten(1)
             else:
-                total += term.values.reshape(self._shape)[:, start:stop]
+                total += term.dense().reshape(self._shape)[:, start:stop]
         return total

@@ -4,6 +4,7 @@ Each form can be projected, or read at some entries, without being stored in ful
 """
 
 import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,14 @@ class Selection:
     def __init__(self, positions: Tensor, width: int) -> None:
         self.positions = positions
         self.rows, self.columns = positions // width, positions % width
+        self._in_rows: dict[tuple[int, int], tuple[Tensor, Selection]] = {}
+
+    def in_row(self, row: int, width: int) -> tuple[Tensor, "Selection"]:
+        """Which positions lie in this row, and where, if the row is itself seen as a matrix."""
+        if (row, width) not in self._in_rows:
+            places = (self.rows == row).nonzero()[:, 0]
+            self._in_rows[row, width] = places, Selection(self.columns[places], width)
+        return self._in_rows[row, width]
 
     @functools.cached_property
     def compact(self) -> tuple[Tensor, Tensor, Pattern]:
@@ -120,4 +129,67 @@ class Lookup(NamedTuple):
         return (self.columns.mT @ one_hot.to(self.columns.dtype)).mT.contiguous()
 
 
-Gradient = Dense | Outer | Lookup
+class BySamples(NamedTuple):
+    """`form(x, delta)`, which takes so much memory that it gets only a few samples at a time."""
+
+    x: Tensor
+    delta: Tensor
+    form: Callable[[Tensor, Tensor], "Gradient"]
+    samples: int  # at once
+
+    def _parts(self) -> Iterator["Gradient"]:
+        size = -(len(self.x) // (len(self.x) // -max(1, self.samples)))  # parts of one size
+        return map(self.form, self.x.split(size), self.delta.split(size))
+
+    def project(self, matrix: Matrix, total: LayerSum) -> None:
+        if self.samples >= len(self.x):
+            total.add_projection(matrix, self.form(self.x, self.delta).dense())
+        else:
+            total.add(
+                torch.cat([matrix.project(as_rows(x.dense()), 1, True) for x in self._parts()])
+            )
+
+    def entries(self, selection: Selection) -> Tensor:
+        return torch.cat([each.entries(selection) for each in self._parts()])
+
+    def dense(self) -> Tensor:
+        return torch.cat([each.dense() for each in self._parts()])
+
+
+class Blocks(NamedTuple):
+    """An Outer for some of a stack of matrices, such as the experts of one layer."""
+
+    rows: Tensor  # (for each matrix, samples × its tokens, the matrices' height)
+    columns: Tensor
+    tokens: dict[int, int]  # by the matrix's place in the stack
+    matrices: int  # in the stack
+
+    def parts(self) -> Iterator[tuple[int, Outer]]:
+        samples = len(self.rows) // sum(self.tokens.values())
+        sizes = [samples * each for each in self.tokens.values()]
+        for (place, tokens), *both in zip(
+            self.tokens.items(), self.rows.split(sizes), self.columns.split(sizes), strict=True
+        ):
+            yield place, Outer(*(each.reshape(samples, tokens, -1) for each in both))
+
+    def project(self, matrix: Matrix, total: LayerSum) -> None:
+        for place, part in self.parts():
+            part.project(matrix.shifted(place * self.rows.shape[1] * self.columns.shape[1]), total)
+
+    def entries(self, selection: Selection) -> Tensor:
+        parts = dict(self.parts())
+        shape = len(next(iter(parts.values())).rows), len(selection.positions)
+        found = self.rows.new_zeros(shape, dtype=result_dtype(self.rows, True))
+        for place, part in parts.items():
+            places, own = selection.in_row(place, self.columns.shape[1])
+            if len(places):
+                found[:, places] = part.entries(own).to(found)
+        return found
+
+    def dense(self) -> Tensor:
+        parts = {place: part.dense() for place, part in self.parts()}
+        zeros = torch.zeros_like(next(iter(parts.values())))
+        return torch.stack([parts.get(place, zeros) for place in range(self.matrices)], 1)
+
+
+Gradient = Dense | Outer | Lookup | BySamples | Blocks

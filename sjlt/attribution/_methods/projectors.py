@@ -63,7 +63,7 @@ class TwoSided(Projector):
                 ids, columns = rows[..., 0], columns * signs
             gradient = Lookup(ids, columns, self.shrunk_shape[0])
         else:
-            values = gradient.values
+            values = gradient.dense()
             for dim, side in enumerate(self._sides, 1):
                 values = values if values.shape[dim] == side.k else side.project(values, dim, True)
             gradient = Dense(values)
@@ -123,6 +123,7 @@ class FactoredWeight(Projector):
         if isinstance(gradient, Lookup):
             one_hot = gradient.ids[..., None] == self._kept[0]
             gradient = Outer(one_hot.to(gradient.columns.dtype), gradient.columns)
+        assert isinstance(gradient, Outer)  # the other forms have more than two dimensions
         rows, columns = gradient
         first = rows, (self._masks if rows.shape[2] == self._shape[0] else self._all)[0]
         second = columns, (self._masks if columns.shape[2] == self._shape[1] else self._all)[1]

@@ -1,0 +1,151 @@
+"""The two-sided method on models that are not dense language models, beside the peers.
+
+The weights are random and in bfloat16, and images are channels-last. It needs timm and peft.
+"""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
+
+import sjlt
+from benchmarks.workloads import models
+from benchmarks.workloads.attribution_peers import bergson
+from benchmarks.workloads.comparisons import Comparison, check
+from benchmarks.workloads.models import Cost, K, Loss
+from sjlt.attribution import GradientSketcher, next_token_losses, sketch_dataset
+
+BATCHES = 10
+VMAP_BYTES = 2**34  # of per-sample gradients at once
+
+Job = tuple[nn.Module, Loss, list[Tensor]]
+
+
+def classifier_losses(model: Callable[[Tensor], Tensor]) -> Loss:
+    return lambda x: -model(x).float().log_softmax(1)[:, 0]
+
+
+def images(name: str, samples: int, side: int, device: str) -> Job:
+    import timm
+
+    model = timm.create_model(name).to(device, torch.bfloat16).eval()
+    for each in model.parameters():
+        if each.abs().max() < 1e-4:  # a gate that starts closed
+            nn.init.normal_(each, std=0.1)
+    x = torch.randn(samples, side, side, 3, device=device, dtype=torch.bfloat16).movedim(-1, 1)
+    return model.to(memory_format=torch.channels_last), classifier_losses(model), [x] * BATCHES
+
+
+def encoder(batch_first: bool, device: str) -> Job:
+    layer = nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=batch_first)
+    model = nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
+    model.to(device, torch.bfloat16).eval()
+    x = torch.randn(64, 256, 1024, device=device, dtype=torch.bfloat16)
+
+    def pooled(x: Tensor) -> Tensor:
+        return model(x).mean(1) if batch_first else model(x.transpose(0, 1)).mean(0)
+
+    return model, classifier_losses(pooled), [x] * BATCHES
+
+
+def experts(device: str) -> Job:
+    sizes = {"num_hidden_layers": 4, "intermediate_size": 1024}
+    model = models.build("AutoModelForCausalLM", "OlmoeConfig", device, **sizes)
+    return model, models.text_losses(model), models.texts(model, 16, 512, BATCHES)
+
+
+def llama(device: str, rank: int = 0) -> Job:
+    import peft
+
+    model = models.llama("1B", device)
+    if rank:
+        config = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(model, config, autocast_adapter_dtype=False).eval()
+    return model, models.text_losses(model), models.texts(model, 8, 1024, BATCHES)
+
+
+def packed(device: str) -> Job:
+    model = models.llama("1B", device)
+    positions = torch.cat([torch.arange(64 * n, device=device) for n in (5, 11, 3, 13)]).repeat(
+        4, 1
+    )
+
+    def losses(ids: Tensor) -> Tensor:
+        own = positions[: len(ids)]
+        return next_token_losses(model(ids, position_ids=own).logits, ids, position_ids=own)
+
+    return model, losses, models.texts(model, 4, 2048, BATCHES)
+
+
+KINDS: dict[str, Callable[[str], Job]] = {
+    "ResNet-50, 128 × 224²": functools.partial(images, "resnet50", 128, 224),
+    "ResNet-18, 512 × 32²": functools.partial(images, "resnet18", 512, 32),
+    "ConvNeXt-T, 128 × 224²": functools.partial(images, "convnext_tiny", 128, 224),
+    "ViT-B/16, 128 × 224²": functools.partial(images, "vit_base_patch16_224", 128, 224),
+    "TransformerEncoder, 64 × 256": functools.partial(encoder, True),
+    "TransformerEncoder, tokens first": functools.partial(encoder, False),
+    "OLMoE, 16 × 512": experts,
+    "Llama 1B, 16 texts in 4 × 2048": packed,
+    "Llama 1B with LoRA, 8 × 1024": functools.partial(llama, rank=64),
+    "Llama 1B, k = 262,144": llama,
+}
+
+
+def sketch_costs(model: nn.Module, loss: Loss, batches: list[Tensor], k: int) -> dict[str, Cost]:
+    with GradientSketcher(model, k, seed=0, method="twosided") as sketcher:
+        run = functools.partial(sketch_dataset, sketcher, loss=loss, progress=False)
+        costs = {"twosided": models.cost(run, batches)}
+        alone = run([batches[0][-1:]])
+    torch.cuda.reset_peak_memory_stats()
+    began = time.perf_counter()
+    with GradientSketcher(model, k, seed=0, method="twosided") as sketcher:
+        first = sketch_dataset(sketcher, batches[:1], loss, progress=False)
+    costs["a new sketcher's first batch"] = (
+        time.perf_counter() - began,
+        torch.cuda.max_memory_allocated(),
+    )
+    # bfloat16 moves a sample's gradient by some per cent when its batch changes.
+    check("the last sample", first[-len(alone) :], alone, 0.25)
+    return costs
+
+
+def vmap_cost(model: nn.Module, batches: list[Tensor]) -> Cost:
+    """As TRAK takes gradients, with sjlt's projection."""
+    weights = {name: each.detach() for name, each in model.named_parameters()}
+    size = max(1, VMAP_BYTES // sum(each.nbytes for each in weights.values()))
+
+    def loss(weights: Any, x: Tensor) -> Tensor:
+        def pooled(x: Tensor) -> Tensor:
+            y = functional_call(model, weights, x)
+            return y if y.dim() == 2 else y.flatten(0, 1).mean(0, keepdim=True)
+
+        is_second = (
+            isinstance(model, nn.TransformerEncoder) and not model.layers[0].self_attn.batch_first
+        )
+        return classifier_losses(pooled)(x.unsqueeze(int(is_second)))[0]
+
+    def step(x: Tensor) -> None:
+        for own in x.split(size):
+            sjlt.project(vmap(grad(loss), (None, 0))(weights, own), K, seed=0)
+
+    return models.step_cost(step, batches[:2])
+
+
+def model_kinds(device: str) -> Iterator[Comparison]:
+    for name, make in KINDS.items():
+        model, loss, batches = job = make(device)
+        costs = {"plain": models.plain_cost(*job)}
+        costs |= sketch_costs(*job, 262_144 if "262,144" in name else K)
+        if batches[0].is_floating_point():
+            with contextlib.suppress(torch.OutOfMemoryError):
+                costs["vmap(grad)"] = vmap_cost(model, batches)
+        elif "LoRA" in name and "bergson" in models.installed_peers():
+            with bergson(model.base_model.model, loss, only_adapters=True) as step:
+                costs["bergson"] = models.step_cost(step, batches)
+        yield models.comparison(name, costs)
+        del model, loss, batches, job
