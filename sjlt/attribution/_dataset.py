@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils import data
 
-from sjlt.attribution._engine.batches import BatchSketcher, Result
-from sjlt.attribution._engine.transfer import on_host
+from sjlt.attribution._engine.batches import BatchSketcher
+from sjlt.attribution._model import copy_to_host
 from sjlt.attribution._sketcher import GradientSketcher, State, internals
 
 RANDOM_SAMPLERS = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
@@ -46,7 +46,7 @@ def sketch_dataset(
     with state.sketching_batches(loss) as sketching:
         shown = tqdm(batches, "Sketching", disable=not progress, unit="batch")
         rows = _Rows(int(shown.total or 1))
-        for piece in on_host(sketched(state, sketching, shown), state.plan):
+        for piece in sketched(state, sketching, shown):
             rows.append(piece)
             del piece
     return state.plan.as_sketch(rows.result())
@@ -75,10 +75,16 @@ def checked_state(sketcher: GradientSketcher) -> State:
     return state
 
 
-def sketched(state: State, sketching: BatchSketcher, batches: Iterable[Any]) -> Iterator[Result]:
+def sketched(state: State, sketching: BatchSketcher, batches: Iterable[Any]) -> Iterator[Tensor]:
+    """(layers, samples, k) on the host. Each comes once the GPU has the next batch to work on."""
+    copies = []
     for batch in batches:
         state.sharding.start_batch()
-        yield sketching.sketch(batch)
+        copies.append(copy_to_host(sketching.sketch(batch)))
+        if copies[1:] or not state.plan.parameters[0].is_cuda:
+            yield copies.pop(0)()
+    if copies:
+        yield copies.pop()()
 
 
 class _Rows:

@@ -37,6 +37,19 @@ def random_rewinder(devices: Iterable[torch.device]) -> Callable[[], None]:
     return rewind
 
 
+def copy_to_host(tensor: Tensor) -> Callable[[], Tensor]:
+    """Starts the copy. The function waits for it, and not for the GPU's later work."""
+    copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
+    done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def wait() -> Tensor:
+        if done:
+            done.synchronize()
+        return copy
+
+    return wait
+
+
 @contextlib.contextmanager
 def preserved_gradients(leaves: Iterable[Tensor]) -> Iterator[None]:
     """Sets each `.grad` aside, and puts it back."""

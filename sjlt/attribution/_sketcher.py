@@ -115,15 +115,12 @@ class GradientSketcher:
 
     def reset(self) -> None:
         """Forgets what has not been collected, as after a backward pass that failed."""
-        self.close()
         self._state.recordings.clear()
 
     def close(self) -> None:
         """Forgets the losses that have had no backward pass. The others can still be collected."""
         if "_state" in vars(self):
             recordings = self._state.recordings
-            for each in recordings:
-                each.hooks.close()
             recordings[:] = [each for each in recordings if each.result is not None]
 
     def __getstate__(self) -> dict[str, Any]:

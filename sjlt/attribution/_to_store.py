@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader, IterableDataset
 from sjlt import _checks
 from sjlt.attribution._dataset import checked_state, sketched
 from sjlt.attribution._description import describe
-from sjlt.attribution._engine.transfer import on_host
 from sjlt.attribution._ranks.group import Ranks
 from sjlt.attribution._ranks.torch_private import sync_ddp_buffers
 from sjlt.attribution._scores import SketchStore
@@ -85,7 +84,7 @@ def sketch_to_store(
             state.sketching_batches(loss) as sketching,
             Writer(shards) as writer,
         ):
-            done, pieces = 0, on_host(sketched(state, sketching, batches), state.plan)
+            done, pieces = 0, sketched(state, sketching, batches)
             for rows, piece in zip(_batches(share, batch_size), pieces, strict=True):
                 _check_count(rows, piece.shape[1])
                 writer.add(rows.start, piece.transpose(0, 1))

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils import _pytree
-from torch.utils.hooks import RemovableHandle
 
 # The base of every batch normalisation layer, the synchronised and lazy ones included.
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -32,9 +31,9 @@ REENTRANT = "CheckpointFunctionBackward"
 PASS_THROUGH = "_DDPSinkBackward", "RegisterPostBackwardFunctionBackward"
 
 
-def version_of(tensor: Tensor) -> int:
+def version_of(tensor: Tensor | None) -> int:
     """Counts the changes in place, also those through a view."""
-    return 0 if tensor.is_inference() else int(tensor._version)
+    return 0 if tensor is None or tensor.is_inference() else int(tensor._version)
 
 
 def running_node_number() -> int:
@@ -46,19 +45,9 @@ def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
-def register_first_hook(tensor: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
-    """Ahead of the user's hooks, which may replace the gradient."""
-    handle: RemovableHandle = tensor.register_hook(hook)
-    hooks: Any = tensor._backward_hooks
-    for key in list(hooks)[:-1]:
-        hooks[key] = hooks.pop(key)
-    return handle
-
-
-def gradient_metadata(node: Any) -> list[Any]:
+def gradient_metadata(node: Any) -> Any:
     """The shape and dtype of each result of a node's operation."""
-    metadata: list[Any] = node._input_metadata
-    return metadata
+    return node._input_metadata
 
 
 def saved_argument(node: Node, name: str) -> Any:

@@ -205,10 +205,8 @@ def test_a_hook_on_an_activation(device, hook, slow):
 def test_a_hook_on_a_parameter(device):
     model = network(device)
     job = model, lambda x: model(x).sin().sum(1), rows(device, 3)
-    with model[0].weight.register_hook(lambda gradient: None):
-        check(collected, *job)
     with model[0].weight.register_hook(torch.triu):
-        with pytest.raises(RuntimeError, match=r"a hook changes the gradient of 0\.weight"):
+        with pytest.raises(RuntimeError, match=r"a gradient hook on 0\.weight"):
             collected(*job)
         model.zero_grad()
         check(sketched, *job, slow="hook on 0.weight")

@@ -219,7 +219,7 @@ def test_the_known_answers_of_the_two_sided_method(device):
         assert sketch.equal(sign * functional.one_hot(torch.tensor([position] * 2), 128).float())
 
 
-def test_products_that_wait_while_the_next_batch_runs(device):
+def test_sketches_are_copied_while_the_next_batch_runs(device):
     model = nn.Sequential(nn.Linear(1600, 600), nn.Tanh(), nn.Linear(600, 1600)).to(device)
     batches = list(normal(6, 4, 200, 1600, device=device))
 

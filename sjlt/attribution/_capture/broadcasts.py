@@ -24,13 +24,7 @@ _REPEATS = ("expand", "expand_as", "broadcast_to", "repeat")
 
 
 def run_broadcast(
-    tapper: Tapper,
-    func: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    tensors: list[Tensor],
-    tracked: list[Tracked],
-    is_shared: bool,
+    tapper: Tapper, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], tracked: list[Tracked]
 ) -> Tensor | None:
     """Returns None, having run nothing, if the call repeats no shared tensor for the samples."""
     name = sources.name_of(func)
@@ -40,10 +34,10 @@ def run_broadcast(
     operands, shape = _operands(func, name, args, kwargs, tensors)
     if len(shape) > 0 and not tapper.batch:
         tapper.batch = shape[0]
-    old, new = [], []
+    old, new, is_needed = [], [], sum([each.requires_grad for each in tensors]) > len(tracked)
     for operand in operands if tapper.batch else []:
         own = sources.find(tracked, operand)
-        dims = _sample_dims(operand, shape, tapper.batch, not is_shared) if own else []
+        dims = _sample_dims(operand, shape, tapper.batch, is_needed) if own else []
         if own and dims:
             old.append(operand)
             new.append(_per_sample(tapper, own, shape, dims, tensors))
@@ -79,7 +73,7 @@ def _repeated(tapper: Tapper, tracked: Tracked, sizes: tuple[int, ...]) -> Tenso
     tensor, source = tracked
     if isinstance(source, Parameter):
         copies = tensor.detach().expand(*sizes, *tensor.shape)
-        return tapper.tap(copies, ("Repeat", tensor.dim()), None, tracked, [], [])
+        return tapper.add_tap(copies, ("Repeat", tensor.dim()), [None, tracked], [])
     if source.call is None:
         inputs = [_repeated(tapper, each, sizes) for each in source.inputs]
         return sources.mapped(source.run, sizes)(*inputs)

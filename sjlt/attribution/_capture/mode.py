@@ -16,18 +16,13 @@ from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
+from sjlt.attribution import _torch_private as private
 from sjlt.attribution._capture import checks, indexing, sources
 from sjlt.attribution._capture.broadcasts import run_broadcast
 from sjlt.attribution._capture.calls import NAMED_READERS, READERS, Call
 from sjlt.attribution._capture.sources import Recipe, Tracked
 from sjlt.attribution._capture.tap import NeedsSlowPath
 from sjlt.attribution._capture.tapper import Tapper
-from sjlt.attribution._torch_private import (
-    allowing_side_effects,
-    in_func_transform,
-    running_node_number,
-    version_of,
-)
 
 # Half of a model's calls only ask about a tensor.
 QUERIES = {Tensor.size, Tensor.dim} | {
@@ -35,15 +30,12 @@ QUERIES = {Tensor.size, Tensor.dim} | {
 }
 ATTENTION = torch.nn.functional.multi_head_attention_forward
 BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-WATCHED = {Tensor.register_hook, Tensor.retain_grad, torch.arange, Tensor.__getitem__}
-WATCHED |= BACKWARDS | checks.DROPOUTS | checks.BATCH_NORMS | {ATTENTION}
+WATCHED = {Tensor.register_hook, Tensor.retain_grad, ATTENTION} | indexing.MARKED
+WATCHED |= BACKWARDS | checks.DROPOUTS | checks.BATCH_NORMS
 
 # A mode gets this function as one call. A copy that does not look for modes shows us its steps.
-_attention_steps = FunctionType(
-    ATTENTION.__code__,
-    ATTENTION.__globals__ | {"has_torch_function": lambda tensors: False},
-    argdefs=ATTENTION.__defaults__,
-)
+_without_modes = ATTENTION.__globals__ | {"has_torch_function": lambda tensors: False}
+_attention_steps = FunctionType(ATTENTION.__code__, _without_modes, None, ATTENTION.__defaults__)
 
 
 def with_edges(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
@@ -102,7 +94,7 @@ class Capture(TorchFunctionMode):
 
     def _is_in_recorded(self) -> bool:
         """The pass may also recompute checkpoints that had no taps."""
-        number = running_node_number()
+        number = private.running_node_number()
         for numbers, batch in self.recorded.items():
             if number in numbers:
                 self.tapper.batch = batch
@@ -127,17 +119,14 @@ class Capture(TorchFunctionMode):
                 raise NeedsSlowPath("the loss puts a gradient hook on a weight")
             return func(args[0], functools.partial(self._run_hook, args[1]))
         result = self._run(func, args, kwargs)
-        if func is torch.arange:
-            indexing.note_arange(args, kwargs, result)
-        elif func is Tensor.__getitem__:
-            indexing.note_index(args[0], args[1], result)
+        if func in indexing.MARKED:
+            indexing.mark(func, args, kwargs, result)
         return result
 
-    def _run_hook(self, hook: Callable[[Tensor], Any], gradient: Tensor | None) -> Any:
-        version = None if gradient is None else version_of(gradient)
-        result = hook(gradient)  # type: ignore[arg-type]
-        is_changed = gradient is not None and version != version_of(gradient)
-        self.has_changed_gradient |= is_changed or not (result is None or result is gradient)
+    def _run_hook(self, hook: Callable[[Tensor], Any], gradient: Tensor) -> Any:
+        version, result = private.version_of(gradient), hook(gradient)
+        is_replaced = result is not None and result is not gradient
+        self.has_changed_gradient |= is_replaced or private.version_of(gradient) != version
         return result
 
     def _run_backward(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -163,7 +152,9 @@ class Capture(TorchFunctionMode):
                     tracked.append((tensor, source))
                 else:
                     is_shared = False
-        is_recorded = len(tracked) > 0 and torch.is_grad_enabled() and not in_func_transform()
+        is_recorded = (
+            len(tracked) > 0 and torch.is_grad_enabled() and not private.in_func_transform()
+        )
         if is_recorded:
             reader = READERS.get(func) or NAMED_READERS.get(sources.name_of(func))
             call = reader(*args, **kwargs) if reader else None
@@ -172,7 +163,7 @@ class Capture(TorchFunctionMode):
                 if is_shared and self._may_be_shared(call, tracked):
                     self._record(output, Recipe(func, args, kwargs, tracked, call=call))
                 return output
-            output = run_broadcast(tapper, func, args, kwargs, tensors, tracked, is_shared)
+            output = run_broadcast(tapper, func, args, kwargs, tensors, tracked)
             if output is not None:
                 self._spoil([each for each in tensors[:1] if each is output])
                 return output
@@ -198,7 +189,7 @@ class Capture(TorchFunctionMode):
         elif recipe.depth > sources.MAX_DEPTH:
             recipe.spoil()  # a change to the output may change its inputs, and would go unseen
         else:
-            recipe.version = None if is_compiling() else version_of(output)
+            recipe.version = None if is_compiling() else private.version_of(output)
             setattr(output, self.tapper.attribute, recipe)
 
     def _spoil(self, tensors: list[Tensor]) -> None:
@@ -221,7 +212,7 @@ class Capture(TorchFunctionMode):
             with self:
                 return function(*args, **kwargs)
 
-        return lambda *args, **kwargs: allowing_side_effects(captured, *args, **kwargs)
+        return lambda *args, **kwargs: private.allowing_side_effects(captured, *args, **kwargs)
 
 
 def _is_of_fsdp(hook: Any) -> bool:

@@ -129,34 +129,24 @@ class Experts(Linear):
 
     def of_rows(self, rows: Rows, x: Tensor, delta: Tensor, ends: Tensor) -> Gradient:
         samples, count = rows.samples, len(ends)
-        numbers = rows.of_input(torch.arange(len(x), device=x.device), 1)
-        experts = torch.bucketize(numbers.contiguous(), ends, right=True)
-        if rows.is_padding is not None:
-            experts.masked_fill_(rows.is_padding, count)
+        numbers = rows.of_input(torch.arange(len(x), device=x.device), 1).flatten()
+        experts = torch.bucketize(numbers, ends, right=True)
+        if rows.padding is not None:
+            experts[rows.padding] = count
         # Each sample's rows for one expert make a run, which is padded to that expert's longest.
-        runs = (experts * samples + torch.arange(samples, device=x.device)[:, None]).flatten()
+        owners = torch.arange(samples, device=x.device)[:, None]
+        runs = (experts.view(samples, -1) * samples + owners).flatten()
         sizes = torch.bincount(runs, minlength=count * samples)[: count * samples]
         lengths = sizes.view(count, samples).amax(1).clamp_min(1)
-        padded = padded_runs(
-            numbers.flatten()[runs.argsort(stable=True)], sizes, lengths.repeat_interleave(samples)
-        )
-        delta = delta.index_select(0, padded[0]).masked_fill_(padded[1][:, None], 0)
-        x = x.index_select(0, padded[0])
+        order = numbers[runs.argsort(stable=True)]
+        padded = Rows(1, 1, *padded_runs(order, sizes, lengths.repeat_interleave(samples)))
+        tokens = dict(enumerate(lengths.tolist()))
+        # Zeros in either factor cancel the padding. The narrower one is quicker to fill.
         both = (delta, x) if self.input_dim else (x, delta)
-        return Blocks(*both, dict(enumerate(lengths.tolist())), count)
+        narrow = min(both, key=lambda each: each.shape[1])
+        left, right = ((padded.of_gradient if y is narrow else padded.of_input)(y, 1) for y in both)
+        return Blocks(left[0], right[0], tokens, count)
 
 
-RULES: dict[str, type[Rule]] = {
-    rule.__name__: rule
-    for rule in (
-        Linear,
-        OneExpert,
-        Experts,
-        Embedding,
-        Repeat,
-        Scale,
-        FeatureNorm,
-        ChannelNorm,
-        Convolution,
-    )
-}
+_RULES = Linear, OneExpert, Experts, Embedding, Repeat, Scale, FeatureNorm, ChannelNorm, Convolution
+RULES: dict[str, type[Rule]] = {rule.__name__: rule for rule in _RULES}

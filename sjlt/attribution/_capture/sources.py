@@ -113,13 +113,7 @@ def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     return found
 
 
-def call_with(
-    func: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    old: list[Tensor],
-    new: list[Tensor],
-) -> Any:
+def call_with(func: Any, args: Any, kwargs: dict[str, Any], old: list[Any], new: list[Any]) -> Any:
     """Calls `func` with the new tensors in place of the old ones."""
     named = {name: _replaced(arg, old, new) for name, arg in kwargs.items()}
     return func(*_replaced(args, old, new), **named)

@@ -9,17 +9,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.jit import ScriptModule
 
-from sjlt.attribution._capture import sources
+from sjlt.attribution._capture import sources, tap
 from sjlt.attribution._capture.calls import Call
 from sjlt.attribution._capture.sites import Computed, Site, Target, parameter_site
 from sjlt.attribution._capture.sources import Parameter, Recipe, Tracked
-from sjlt.attribution._capture.tap import (
-    CompiledTap,
-    Report,
-    apply_tap,
-    make_keys,
-    outside_checkpoints,
-)
 from sjlt.attribution._methods.plan import Plan
 
 # An input is shrunk before it is saved if that gains this much. Several layers may share the input.
@@ -35,13 +28,13 @@ class Tapper:
         self.attribute = f"_sjlt_source_{id(self) if keeps_gradients else ''}"
         self.anchor = torch.empty((), device=plan.parameters[0].device, requires_grad=True)
         self.indices = {id(each): index for index, each in enumerate(plan.parameters)}
-        self.reports: dict[Any, Report] = {}
+        self.reports: dict[Any, tap.Report] = {}
         self.is_own_pass = False  # the backward pass that is running
         self.uses_taps = True
         self.acts_compiled = False  # make the sites that compiled code would
         self.batch = 0  # the length of the model's first input, on which only the speed depends
         self.casts: dict[tuple[int, torch.dtype], Tensor] = {}
-        keys = make_keys(self, len(plan.parameters))
+        keys = tap.make_keys(self, len(plan.parameters))
         self._sources = [
             Parameter(index, each.shrunk_shape if each and not keeps_gradients else (), keys[index])
             for index, each in enumerate(plan.projectors)
@@ -128,38 +121,32 @@ class Tapper:
         # Shrinking comes first, while the input is still in the GPU's cache.
         saved = [self._shrunk(value.detach(), weight[1], rule), *buffers] if weight else []
 
-        if repeated_x is not None:
-            output = sources.mapped(
-                lambda own: _run_with(func, args, kwargs, call, new_weight, new_bias, own), sizes
-            )(value)
-        elif new_weight is old_weight and new_bias is old_bias and value is x:
+        def with_input(own: Tensor) -> Any:
+            old, new = [old_weight, old_bias, x], [new_weight, new_bias, own]
+            return sources.call_with(func, args, kwargs, old, new)
+
+        if new_weight is old_weight and new_bias is old_bias and value is x:
             output = func(*args, **kwargs)
         else:
-            output = _run_with(func, args, kwargs, call, new_weight, new_bias, value)
+            output = sources.mapped(with_input, () if repeated_x is None else sizes)(value)
         if sizes and repeated_x is None:
             output = output.expand(*sizes, *output.shape)
             saved[:1] = [each.expand(*sizes, *each.shape) for each in saved[:1]]
         others = [value, None if weight else old_weight, None if bias else old_bias]
         inputs = [each for each in others if each is not None]
-        return self.tap(output, rule, weight, bias, saved, inputs)
+        return self.add_tap(output, rule, [weight, bias], saved, *inputs)
 
-    def tap(
-        self,
-        output: Tensor,
-        rule: tuple[Any, ...],
-        weight: Tracked | None,
-        bias: Tracked | None,
-        saved: list[Tensor],
-        inputs: list[Tensor],
+    def add_tap(
+        self, output: Tensor, rule: Any, targets: list[Tracked | None], saved: Any, *inputs: Tensor
     ) -> Tensor:
+        """`targets` are the weight and the bias."""
         if is_compiling():
-            keys = [each[1].key if each else None for each in (weight, bias)]
-            tapped: Tensor = CompiledTap.apply(output, self.anchor, repr(rule), *keys, *saved)
+            keys = [each[1].key if each else None for each in targets]
+            tapped: Tensor = tap.CompiledTap.apply(output, self.anchor, repr(rule), *keys, *saved)
             return tapped
-        targets = _target(weight), _target(bias)
-        make = Site if Computed in map(type, targets) else parameter_site
-        site = make(rule, *targets, output.shape)
-        return apply_tap(output, self.anchor, self, site, saved, *inputs)
+        both = _target(targets[0]), _target(targets[1])
+        site = (Site if Computed in map(type, both) else parameter_site)(rule, *both, output.shape)
+        return tap.apply_tap(output, self.anchor, self, site, saved, *inputs)
 
     def target_of(self, tracked: list[Tracked], tensor: Tensor | None) -> Tracked | None:
         """A weight or a bias, if its gradient can be taken back to the parameters."""
@@ -200,7 +187,7 @@ def _target(tracked: Tracked | None) -> Target:
     if isinstance(tracked[1], Parameter):
         return tracked[1].index
     values: dict[sources.Source, Tensor] = {}
-    with outside_checkpoints():
+    with tap.outside_checkpoints():
         value = _computed(tracked, values)
     inputs = {key.index: each for key, each in values.items() if isinstance(key, Parameter)}
     return Computed(value, inputs)
@@ -214,26 +201,6 @@ def _computed(tracked: Tracked, values: dict[sources.Source, Tensor]) -> Tensor:
     elif source not in values and isinstance(source, Recipe):
         values[source] = source.run(*[_computed(each, values) for each in source.inputs])
     return values[source]
-
-
-def _run_with(
-    func: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    call: Call,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    x: Tensor,
-) -> Tensor:
-    """The call, with these operands in place of its own."""
-    _, old_x, old_weight, old_bias, _ = call
-    new = [
-        weight if arg is old_weight else bias if arg is old_bias else x if arg is old_x else arg
-        for arg in (*args, *kwargs.values())
-    ]
-    named = {name: new[place] for place, name in enumerate(kwargs, len(args))}
-    output: Tensor = func(*new[: len(args)], **named)
-    return output
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -10,15 +10,10 @@ from torch import Tensor
 
 from sjlt.attribution._capture.mode import Capture
 from sjlt.attribution._capture.tap import NeedsSlowPath
-from sjlt.attribution._engine.errors import listed
 from sjlt.attribution._engine.slow import sketch_slowly
 from sjlt.attribution._engine.step import Loss, NotPlain, Step
 from sjlt.attribution._methods.plan import Sums
 from sjlt.attribution._model import random_rewinder
-from sjlt.attribution._torch_private import has_hooks
-
-# A (layers, samples, k) tensor, or the sums that are still to give one.
-Result = Tensor | Sums
 
 
 class BatchSketcher:
@@ -29,40 +24,26 @@ class BatchSketcher:
         self._is_cautious = False  # run uncompiled, and measure what checkpoints hide
         self._warned: set[bool] = set()
 
-    def sketch(self, batch: Any) -> Result:
+    def sketch(self, batch: Any) -> Tensor:
         rewind = random_rewinder(self._plan.devices)
-        while True:
-            try:
-                with self._eagerly() if self._is_cautious else contextlib.nullcontext():
-                    return self._sketch_quickly(batch, rewind)
-            except NotPlain:
-                reason = "the loss hides compiled code in a custom Function"
-                if not self._is_cautious:
-                    self._is_cautious = True
-                    rewind()
-                    continue
-            except NeedsSlowPath as error:
-                reason = str(error)
-            rewind()
-            return self._sketch_slowly(batch, reason)
+        try:
+            with self._eagerly() if self._is_cautious else contextlib.nullcontext():
+                return self._sketch_quickly(batch, rewind)
+        except NeedsSlowPath as error:
+            reason, may_retry = str(error), isinstance(error, NotPlain) and not self._is_cautious
+        rewind()
+        self._is_cautious |= may_retry
+        return self.sketch(batch) if may_retry else self._sketch_slowly(batch, reason)
 
-    def _sketch_quickly(self, batch: Any, rewind: Any) -> Result:
-        plan = self._plan
-        if hooked := [index for index, each in enumerate(plan.parameters) if has_hooks(each)]:
-            raise NeedsSlowPath(f"there is a gradient hook on {listed(plan.names, hooked)}")
+    def _sketch_quickly(self, batch: Any, rewind: Callable[[], None]) -> Tensor:
         step = Step(self._capture, self._loss, batch)
-        if not step.samples:
-            return Sums(plan, 0).stacked()
         if step.graph.is_compiled and step.samples > 1:
             key = step.graph.signature(), step.samples, *(each[0] for each in step.shapes)
             if key not in self._plain_graphs:
                 rewind()
                 self._check_uncompiled(batch, step.samples)
                 self._plain_graphs.add(key)
-        # Compiled code reuses the memory of the factors as soon as it has reported them.
-        sums = Sums(plan, step.samples, postpones=not step.graph.is_compiled)
-        step.sketch(sums, self._is_cautious, keeps_graph=False)
-        return sums
+        return step.sketch(Sums(self._plan, step.samples), self._is_cautious, keeps_graph=False)
 
     def _check_uncompiled(self, batch: Any, samples: int) -> None:
         """A forward pass that saves nothing shows what compiled code hides."""
@@ -85,7 +66,7 @@ class BatchSketcher:
                 else "Each sketch is the gradient of its loss. But the batch does not split into "
                 "samples with those losses, and if they interact, a sketch depends on its batch"
             )
-            warnings.warn(message, stacklevel=6)
+            warnings.warn(message, stacklevel=5)
         return sketches
 
     @contextlib.contextmanager

@@ -21,10 +21,6 @@ OF_TOKENS = (
 )
 
 
-class RowsError(ValueError):
-    """The losses do not divide the rows of the model's input among them."""
-
-
 def checked_losses(losses: Any) -> Tensor:
     if not isinstance(losses, Tensor):
         raise TypeError(f"loss must return a tensor, but returned {type(losses).__name__}")

@@ -10,13 +10,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from sjlt.attribution._capture.tapper import Tapper
-from sjlt.attribution._engine.layouts import UNKNOWN, broadcast, flat, follower, input_layout
-from sjlt.attribution._torch_private import (
-    COMPILED,
-    PASS_THROUGH,
-    REENTRANT,
-    gradient_metadata,
-)
+from sjlt.attribution._engine.layouts import UNKNOWN, input_layout, kind_of
+from sjlt.attribution._torch_private import COMPILED, PASS_THROUGH, REENTRANT, gradient_metadata
 
 Edge = tuple[Any, int]  # the node of the operation that made a tensor, and which result it is
 
@@ -46,12 +41,9 @@ class Graph:
         while pending:
             edge, layout = pending.pop()
             known = layouts.get(edge)
-            if known is not None:
-                if known in (layout, UNKNOWN):
-                    continue
-                layout = UNKNOWN
-            layouts[edge] = layout
-            pending += self._inputs(edge, layout)
+            if edge[0] is not None and known not in (layout, UNKNOWN):
+                layouts[edge] = layout if known is None else UNKNOWN
+                pending += self._inputs(edge, layouts[edge])
 
     @property
     def is_plain(self) -> bool:
@@ -81,30 +73,26 @@ class Graph:
         edges, name = node.next_functions, type(node).__name__
         self.names.add(name)
         if isinstance(node, BackwardCFunction):
-            found = self._through_function(edge, name, edges, layout)
-            return [(each, own) for each, own in found if each[0] is not None]
-        if name == "AccumulateGrad":
-            self._note_leaf(node.variable)
-        follow = follower(name)
-        if follow is flat or self._samples == 1 or not (follow and layout):
-            own = layout if follow is flat or self._samples == 1 else UNKNOWN
-            return [(each, own) for each in edges if each[0] is not None]
+            return self._through_function(edge, name, edges, layout)
+        if name == "AccumulateGrad" and (leaf := node.variable) is not self._tapper.anchor:
+            if (index := self._tapper.indices.get(id(leaf))) is None:
+                self.other_leaves[leaf] = None
+            else:
+                self.parameters[index] = leaf
+        kind = "flat" if self._samples == 1 else kind_of(name) if layout else None
+        if kind in ("flat", None):
+            return [(each, layout if kind else UNKNOWN) for each in edges]
         shape, found = self._shape(edge), []
         for slot, each in enumerate(edges):
-            if each[0] is None:
-                continue
-            if (other := self._shape(each)) is None or shape is None:
-                own = UNKNOWN
-            elif follow is broadcast and other == shape:
-                own = layout
+            if shape is None or each[0] is None or (own := self._shape(each)) is None:
+                found.append((each, UNKNOWN))
+            elif kind == "broadcast" and own == shape:
+                found.append((each, layout))
             else:
-                own = input_layout(follow, node, slot, layout, self._samples, shape, other)
-            found.append((each, own))
+                found.append((each, input_layout(node, slot, layout, self._samples, shape, own)))
         return found
 
-    def _through_function(
-        self, edge: Edge, name: str, edges: Any, layout: int
-    ) -> list[tuple[Edge, int]]:
+    def _through_function(self, edge: Edge, name: str, edges: Any, layout: int) -> list[Any]:
         node, number = edge
         is_own = getattr(node, "listener", None) is self._tapper
         if name == "TapBackward" and is_own:
@@ -137,12 +125,6 @@ class Graph:
             self.dtypes.add(metadata.dtype)
             self._shapes[edge] = None if metadata.is_nested_tensor else metadata.shape
         return self._shapes[edge]
-
-    def _note_leaf(self, leaf: Tensor) -> None:
-        if (index := self._tapper.indices.get(id(leaf))) is not None:
-            self.parameters[index] = leaf
-        elif leaf is not self._tapper.anchor:
-            self.other_leaves[leaf] = None
 
 
 def upstream(nodes: Iterable[Any], end: object) -> set[Any]:

@@ -7,7 +7,8 @@ that fits no tag is shared. A few random sums of each row, its fingerprint, suff
 
 import functools
 from collections import defaultdict, deque
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch import Tensor
 from sjlt.attribution._capture.rows import Rows, padded_runs
 from sjlt.attribution._capture.sites import Key, Site
 from sjlt.attribution._methods.plan import Sums
+from sjlt.attribution._model import copy_to_host
 
 EXPONENTS = 64  # in one pass. float16 has none to spare, and tells samples apart by sign alone.
 FINGERPRINT_SIZE = 8
@@ -22,6 +24,8 @@ FINGERPRINT_SIZE = 8
 TOLERANCES = {8: 1e-6, 4: 5e-3, 2: 0.1}
 NOISE = 1e-4  # of a site's gradient: a sample that has none there may seem to have this much
 MAX_PADDING = 3  # times the real rows
+MAX_WAITING_BYTES = {True: 2**28, False: 2**24}  # on a GPU or not
+NOBODY, SHARED, NOT_FINITE = -1, -2, -3
 
 
 def tolerance(dtypes: set[torch.dtype], is_repeatable: bool = False) -> float:
@@ -38,7 +42,7 @@ class _Waiting(NamedTuple):
 
 
 class Owners:
-    """Give `note` a pass for each of `tags`, then give `add` the plain pass, and `flush`."""
+    """Give `note` a pass for each of `tags`, then give `add` the plain pass, and `finish`."""
 
     def __init__(self, sums: Sums, dtypes: set[torch.dtype], copies: bool, inputs: int) -> None:
         """It `copies` what a custom Function might overwrite. `inputs` is for `most_inputs`."""
@@ -54,6 +58,8 @@ class Owners:
         self._tagged: dict[tuple[int, Key], deque[Tensor]] = defaultdict(deque)
         self._waiting: list[_Waiting] = []
         self._waiting_bytes = 0
+        self._read_groups: list[tuple[list[_Waiting], Callable[[], Tensor]]] = []
+        self._known: dict[Any, tuple[Tensor, Rows, Tensor | None]] = {}
         self.shared: list[Site] = []
         self.is_finite = True
         # Among the sites whose first dimension is `inputs` long, the most of it that is in use.
@@ -61,64 +67,69 @@ class Owners:
 
     def note(self, number: int, layout: int, site: Site, delta: Tensor, saved: object) -> None:
         if delta.numel():
+            delta = site.shrunk(self._sums.plan, delta)
             self._tagged[number, site.key].append(_fingerprints(site, delta))
 
     def add(self, layout: int, site: Site, delta: Tensor, saved: list[Tensor]) -> None:
-        """Sites wait for each other, as reading the owners makes the host wait for the GPU."""
+        """Sites wait for each other, so that a few launches read the owners of many."""
         if not delta.numel():
             return
+        delta = site.shrunk(self._sums.plan, delta)
         plain = _fingerprints(site, delta)
         queues = [self._tagged[number, site.key] for number in range(len(self.tags))]
         tagged = [each.popleft() for each in queues if each and each[0].shape == plain.shape]
         if len(tagged) < len(queues):
             self.shared.append(site)
             return
-        tensors = [site.shrunk(self._sums.plan, delta), *saved]
+        tensors = [delta, *saved]
         delta, *saved = [each.clone() for each in tensors] if self._copies else tensors
-        fingerprints = torch.stack([plain, *tagged]).double()
+        fingerprints = torch.stack([plain, *tagged])
         self._waiting.append(_Waiting(site, delta, saved, fingerprints))
-        self._waiting_bytes += sum(each.nbytes for each in tensors) + 4 * fingerprints.nbytes
-        if self._waiting_bytes > self._sums.max_bytes:
-            self.flush()
+        self._waiting_bytes += sum(each.nbytes for each in tensors) + 32 * fingerprints.numel()
+        if self._waiting_bytes > MAX_WAITING_BYTES[delta.is_cuda]:
+            self._flush()
 
-    def flush(self) -> None:
-        groups = defaultdict(list)
+    def finish(self) -> None:
+        self._flush()
+        self._flush()
+
+    def _flush(self) -> None:
+        """Starts to read the waiting sites, and adds earlier ones, so the GPU never runs dry."""
+        groups, earlier = defaultdict(list), self._read_groups
         for each in self._waiting:
             groups[each.fingerprints.shape, each.delta.device].append(each)
         self._waiting, self._waiting_bytes = [], 0
-        while groups:
-            self._add_alike(groups.popitem()[1])
+        self._read_groups = [
+            (group, copy_to_host(self._read(torch.stack([x.fingerprints for x in group], 1))))
+            for group in groups.values()
+        ]
+        for group, wait in earlier:
+            for (site, delta, saved, _), owners in zip(group, wait(), strict=True):
+                self._add_site(site, delta, saved, owners)
 
-    def _add_alike(self, group: list[_Waiting]) -> None:
-        """Sites with as many rows mostly have the same owners, but for rows without a gradient."""
-        owners, squares, is_shared = self._read(torch.stack([x.fingerprints for x in group], 1))
-        totals = squares.sum(1, keepdim=True)
-        common = owners.gather(0, (squares / totals).where(owners >= 0, -1).argmax(0)[None])[0]
-        agrees = ((owners == common) | (owners < 0)).all(1)
-        flags = torch.stack([totals[:, 0].isfinite(), is_shared, agrees], 1).tolist()
-        common_rows = functools.cache(functools.partial(self._rows, common))
-        for (site, delta, saved, _), own, (finite, shared, usual) in zip(
-            group, owners, flags, strict=True
-        ):
-            self.is_finite &= finite
-            if shared and finite:
-                self.shared.append(site)
-            if self._inputs and site.rows[:1] == (self._inputs,):
-                in_use = int((own.view(self._inputs, -1) >= 0).any(1).sum())
-                self.most_inputs = max(self.most_inputs, in_use)
-            if self.shared or not self.is_finite:
-                continue
-            rows, samples = common_rows() if usual else self._rows(own)
-            if samples is None:
-                site.add_to(self._sums, rows, delta, saved)
-            elif len(samples):
-                part = Sums(self._sums.plan, len(samples))
-                site.add_to(part, rows, delta, saved)
-                self._sums.add_part(part, samples)
+    def _add_site(self, site: Site, delta: Tensor, saved: list[Tensor], owners: Tensor) -> None:
+        self.is_finite &= int(owners[0]) != NOT_FINITE
+        self.shared += [site] * (int(owners[0]) == SHARED)
+        if self._inputs and site.rows[:1] == (self._inputs,):
+            in_use = int((owners.view(self._inputs, -1) != NOBODY).any(1).sum())
+            self.most_inputs = max(self.most_inputs, in_use)
+        if self.shared or not self.is_finite:
+            return
+        # Sites with as many rows mostly have the same owners, but for rows without a gradient.
+        key = len(owners), delta.device
+        if key not in self._known or not ((owners == self._known[key][0]) | (owners < 0)).all():
+            self._known[key] = owners, *self._rows(owners.long(), delta.device)
+        _, rows, samples = self._known[key]
+        if samples is None:
+            site.add_to(self._sums, rows, delta, saved)
+        elif len(samples):
+            part = Sums(self._sums.plan, len(samples))
+            site.add_to(part, rows, delta, saved)
+            self._sums.add_part(part, samples)
 
-    def _read(self, fingerprints: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's owner or -1, and its squared norm. And for each site, if rows are shared."""
-        plain, *tagged = fingerprints
+    def _read(self, fingerprints: Tensor) -> Tensor:
+        """(sites, rows) owners. A site that is SHARED or NOT_FINITE says so in each row."""
+        plain, *tagged = fingerprints.double()
         squares = plain.square().sum(-1)
         owners, misfits = torch.zeros_like(squares, dtype=torch.int64), torch.zeros_like(squares)
         for own in tagged[::-1]:
@@ -128,18 +139,23 @@ class Owners:
             owners = (2 * owners + is_negative) * self._exponents + digits
         owners.clamp_(max=self._sums.samples - 1)
         for own, tags in zip(tagged, self.tags, strict=True):
-            misfits += (own / tags.to(own.device)[owners, None] - plain).square().sum(-1)
+            misfits += (
+                (own / tags.to(own.device, non_blocking=True)[owners, None] - plain)
+                .square()
+                .sum(-1)
+            )
         zeros = squares.new_zeros(len(squares), self._sums.samples)
         errors, sizes = (zeros.scatter_add(1, owners, each) for each in (misfits, squares))
         noise = min(NOISE, self._tolerance) ** 2 * sizes.mean(1, keepdim=True)
-        is_shared = ~(errors <= self._tolerance**2 * sizes + noise).all(1)
-        # The rows that do not fit are then only rounding noise.
-        return owners.where(4 * misfits < squares, -1), squares, is_shared
+        fits = (errors <= self._tolerance**2 * sizes + noise).all(1, keepdim=True)
+        # The rows that do not fit their tag are then only rounding noise.
+        owners = owners.where(4 * misfits < squares, NOBODY).where(fits, SHARED)
+        return owners.where(noise.isfinite(), NOT_FINITE).int()
 
-    def _rows(self, owners: Tensor) -> tuple[Rows, Tensor | None]:
+    def _rows(self, owners: Tensor, device: torch.device) -> tuple[Rows, Tensor | None]:
         """If padding would cost too much, it splits samples up, and gives each part's sample."""
         samples, count = self._sums.samples, len(owners)
-        places = torch.arange(count, device=owners.device)
+        places = torch.arange(count, device="cpu")
         if count % samples == 0 and ((owners == places * samples // count) | (owners < 0)).all():
             return Rows(samples), None
         counts = torch.bincount(owners + 1, minlength=samples + 1)[1:]
@@ -153,12 +169,14 @@ class Owners:
         length += -length % 8 if length > 8 else 0  # aligned, for the matrix products
         parts = -(counts // -length) if splits else torch.ones_like(counts)
         owned = owners.argsort(stable=True)[count - total :]
-        order, is_padding = padded_runs(owned, counts, parts * length)
-        rows = Rows(len(order) // length, 1, order, is_padding.view(-1, length))
-        return rows, torch.repeat_interleave(parts) if splits else None
+        found = *padded_runs(owned, counts, parts * length), torch.repeat_interleave(parts)
+        order, padding, members = (each.to(device, non_blocking=True) for each in found)
+        return Rows(len(members), 1, order, padding), members if splits else None
 
 
 def _fingerprints(site: Site, delta: Tensor) -> Tensor:
+    if site.rule.row_dims > 1 and delta.stride(len(site.rows)) == 1:  # the channels are last
+        delta = delta.movedim(len(site.rows), -1)
     rows = delta.reshape(-1, delta.shape[len(site.rows) :].numel())
     rows = rows.bfloat16() if rows.dtype == torch.float16 else rows  # the sums might overflow
     return rows @ _directions(rows.shape[1], rows.dtype, rows.device)

@@ -14,19 +14,11 @@ from torch import Tensor, nn
 
 from sjlt.attribution._capture.mode import BACKWARDS, Capture, with_edges
 from sjlt.attribution._capture.tap import NeedsSlowPath
-from sjlt.attribution._engine.errors import UNREACHED, RowsError
+from sjlt.attribution._engine.errors import UNREACHED
 from sjlt.attribution._engine.graph import upstream
-from sjlt.attribution._engine.step import Loss, NotFinite, NotPlain, Step
+from sjlt.attribution._engine.step import Loss, Step
 from sjlt.attribution._methods.plan import Sums
-from sjlt.attribution._torch_private import (
-    has_hooks,
-    next_node_number,
-    no_autocast,
-    no_torch_function,
-    pytree,
-    register_first_hook,
-    version_of,
-)
+from sjlt.attribution._torch_private import next_node_number, no_torch_function, pytree
 
 MAX_WEIGHT = 2.0**30  # and its inverse is the least. Further out, a gradient might leave its range.
 
@@ -36,7 +28,6 @@ class Recording:
         self._capture, self._model, self._plan = capture, model, capture.tapper.plan
         self._step: Step | None = None  # until there is a result
         self.result: Tensor | Exception | None = None
-        self.hooks = contextlib.ExitStack()
         self._user_pass: contextlib.ExitStack | None = None  # while one that may serve is running
 
     def run(self, loss: Loss, batch: Any) -> Tensor:
@@ -45,16 +36,11 @@ class Recording:
             with self._watching():
                 self._step = step = Step(self._capture, loss, batch)
             self._nodes, self._inputs = range(first, next_node_number()), step.inputs
-            if step.graph.parameters and step.samples > 1:
-                step.strays.update(step.graph.parameters)
-                step.check(None)
+            step.check_strays()
         except NeedsSlowPath as error:
             raise _refusal(str(error)) from None
         if not (step.graph.taps or step.graph.parameters or step.graph.functions):
             raise RuntimeError(UNREACHED)
-        for name, parameter in zip(self._plan.names, self._plan.parameters, strict=True):
-            if has_hooks(parameter):
-                self._check_hooks(name, parameter)
         with no_torch_function():
             losses: Tensor = Recorded.of(Root.apply(step.losses, self), [self])
         return losses
@@ -65,25 +51,13 @@ class Recording:
         with torch.compiler.set_stance("force_eager"), self._capture.tapper.watching(self._model):
             yield
 
-    def _check_hooks(self, name: str, parameter: Tensor) -> None:
-        """Hooks that only look, as for logging, are harmless."""
-        before: list[tuple[Tensor, int]] = []
-
-        def after(gradient: Tensor) -> None:
-            first, version = before.pop()
-            if gradient is not first or version_of(gradient) != version:
-                self.result = _refusal(f"a hook changes the gradient of {name}")
-
-        first = register_first_hook(parameter, lambda own: before.append((own, version_of(own))))
-        self.hooks.enter_context(first)
-        self.hooks.enter_context(parameter.register_hook(after))
-
     @contextlib.contextmanager
     def during(self, roots: list[Any], is_ordinary: bool) -> Iterator[None]:
         """Around a backward pass of the user's."""
         with self._watching(), contextlib.ExitStack() as stack:
-            if is_ordinary and self._step and self._is_alone(self._step, roots):
-                self._user_pass = stack
+            if is_ordinary and (step := self._step):
+                others = upstream([*(each.node for each in roots), *step.graph.bypasses], self)
+                self._user_pass = stack if others.isdisjoint(step.graph.taps) else None
             self._capture.recorded[self._nodes] = self._inputs
             try:
                 with self._capture.running():
@@ -92,10 +66,6 @@ class Recording:
                 self._user_pass = None
                 self._capture.recorded.pop(self._nodes, None)
 
-    def _is_alone(self, step: Step, roots: list[Any]) -> bool:
-        others = upstream([*(each.node for each in roots), *step.graph.bypasses], self)
-        return others.isdisjoint(step.graph.taps)
-
     def start(self, weights: Tensor) -> None:
         """As a backward pass reaches the losses."""
         step = self._step
@@ -103,8 +73,9 @@ class Recording:
             return
         has_range = torch.float16 not in step.graph.dtypes | {weights.dtype}
         stack = self._user_pass if has_range and not step.graph.parameters else None
-        with self._watching(), self._keeping_refusals():
-            if stack and step.samples and _can_divide(weights):
+        with self._watching(), self._keeping_errors():
+            sizes = weights.abs().tolist() if stack else []
+            if stack and sizes and all(1 / MAX_WEIGHT <= each <= MAX_WEIGHT for each in sizes):
                 sums = Sums(self._plan, step.samples, True, weights=weights.clone())
                 owners = step.measure(sums, weights, True)
                 # One sample needs no tagged pass, which would have shown a pass within the pass.
@@ -112,41 +83,23 @@ class Recording:
                     stack.enter_context(step.listening(step.graph, step.receiver(sums, owners)))
                     stack.push(functools.partial(self._finish, step, sums, owners))
                     return
-            sums = Sums(self._plan, step.samples, True)
-            if step.samples:
-                step.sketch(sums, True, keeps_graph=True)
-            self._keep(sums)
+            sums = Sums(self._plan, step.samples, in_training=True)
+            self._step, self.result = None, step.sketch(sums, is_cautious=True, keeps_graph=True)
 
     def _finish(self, step: Step, sums: Sums, owners: Any, failure: Any, *details: Any) -> None:
         if failure is None:
-            with self._keeping_refusals():
-                step.check(owners)
-                self._keep(sums)
-
-    def _keep(self, sums: Sums) -> None:
-        with no_torch_function(), no_autocast(), torch.no_grad():
-            self._end(sums.stacked())
-
-    def _end(self, result: Tensor | Exception) -> None:
-        self._step, self.result = None, result if self.result is None else self.result
+            with self._keeping_errors():
+                self._step, self.result = None, step.result(sums, owners)
 
     @contextlib.contextmanager
-    def _keeping_refusals(self) -> Iterator[None]:
+    def _keeping_errors(self) -> Iterator[None]:
         """For `collect`, as an error now would leave `.grad` half done."""
-        step = self._step
-        assert step
         try:
             yield
-        except NotFinite:
-            self._end(Sums(self._plan, step.samples, is_linear=True).stacked() * torch.nan)
-        except (NeedsSlowPath, NotPlain) as error:
-            self._end(_refusal(str(error) or "the loss hides compiled code"))
-        except RowsError as error:
-            self._end(ValueError(str(error)))  # without the traceback, which holds the graph
-
-
-def _can_divide(weights: Tensor) -> bool:
-    return all(1 / MAX_WEIGHT <= abs(each) <= MAX_WEIGHT for each in weights.tolist())
+        except NeedsSlowPath as error:
+            self._step, self.result = None, _refusal(str(error))
+        except ValueError as error:  # its traceback would hold the graph
+            self._step, self.result = None, ValueError(str(error))
 
 
 def _refusal(reason: str) -> RuntimeError:

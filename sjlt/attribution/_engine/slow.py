@@ -11,7 +11,7 @@ from sjlt.attribution._engine.owners import tolerance
 from sjlt.attribution._engine.step import Loss, Step
 from sjlt.attribution._methods.plan import Sums
 from sjlt.attribution._model import random_rewinder
-from sjlt.attribution._torch_private import no_autocast, pytree
+from sjlt.attribution._torch_private import pytree
 
 
 def sketch_slowly(capture: Capture, loss: Loss, batch: Any) -> tuple[Tensor, bool]:
@@ -31,9 +31,7 @@ def _sketch(step: Step, weights: Tensor, keeps_graph: bool) -> list[Tensor]:
     """With an optimizer there are two: first that of the step, and last that of the gradient."""
     plan = step.tapper.plan
     both = [Sums(plan, 1)] * bool(plan.adam) + [Sums(plan, 1, is_linear=True)]
-    step.add_gradient(weights.to(step.losses), both, keeps_graph)
-    with no_autocast():
-        return [sums.stacked() for sums in both]
+    return step.sketch_sum(weights, both, keeps_graph)
 
 
 def _each_alone(whole: Step, loss: Loss, samples: Iterator[Any]) -> Tensor | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from sjlt.attribution import _torch_private as private
 from sjlt.attribution._capture.mode import Capture
 from sjlt.attribution._capture.rows import Rows
 from sjlt.attribution._capture.sites import Site
@@ -20,29 +21,23 @@ from sjlt.attribution._engine.owners import Owners
 from sjlt.attribution._methods.gradients import Dense
 from sjlt.attribution._methods.plan import Sums
 from sjlt.attribution._model import preserved_gradients, tensors_of
-from sjlt.attribution._torch_private import (
-    grad_through_checkpoints,
-    no_autocast,
-    no_torch_function,
-    without_all_reduce,
-)
 
 Loss = Callable[[Any], Tensor]
 Receiver = Callable[[int, Site, Tensor, list[Tensor]], None]  # takes the site's layout first
 SELECTIONS = {"IndexBackward0", "MaskedSelectBackward0", "IndexSelectBackward0"}
 
 
-class NotPlain(Exception):
+class NotPlain(NeedsSlowPath):
     """A part of the graph that was hidden from the walk may move rows."""
-
-
-class NotFinite(NeedsSlowPath):
-    pass
 
 
 class Step:
     def __init__(self, capture: Capture, loss: Loss, batch: Any) -> None:
         self.capture, self.tapper = capture, capture.tapper
+        plan = self.tapper.plan
+        hooked = [index for index, each in enumerate(plan.parameters) if private.has_hooks(each)]
+        if hooked and self.tapper.uses_taps:
+            raise NeedsSlowPath(f"there is a gradient hook on {errors.listed(plan.names, hooked)}")
         self.tapper.batch, capture.has_hooks, capture.retained = 0, False, []
         try:
             with capture.running():
@@ -55,26 +50,39 @@ class Step:
         # Then the losses may be those of tokens, or of some of the samples.
         self._is_unusual = all(each[0] != self.samples for each in self.shapes) and any(self.shapes)
         if self._is_unusual and not self.samples:
-            raise errors.RowsError(errors.SELECTED.format(0, self.shapes[0][0]))
+            raise ValueError(errors.SELECTED.format(0, self.shapes[0][0]))
         self._root = get_gradient_edge(self.losses)
         self.graph = Graph([self._root], self.samples or 1, self.tapper)
         self._has_hooks = capture.has_hooks
         self._selects = self._is_unusual and not SELECTIONS.isdisjoint(self.graph.names)
-        self.strays: set[int] = set()  # the parameters whose gradient went past the taps
+        # The parameters whose gradient goes past the taps, and cannot be told apart by sample.
+        is_known = self.samples > 1 and self.tapper.uses_taps and not self.graph.is_compiled
+        self.strays = set(self.graph.parameters if is_known else ())
         self.has_inner_passes = self._is_reached = False
 
-    def sketch(self, sums: Sums, is_cautious: bool, keeps_graph: bool) -> None:
+    def sketch(self, sums: Sums, is_cautious: bool, keeps_graph: bool) -> Tensor:
         """Unless it `is_cautious`, it hopes that what the graph hides is plain: see NotPlain."""
-        ones = torch.ones_like(self.losses)
-        self.finish(sums, self.measure(sums, ones, is_cautious), keeps_graph)
+        if not self.samples:
+            return sums.stacked()
+        ones, whole = torch.ones_like(self.losses), [sums] if self.samples == 1 else None
+        owners = self.measure(sums, ones, is_cautious)
+        trusts, self.capture.has_changed_gradient = owners is None and self.samples > 1, False
+        self._backward(ones, self.receiver(sums, owners), whole, keeps_graph, trusts)
+        has_hidden_strays = self.graph.is_compiled and self.strays
+        if trusts and (self.capture.has_changed_gradient or has_hidden_strays):
+            raise NotPlain
+        return self.result(sums, owners)
+
+    def sketch_sum(self, weights: Tensor, both: list[Sums], keeps_graph: bool) -> list[Tensor]:
+        """For a graph without taps: the gradient of the weighted losses, as that of one sample."""
+        self._backward(weights.to(self.losses), lambda *_: None, both, keeps_graph, False)
+        return [self.result(sums, None) for sums in both]
 
     def measure(self, sums: Sums, weights: Tensor, is_cautious: bool) -> Owners | None:
         """Runs the tagged passes, unless the graph is plain."""
         graph = self.graph
-        if self.samples > 1 and not graph.is_compiled:
-            self.strays.update(graph.parameters)
-        if self.strays and not self._is_unusual:
-            self.check(None)
+        if not self._is_unusual:
+            self.check_strays()
         is_trusted = not (is_cautious and (graph.functions or self._has_hooks) and self.samples > 1)
         if graph.is_compiled or (graph.is_plain and is_trusted and not self._selects):
             return None
@@ -84,23 +92,6 @@ class Step:
             receiver = functools.partial(owners.note, number)
             self._backward(weights * tags.to(weights), receiver, None, True, False)
         return owners
-
-    def finish(self, sums: Sums, owners: Owners | None, keeps_graph: bool) -> None:
-        """Runs the plain pass."""
-        ones, whole = torch.ones_like(self.losses), [sums] if self.samples == 1 else None
-        trusts = owners is None and self.samples > 1
-        self.capture.has_changed_gradient = False
-        self._backward(ones, self.receiver(sums, owners), whole, keeps_graph, trusts)
-        if trusts and (
-            self.capture.has_changed_gradient or (self.graph.is_compiled and self.strays)
-        ):
-            raise NotPlain
-        self.check(owners)
-
-    def add_gradient(self, weights: Tensor, sums: list[Sums], keeps_graph: bool) -> None:
-        """For a graph without taps: the gradient of the weighted losses, as that of one sample."""
-        self._backward(weights, lambda *_: None, sums, keeps_graph, False)
-        self.check(None)
 
     def receiver(self, sums: Sums, owners: Owners | None) -> Receiver:
         def add(layout: int, site: Site, delta: Tensor, saved: list[Tensor]) -> None:
@@ -112,30 +103,37 @@ class Step:
 
         return add
 
-    def check(self, owners: Owners | None) -> None:
-        """Raises an error if the passes so far cannot give the sketches."""
-        names = self.tapper.plan.names
-        if owners:
-            with no_torch_function(), no_autocast():
-                owners.flush()
-            self._check_rows(owners)
+    def check_strays(self) -> None:
         if self.strays:
-            raise NeedsSlowPath(f"no fast path serves {errors.listed(names, self.strays)}")
-        if owners and not owners.is_finite:
-            raise NotFinite("a gradient is not finite")
-        if owners and owners.shared:
-            shared = errors.listed(names, {i for site in owners.shared for i in site.parameters})
-            raise NeedsSlowPath(f"several losses share rows in the layers of {shared}")
-        if not self._is_reached:
-            raise RuntimeError(errors.UNREACHED)
+            names = errors.listed(self.tapper.plan.names, self.strays)
+            raise NeedsSlowPath(f"no fast path serves {names}")
+
+    def result(self, sums: Sums, owners: Owners | None) -> Tensor:
+        """The (layers, samples, k) sketches, or an error if the passes cannot give them."""
+        with private.no_torch_function(), private.no_autocast(), torch.no_grad():
+            if owners:
+                owners.finish()
+                self._check_rows(owners)
+            self.check_strays()
+            if not self._is_reached:
+                raise RuntimeError(errors.UNREACHED)
+            if owners and not owners.is_finite:  # then the owners are not known
+                if self.tapper.keeps_gradients:
+                    return sums.stacked() * torch.nan
+                raise NeedsSlowPath("a gradient is not finite")
+            if owners and owners.shared:
+                shared = {index for site in owners.shared for index in site.parameters}
+                names = errors.listed(sums.plan.names, shared)
+                raise NeedsSlowPath(f"several losses share rows in the layers of {names}")
+            return sums.stacked()
 
     def _check_rows(self, owners: Owners) -> None:
         if 0 < owners.most_inputs <= self.samples < self.inputs:
-            raise errors.RowsError(errors.SELECTED.format(self.samples, self.inputs))
+            raise ValueError(errors.SELECTED.format(self.samples, self.inputs))
         has_tokens_first = any(each[1:2] == (self.samples,) and each[0] > 1 for each in self.shapes)
         rows = [site.rows[:1] for site in owners.shared if site.description[0] != "Repeat"]
         if self._is_unusual and not has_tokens_first and (self.inputs,) in rows:
-            raise errors.RowsError(errors.OF_TOKENS.format(self.samples, self.inputs))
+            raise ValueError(errors.OF_TOKENS.format(self.samples, self.inputs))
 
     @contextlib.contextmanager
     def listening(self, graph: Graph, receiver: Receiver) -> Iterator[None]:
@@ -169,8 +167,8 @@ class Step:
                 for node in graph.functions if keeps_graph else ():
                     stack.enter_context(repeatable(node))
                 for node in graph.wrappers:
-                    stack.enter_context(without_all_reduce(node))
-                with no_torch_function():
+                    stack.enter_context(private.without_all_reduce(node))
+                with private.no_torch_function():
                     edges = [get_gradient_edge(each) for each in leaves]
                 found = torch.autograd.grad(roots, edges, gradients, keeps_graph, allow_unused=True)
             for index, gradient in zip(graph.parameters, found[1:], strict=False):
@@ -181,7 +179,7 @@ class Step:
             self.has_inner_passes = True
             graph = Graph(roots, self.samples, tapper)
             if graph.is_compiled or (trusts_layouts and not graph.has_samples_first):
-                raise NotPlain
+                raise NotPlain("a custom Function hides compiled code")
             for leaf, gradient in run(graph, roots, options["grad_tensors"]).items():
                 # A checkpoint reads its inputs' gradients from here.
                 if gradient is not None and not isinstance(leaf, nn.Parameter):
@@ -194,7 +192,7 @@ class Step:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(preserved_gradients([*written, *self._retained]))
                 if self.graph.functions:
-                    stack.enter_context(grad_through_checkpoints())
+                    stack.enter_context(private.grad_through_checkpoints())
                 with capture.running():
                     run(self.graph, [self._root], [weights])
                 for index, parameter in enumerate(written):  # a Function may fill `.grad` itself
@@ -209,6 +207,6 @@ class Step:
         self._is_reached = True
         if whole is None and self.samples > 1:
             self.strays.add(index)
-        with no_torch_function(), no_autocast():
+        with private.no_torch_function(), private.no_autocast():
             for sums in whole or ():
                 sums.add(index, Dense(gradient.to_dense()[None]))

@@ -95,15 +95,12 @@ class HeldGradient:
     def add(self, gradient: Gradient) -> None:
         gradient = Dense(gradient.dense()) if isinstance(gradient, BySamples) else gradient
         self._terms.append(gradient)
-        held_bytes = sum(each.nbytes for each in self.waiting_tensors())
+        held_bytes = sum(x.nbytes for term in self._terms for x in term if isinstance(x, Tensor))
         if held_bytes >= self._shape.numel() * self._dtype.itemsize:
             self._terms = [Dense(self._rows(0, self._shape[1]))]
         else:  # compiled code, or the user, may overwrite the tensors that we were given
             copies: list[Any] = [x.clone() if isinstance(x, Tensor) else x for x in gradient]
             self._terms[-1] = type(gradient)(*copies)
-
-    def waiting_tensors(self) -> list[Tensor]:
-        return [each for term in self._terms for each in term if isinstance(each, Tensor)]
 
     def steps(
         self, moments: Moments, max_bytes: int, weights: Tensor | None

@@ -28,14 +28,6 @@ class Selection:
     def __init__(self, positions: Tensor, width: int) -> None:
         self.positions = positions
         self.rows, self.columns = positions // width, positions % width
-        self._in_rows: dict[tuple[int, int], tuple[Tensor, Selection]] = {}
-
-    def in_row(self, row: int, width: int) -> tuple[Tensor, "Selection"]:
-        """Which positions lie in this row, and where, if the row is itself seen as a matrix."""
-        if (row, width) not in self._in_rows:
-            places = (self.rows == row).nonzero()[:, 0]
-            self._in_rows[row, width] = places, Selection(self.columns[places], width)
-        return self._in_rows[row, width]
 
     @functools.cached_property
     def compact(self) -> tuple[Tensor, Tensor, Pattern]:
@@ -142,12 +134,8 @@ class BySamples(NamedTuple):
         return map(self.form, self.x.split(size), self.delta.split(size))
 
     def project(self, matrix: Matrix, total: LayerSum) -> None:
-        if self.samples >= len(self.x):
-            total.add_projection(matrix, self.form(self.x, self.delta).dense())
-        else:
-            total.add(
-                torch.cat([matrix.project(as_rows(x.dense()), 1, True) for x in self._parts()])
-            )
+        parts = (as_rows(each.dense()) for each in self._parts())
+        total.add(torch.cat([matrix.project(each, 1, True) for each in parts]))
 
     def entries(self, selection: Selection) -> Tensor:
         return torch.cat([each.entries(selection) for each in self._parts()])
@@ -177,13 +165,11 @@ class Blocks(NamedTuple):
             part.project(matrix.shifted(place * self.rows.shape[1] * self.columns.shape[1]), total)
 
     def entries(self, selection: Selection) -> Tensor:
-        parts = dict(self.parts())
-        shape = len(next(iter(parts.values())).rows), len(selection.positions)
-        found = self.rows.new_zeros(shape, dtype=result_dtype(self.rows, True))
-        for place, part in parts.items():
-            places, own = selection.in_row(place, self.columns.shape[1])
-            if len(places):
-                found[:, places] = part.entries(own).to(found)
+        samples = len(self.rows) // sum(self.tokens.values())
+        found = self.rows.new_zeros(samples, len(selection.positions))
+        for place, part in self.parts():
+            is_inside = selection.rows == place
+            found = part.dense().flatten(1)[:, selection.columns].where(is_inside, found)
         return found
 
     def dense(self) -> Tensor:

@@ -10,17 +10,11 @@ from torch import Tensor, nn
 
 from sjlt._core import masks
 from sjlt._core.matrix import Matrix
+from sjlt.attribution._methods import projectors
 from sjlt.attribution._methods.adam import Adam, HeldGradient
 from sjlt.attribution._methods.gradients import Gradient, Selection
 from sjlt.attribution._methods.layers import Layer, find_layers
-from sjlt.attribution._methods.projectors import (
-    FactoredBias,
-    FactoredWeight,
-    Masked,
-    Projector,
-    TwoSided,
-    Whole,
-)
+from sjlt.attribution._methods.projectors import Projector
 from sjlt.attribution._methods.sums import LayerSum
 
 METHODS = ("exact", "grass", "factgrass", "twosided")
@@ -81,14 +75,13 @@ class Sums:
         plan: Plan,
         samples: int,
         in_training: bool = False,
-        postpones: bool = False,  # some of the work waits for `stacked`
         is_linear: bool = False,  # sketch the gradients, even if there is an optimizer
         weights: Tensor | None = None,  # that the samples' gradients carry, and that we divide out
     ) -> None:
         self.plan, self.samples, self._weights = plan, samples, weights
         limit = MAX_FORMED_BYTES_IN_TRAINING if in_training else plan.formed_bytes
         self.max_bytes = min(plan.formed_bytes, limit)
-        self._layers = {name: LayerSum(self.max_bytes, postpones) for name in plan.layer_names}
+        self._layers = {name: LayerSum(self.max_bytes) for name in plan.layer_names}
         self._adam = None if is_linear or not samples else plan.adam
         self._held = [
             HeldGradient(each, samples) if each.numel() else None
@@ -112,10 +105,6 @@ class Sums:
                 zeros = rows.new_zeros(self.samples, rows.shape[1])
                 total.add(zeros.index_put_((samples,), rows, accumulate=True))
 
-    def waiting_tensors(self) -> list[Tensor]:
-        holders: list[LayerSum | HeldGradient] = [*self._layers.values(), *filter(None, self._held)]
-        return [tensor for holder in holders for tensor in holder.waiting_tensors()]
-
     def stacked(self) -> Tensor:
         """(layers, samples, k), in at least float32, on the device of the first parameter."""
         if self._adam:
@@ -125,9 +114,8 @@ class Sums:
         zeros = first.new_zeros((), dtype=dtype).expand(self.samples, self.plan.settings.matrix.k)
         results = (layer.result() for layer in self._layers.values())
         sums = torch.stack([zeros if each is None else each.to(first.device) for each in results])
-        return (
-            sums if self._adam or self._weights is None else sums / self._weights.to(sums)[:, None]
-        )
+        weights = None if self._adam else self._weights
+        return sums if weights is None else sums / weights.to(sums)[:, None]
 
     def _add_steps(self, adam: Adam) -> None:
         """Also for a parameter that got no gradient, as its momentum still moves it."""
@@ -151,9 +139,10 @@ def _projectors(parameters: list[Tensor], layers: list[Layer], settings: Setting
         for index, start in enumerate(_first_columns(parameters)[:-1]):
             parameter, own = parameters[index], matrix.shifted(start)
             if parameter.numel() and settings.method == "twosided" and parameter.dim() == 2:
-                yield parameter, TwoSided(own, parameter, _sides(parameter, index, matrix.seed))
+                sides = _sides(parameter, index, matrix.seed)
+                yield parameter, projectors.TwoSided(own, parameter, sides)
             elif parameter.numel():
-                yield parameter, Whole(own)
+                yield parameter, Projector(own)
     elif settings.method == "grass" and not settings.per_layer:
         yield from _grass(parameters, matrix, settings)
     else:
@@ -193,7 +182,7 @@ def _grass(parameters: list[Tensor], matrix: Matrix, settings: Settings) -> Assi
         if low < high:
             positions = (mask[low:high] - first).to(parameter.device)
             selection = Selection(positions, parameter.shape[1:].numel())
-            yield parameter, Masked(matrix.shifted(low), selection, scale)
+            yield parameter, projectors.Masked(matrix.shifted(low), selection, scale)
 
 
 def _factgrass(layer: Layer, matrix: Matrix, settings: Settings) -> Assigned:
@@ -206,6 +195,7 @@ def _factgrass(layer: Layer, matrix: Matrix, settings: Settings) -> Assigned:
     scale = math.sqrt(ratio) if settings.rescale else 1.0
     if input_mask[0] < inputs:
         both = output_mask, input_mask
-        yield weight, FactoredWeight(matrix, weight, both, layer.transposed, scale)
+        yield weight, projectors.FactoredWeight(matrix, weight, both, layer.transposed, scale)
     if input_mask[-1] == inputs:
-        yield bias[0], FactoredBias(matrix, output_mask.to(weight.device), len(input_mask), scale)
+        mask = output_mask.to(weight.device)
+        yield bias[0], projectors.FactoredBias(matrix, mask, len(input_mask), scale)

@@ -1,7 +1,6 @@
 """Projectors: each adds one parameter's gradients to a sketch. See docs/matrix-format.md."""
 
 import functools
-import operator
 
 import torch
 from torch import Tensor
@@ -11,35 +10,25 @@ from sjlt._backend.operators import result_dtype
 from sjlt._core.grass import factgrass
 from sjlt._core.matrix import Matrix
 from sjlt._core.tokens import project_tokens
-from sjlt.attribution._methods.gradients import (
-    Dense,
-    Gradient,
-    Lookup,
-    Outer,
-    Selection,
-    features,
-)
+from sjlt.attribution._methods.gradients import Dense, Gradient, Lookup, Outer, Selection, features
 from sjlt.attribution._methods.sums import LayerSum
 
 
 class Projector:
+    """This one projects the whole gradient."""
+
     # The sizes that a matrix's two dimensions shrink to, for the methods that shrink them.
     shrunk_shape: tuple[int, ...] = ()
 
-    def add(self, gradient: Gradient, total: LayerSum) -> None:
-        raise NotImplementedError
-
-    def shrink(self, factor: Tensor, dim: int) -> Tensor:
-        """Shrinks a factor of the parameter's dimension `dim`. `add` takes it either way."""
-        return factor
-
-
-class Whole(Projector):
     def __init__(self, matrix: Matrix) -> None:
         self._matrix = matrix
 
     def add(self, gradient: Gradient, total: LayerSum) -> None:
         gradient.project(self._matrix, total)
+
+    def shrink(self, factor: Tensor, dim: int) -> Tensor:
+        """Shrinks a factor of the parameter's dimension `dim`. `add` takes it either way."""
+        return factor
 
 
 class TwoSided(Projector):
@@ -48,14 +37,10 @@ class TwoSided(Projector):
         self._matrix, self._sides = matrix, sides
         self._height, self._device = len(parameter), parameter.device
         self.shrunk_shape = tuple(side.k for side in sides)
-        self._shrinks_both = all(map(operator.lt, self.shrunk_shape, parameter.shape))
 
     def add(self, gradient: Gradient, total: LayerSum) -> None:
         if isinstance(gradient, Outer):
             gradient = Outer(self.shrink(gradient.rows, 0), self.shrink(gradient.columns, 1))
-            if self._shrinks_both:  # so both factors are our own copies
-                total.add_product(gradient, self._matrix)
-                return
         elif isinstance(gradient, Lookup):
             ids, columns = gradient.ids, self.shrink(gradient.columns, 1)
             if gradient.height != self.shrunk_shape[0]:

@@ -1,8 +1,5 @@
 """The running sum of one layer's sketch, or of the whole model's."""
 
-from collections.abc import Iterator
-from typing import Protocol
-
 import torch
 from torch import Tensor
 
@@ -13,18 +10,12 @@ WAITING_SHARE = 1 / 12
 MIN_WAITING_BYTES = 2**23
 
 
-class Product(Protocol):
-    def __iter__(self) -> Iterator[Tensor]: ...
-
-    def project(self, matrix: Matrix, total: "LayerSum") -> None: ...
-
-
 def as_rows(values: Tensor) -> Tensor:
     return values if values.dim() == 2 else values.reshape(len(values), -1)
 
 
 class LayerSum:
-    def __init__(self, max_bytes: int, postpones: bool = False) -> None:
+    def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes  # of a gradient that is formed at once
         self._max_waiting = max(MIN_WAITING_BYTES, int(max_bytes * WAITING_SHARE))
         self._terms: list[Tensor] = []
@@ -33,21 +24,6 @@ class LayerSum:
         self._pieces: list[Tensor] = []
         self._offsets: list[int] = []
         self._piece_bytes = 0
-        self._room = max_bytes if postpones else 0  # for the factors of postponed products
-        self._postponed: list[tuple[Product, Matrix]] = []
-
-    def add_product(self, product: Product, matrix: Matrix) -> None:
-        """Adds a gradient whose factors nothing else can change, so that it may wait to the end."""
-        size = sum(factor.nbytes for factor in product)
-        if size > self._room:
-            product.project(matrix, self)
-        else:
-            self._room -= size
-            self._postponed.append((product, matrix))
-
-    def waiting_tensors(self) -> list[Tensor]:
-        factors = [factor for product, _ in self._postponed for factor in product]
-        return [*self._terms, *self._pieces, *factors]
 
     def add(self, sketch: Tensor) -> None:
         self._terms.append(sketch)
@@ -78,9 +54,6 @@ class LayerSum:
             self.add(sketch)
 
     def result(self) -> Tensor | None:
-        while self._postponed:
-            product, matrix = self._postponed.pop()
-            product.project(matrix, self)
         self.project_pieces()
         self._add_terms()
         return self._terms[0] if self._terms else None
