@@ -113,8 +113,8 @@ def extension(with_cuda: bool) -> Extension:
         "extra_link_args": openmp,
     }
     if not with_cuda:
-        sources.remove("csrc/bindings/cuda_backend.cpp")
-        sources.remove("csrc/bindings/gradients.cpp")
+        sources.remove("csrc/bindings/backends/cuda_backend.cpp")
+        sources.remove("csrc/bindings/gradients/gradients.cpp")
         return cpp_extension.CppExtension("sjlt._C", sources, **options)
     return cpp_extension.CUDAExtension(
         "sjlt._C",

@@ -89,7 +89,8 @@ LAYOUTS = ["contiguous", "unaligned", "strided", "transposed", "transposed_unali
 def kind_of(plan):
     counts = [plan.get(key, 0) > 1 for key in ("splits", "windows", "teams", "replicas")]
     return *(
-        plan.get(key) for key in ("kernel", "interleaved", "samples", "items", "packed", "stages")
+        plan.get(key)
+        for key in ("kernel", "is_wide", "interleaved", "samples", "items", "packed", "stages")
     ), *counts
 
 

@@ -17,10 +17,9 @@ import sjlt
 from benchmarks.workloads import models
 from benchmarks.workloads.attribution_peers import bergson
 from benchmarks.workloads.comparisons import Comparison, check
-from benchmarks.workloads.models import Cost, K, Loss
+from benchmarks.workloads.models import BATCHES, Cost, K, Loss
 from sjlt.attribution import GradientSketcher, next_token_losses, sketch_dataset
 
-BATCHES = 10
 VMAP_BYTES = 2**34  # of per-sample gradients at once
 
 Job = tuple[nn.Module, Loss, list[Tensor]]

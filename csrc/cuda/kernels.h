@@ -54,6 +54,10 @@ cudaError_t run(const Launch& launch, const SmallPlan& plan, const Matrix& matri
 cudaError_t run(const Launch& launch, const FactoredPlan& plan, const FactoredJob& factors,
                 const Seed& seed);
 
+// Before and after a DensePlan's product. The first writes (d, k) signs to the scratch space.
+cudaError_t write_signs(const Launch& launch, const Seed& seed);
+cudaError_t confine_nans(const Launch& launch, const DensePlan& plan, const Seed& seed);
+
 // Copies these columns of the pieces into (samples, count), and leaves others of the `width` alone.
 cudaError_t gather_columns(const std::vector<Piece>& pieces, const int64_t* columns, int64_t count,
                            int64_t width, int64_t samples, DType dtype, void* out,

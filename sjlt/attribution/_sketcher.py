@@ -23,6 +23,7 @@ from sjlt.attribution._model import trainable
 from sjlt.attribution._old_pickles import Hook as _Hook  # noqa: F401 (pickled models name it)
 from sjlt.attribution._ranks.sharding import Sharding, whole
 from sjlt.attribution._ranks.torch_private import ddp_without_collectives
+from sjlt.attribution._torch_private import never_compiled
 
 
 class GradientSketcher:
@@ -89,7 +90,7 @@ class GradientSketcher:
 
         That pass may weight them in any way, and gives the `.grad` that it would without us.
         """
-        return torch.compiler.disable(self._state.record)(loss, batch)  # type: ignore[no-any-return]
+        return self._state.record(loss, batch)
 
     def collect(self) -> Any:
         """Returns a sketch for each loss that was recorded since the last call, in order.
@@ -151,6 +152,7 @@ class State:
         self._recorder = Capture(Tapper(self.plan, keeps_gradients=True))
         self._plain_graphs: set[Hashable] = set()
 
+    @never_compiled
     def record(self, loss: Callable[[Any], Tensor], batch: Any) -> Tensor:
         if self.sharding.shards_gradients:  # our passes would leave the other ranks waiting
             raise RuntimeError("cannot record under FSDP2: use sketch_dataset")

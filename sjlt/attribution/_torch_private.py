@@ -21,6 +21,8 @@ no_autocast = torch._C._DisableAutocast
 in_func_transform = torch._C._are_functorch_transforms_active
 # Autograd numbers its nodes as it makes them.
 next_node_number = torch._C._autograd._get_sequence_nr
+# torch.compiler.disable would load the compiler as sjlt is imported.
+never_compiled = torch._compile._disable_dynamo
 # The public pytree needs another package.
 pytree = _pytree
 

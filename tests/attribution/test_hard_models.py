@@ -1,6 +1,7 @@
 """Models whose rows are not simply their samples, and losses that do more than add them up."""
 
 import dataclasses
+import pickle
 
 import pytest
 import torch
@@ -94,6 +95,8 @@ FAST = {
     "an activation as a weight": lambda m, x: torch.stack(
         [functional.linear(y, y * m.a.bias.sin()[0], m.a.bias) for y in x]
     ),
+    "a product of weights": lambda m, x: functional.linear(x, m.a.weight + m.b.weight @ m.a.weight),
+    "cast like the input": lambda m, x: functional.linear(x, m.b.weight.T.type_as(m.a(x))),
     "shared ids": lambda m, x: m.a(x + m.words(ids(x))),
     "shared ids, unsqueezed": lambda m, x: x + m.words(ids(x)).unsqueeze(0),
     "shared ids, pooled": lambda m, x: x * m.words(ids(x)).mean(0),
@@ -113,6 +116,12 @@ SLOW = {
     "custom function": (lambda m, x: m.a(x) * Doubled.apply(m.vector), "vector"),
     "shared, then changed": (changed_in_place, "words.weight"),
     "a parameter as an input": (lambda m, x: x @ m.a(m.b.weight), "b.weight"),
+    "complex": (
+        lambda m, x: (x.mul(1 + 2j) @ torch.complex(m.a.weight, m.b.weight)).abs(),
+        "a.weight",
+    ),
+    "a learnt fill": (lambda m, x: m.a(x).masked_fill(x > 0, m.scalar), "scalar"),
+    "tapped and stray": (lambda m, x: torch.einsum("bti,oi->bto", m.a(x), m.a.weight), "a.weight"),
     "shared keys": (lambda m, x: x @ m.words(ids(x)), "words.weight"),
 }
 CASES = {name: (call, None) for name, call in FAST.items()} | SLOW
@@ -131,7 +140,7 @@ def test_the_truth(device, name, samples):
             assert_rows_close(sketched(model, losses, x, method=method), expected)
         if not slow:
             assert_rows_close(collected(model, losses, x, method=method), expected)
-    if slow and samples == N:
+    if slow and (samples == N or name == "tapped and stray"):
         with pytest.raises(RuntimeError, match=f"{slow}.*sketch_dataset"):
             collected(model, losses, x)
 
@@ -254,6 +263,41 @@ def test_a_use_that_starts_with_the_second_batch(device, inside):
     expected = expected_sketch(model, one_at_a_time(model, losses, torch.cat(batches)))
     with path("a.weight"):
         assert_rows_close(sketched(model, losses, *batches), expected)
+
+
+def test_a_shared_tensor_that_is_computed_without_autocast(device):
+    def call(m, x):
+        with torch.autocast(device.type, enabled=False):
+            places = m.b(torch.arange(16.0, device=device).view(N, N) * 37.3).sin()
+        return m.a(x) + places
+
+    model, x = Model(call).to(device), cube(device, 3).float()
+    loss = torch.autocast(device.type, torch.bfloat16)(lambda x: model(x).sum((1, 2)))
+    expected = expected_sketch(model, entry_by_entry(model, loss, x))
+    with unchecked_path():
+        assert_rows_close(sketched(model, loss, x), expected, torch.bfloat16)
+
+
+def test_a_model_that_keeps_a_tensor_from_an_earlier_call():
+    def call(m, x):
+        m.kept = getattr(m, "kept", m.words.weight[:N])
+        return m.b(x) + m.kept
+
+    (model, losses), x = build(call), cube()
+    sketched(model, losses, x)
+    assert b"sjlt.attribution" not in pickle.dumps(model.kept)
+    model.vector.requires_grad_(False)
+    with unchecked_path():
+        result = sketched(model, losses, x)
+    assert_rows_close(result, expected_sketch(model, entry_by_entry(model, losses, x)))
+
+
+def test_a_prompt_that_vmap_cannot_repeat():
+    model, losses = build(lambda m, x: m.a(x) + m.lstm(m.words(ids(x))[None])[0])
+    model.lstm, x = nn.LSTM(N, N).double(), cube()
+    with path("lstm.weight"):
+        result = sketched(model, losses, x)
+    assert_rows_close(result, expected_sketch(model, entry_by_entry(model, losses, x)))
 
 
 def test_a_forward_replaced_on_the_instance(device):

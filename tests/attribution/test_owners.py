@@ -13,6 +13,7 @@ from truth import (
     collected,
     entry_by_entry,
     expected_sketch,
+    make_sketcher,
     needs,
     path,
     sketched,
@@ -188,7 +189,7 @@ def test_a_function_that_fills_a_gradient_itself(device):
 
 @pytest.mark.parametrize(
     ("hook", "slow"),
-    [(torch.neg, None), (lambda g: g.flip(0), None), (lambda g: g.clamp(-0.1, 0.1), "share rows")],
+    [(torch.neg, None), (lambda g: g.flip(0), None), (torch.sign, "share rows")],
 )
 def test_a_hook_on_an_activation(device, hook, slow):
     model = network(device)
@@ -200,6 +201,44 @@ def test_a_hook_on_an_activation(device, hook, slow):
 
     for way in (sketched,) if slow else (sketched, collected):
         check(way, model, losses, rows(device, 4), slow=slow)
+
+
+def test_a_hook_that_clips_the_gradient_of_one_recorded_sample(device):
+    model, x = network(device), rows(device, 1)
+
+    def losses(x):
+        hidden = model[:2](x)
+        hidden.register_hook(torch.sign)
+        return model[2](hidden).sin().sum(1)
+
+    expected = expected_sketch(model, entry_by_entry(model, losses, x))
+    with make_sketcher(model) as sketcher:
+        (sketcher.record(losses, x) / 8).sum().backward()
+        assert_rows_close(sketcher.collect(), expected)
+
+
+@both_ways
+def test_float16_between_layers_in_float32(device, way):
+    """As with LoRA on a model in half precision."""
+    model = network(device, torch.float32)
+
+    def nodes(x):
+        return model[2](model[0](x).half().tanh().float())
+
+    batch = rows(device, 60, dtype=torch.float32), torch.arange(60, device=device) % 30
+    check(way, model, graph_losses(nodes, 30), batch, dtype=torch.float16)
+
+
+@both_ways
+def test_pairs_of_which_most_have_no_gradient(device, way):
+    model, x = network(device), rows(device, 8)
+    margins = torch.tensor([9.0, -9, -9, -9], device=device)
+
+    def losses(x):
+        rewards = model(x).sum(1)
+        return (rewards[[0, 1, 2, 3]] - rewards[[4, 5, 6, 7]] + margins).relu()
+
+    check(way, model, losses, x)
 
 
 def test_a_hook_on_a_parameter(device):

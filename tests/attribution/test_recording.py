@@ -77,6 +77,7 @@ BACKWARDS = {
     "weight decay": lambda losses, m: (losses.mean() + m.a.weight.square().sum()).backward(),
     "a term on an activation": lambda losses, m: (losses.mean() + m.hidden.std()).backward(),
     "some inputs": lambda losses, m: losses.sum().backward(inputs=[m.b.bias]),
+    "the largest": lambda losses, m: losses.topk(2).values.mean().backward(),
     "by a buffer": by_buffer,
     "in place": in_place,
     "twice": twice,
@@ -214,6 +215,13 @@ def test_checkpoints_that_were_not_recorded_in_the_same_pass(device, maker):
         (sketcher.record(losses, batch).mean() + losses(other).sum()).backward()
         assert_rows_close(sketcher.collect(), expected, torch.float32)
     torch.testing.assert_close(gradients(model), plain)
+
+
+def test_a_compiled_training_step():
+    model, x, expected = make()
+    sketcher = make_sketcher(model)
+    torch.compile(lambda x: sketcher.record(model, x).mean().backward(), backend="aot_eager")(x)
+    assert_rows_close(sketcher.collect(), expected)
 
 
 def test_a_training_loop_with_accelerate(device):

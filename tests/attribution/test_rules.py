@@ -24,7 +24,7 @@ from truth import (
 )
 
 from sjlt.attribution import GradientSketcher, sketch_dataset
-from sjlt.attribution._capture import patches
+from sjlt.attribution._capture import patches, rules
 
 
 class Standardised(nn.Conv2d):
@@ -125,7 +125,8 @@ def test_any_convolution(device, monkeypatch, data):
     assert_rows_close(result, expected_sketch(layer, gradients, method), dtype)
 
 
-def test_batch_normalisation_with_the_channels_last(device, dtype):
+def test_batch_normalisation_with_the_channels_last(device, dtype, monkeypatch):
+    monkeypatch.setattr(rules, "MIN_FUSED_BYTES", 0)
     layer = nn.BatchNorm2d(8).to(device, dtype).eval()
     layer.running_mean.normal_(), layer.running_var.uniform_(0.5, 2)
     x = normal(3, 4, 5, 8, dtype=dtype, device=device).movedim(-1, 1)

@@ -1,5 +1,9 @@
 """The CUDA planner: its limits on any machine, and each of its candidates where there is a GPU."""
 
+import os
+import re
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -159,3 +163,37 @@ def test_transposes_of_several_rounds(shape, dim):
     expected = Matrix.seeded(d, k, c, 5, offset).transpose(y, dim).to("cuda")
     for plan in each_plan((y, d, dim, c, offset, True, False), set()):
         check_and_poison(expected, sjlt.transpose(y, d, c, seed=5, offset=offset, dim=dim), plan)
+
+
+@needs_cuda
+@pytest.mark.parametrize("element", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("d", "k", "c"), [(264, 40, 3), (2048, 8, 2)])
+def test_one_plan_on_the_tensor_cores(element, transposed, d, k, c):
+    """A NaN or an infinity must reach only its own outputs, and a sum is rounded once."""
+    x = torch.randn(20_011, k if transposed else d, device="cuda").to(element)
+    x[5, 3], x[6, 0], x[-1, -1], x[-1, -2] = torch.nan, torch.inf, torch.inf, -torch.inf
+    size, call = (d, sjlt.transpose) if transposed else (k, sjlt.project)
+    plans = _C._plans(x, size, 1, c, 77, transposed, False, _C._gpu_limits(), 1)
+    if not (dense := [number for number, plan in enumerate(plans) if plan["kernel"] == "dense"]):
+        pytest.skip("this GPU has no such plan")
+    _C._force_plan(dense[0])
+    try:
+        result, again = (call(x, size, c, seed=5, offset=77) for _ in range(2))
+    finally:
+        _C._force_plan(-1)
+    assert result.view(torch.int16).equal(again.view(torch.int16))
+    matrix = Matrix.seeded(d, k, c, 5, 77)
+    reference = matrix.transpose if transposed else matrix.project
+    reference(x[7:2000], 1).check(result[7:2000])
+    spoilt = x[[5, 6, -1]]
+    expected = reference(spoilt.cpu().double(), 1).value.to(element)
+    torch.testing.assert_close(result[[5, 6, -1]].cpu(), expected, equal_nan=True)
+
+
+@needs_cuda
+def test_a_variable_prints_the_chosen_plan():
+    code = "import sjlt, torch; sjlt.project(torch.ones(3, 100, device='cuda'), 10, seed=0)"
+    options = {"env": os.environ | {"SJLT_PRINT_PLANS": "1"}, "capture_output": True, "text": True}
+    printed = subprocess.run([sys.executable, "-c", code], check=True, **options).stderr
+    assert re.search(r"for 3 samples, d = 100, k = 10 and c = 1, the \w+ kernel", printed)

@@ -78,6 +78,7 @@ def test_private_members_stay_with_their_owner(path):
 
 # What each folder of csrc may include, apart from itself and core.
 KERNEL_BASE = ["cuda/plan", "cuda", "cuda/common"]
+BINDING_BASE = ["cpu", "cuda/plan", "bindings", "bindings/backends"]
 MAY_INCLUDE = {
     "core": [],
     "cpu": [],
@@ -90,8 +91,18 @@ MAY_INCLUDE = {
     "cuda/small": KERNEL_BASE,
     "cuda/sparse": KERNEL_BASE,
     "cuda/gradients": KERNEL_BASE,
-    "bindings": ["cpu", "cuda/plan", "cuda"],
-    "bindings/python": ["cpu", "cuda/plan", "bindings"],
+    "bindings": ["bindings/backends"],
+    "bindings/backends": ["cpu", "cuda/plan", "cuda", "bindings"],
+    "bindings/lists": [*BINDING_BASE, "bindings/operators"],
+    "bindings/operators": BINDING_BASE,
+    "bindings/sparse": BINDING_BASE,
+    "bindings/gradients": BINDING_BASE,
+    "bindings/python": [
+        *BINDING_BASE,
+        "bindings/operators",
+        "bindings/sparse",
+        "bindings/gradients",
+    ],
 }
 
 

@@ -4,7 +4,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "bindings/sparse.h"
+#include "bindings/sparse/sparse.h"
 
 // The name is made once, since making it would take longer than the lookup.
 #define SJLT_READ_FIELD(field)                                           \

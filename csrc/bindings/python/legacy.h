@@ -3,7 +3,7 @@
 
 #include <torch/csrc/Exceptions.h>
 
-#include "bindings/operators.h"
+#include "bindings/operators/operators.h"
 #include "bindings/python/casters.h"
 
 namespace sjlt::bindings {

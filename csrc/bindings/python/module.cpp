@@ -1,7 +1,7 @@
 // The extension module sjlt._C.
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "bindings/gradients.h"
+#include "bindings/gradients/gradients.h"
 #include "bindings/python/legacy.h"
 #include "bindings/python/test_hooks.h"
 

@@ -4,7 +4,7 @@
 #include <ATen/Context.h>
 #include <torch/csrc/Exceptions.h>
 
-#include "bindings/cuda_backend.h"
+#include "bindings/backends/cuda_backend.h"
 #include "bindings/python/casters.h"
 #include "cpu/kernels.h"
 #include "cuda/plan/planner.h"
@@ -16,55 +16,52 @@ using pybind11::literals::operator""_a;
 using Limits = std::array<int, 6>;  // the fields of cuda::Device
 
 inline py::dict describe(const cuda::ProjectDirectPlan& plan) {
-  return py::dict("kernel"_a = "direct", "lanes"_a = plan.lanes,
-                  "tiles_per_split"_a = plan.tiles_per_split);
+  return py::dict("lanes"_a = plan.lanes, "tiles_per_split"_a = plan.tiles_per_split);
 }
 inline py::dict describe(const cuda::ProjectStagedPlan& plan) {
   const cuda::Staging& staging = plan.staging;
-  return py::dict("kernel"_a = "staged", "lanes"_a = plan.lanes, "parts"_a = plan.parts,
+  return py::dict("lanes"_a = plan.lanes, "parts"_a = plan.parts,
                   "tiles_per_split"_a = plan.tiles_per_split, "windows"_a = staging.windows,
                   "teams"_a = staging.teams, "run"_a = staging.run, "stages"_a = staging.stages);
 }
-inline py::dict describe(const cuda::ColumnPlan& plan) {
-  return py::dict("kernel"_a = "direct", "lanes"_a = plan.lanes);
+inline py::dict describe(const cuda::ResidentPlan& plan) {
+  return py::dict("lanes"_a = plan.lanes);
 }
+inline py::dict describe(const cuda::DensePlan& /*plan*/) { return {}; }
+inline py::dict describe(const cuda::ColumnPlan& plan) { return py::dict("lanes"_a = plan.lanes); }
 inline py::dict describe(const cuda::TransposeStagedPlan& plan) {
-  return py::dict("kernel"_a = "staged", "lanes"_a = plan.lanes,
-                  "tiles_per_split"_a = plan.tiles_per_split);
+  return py::dict("lanes"_a = plan.lanes, "tiles_per_split"_a = plan.tiles_per_split);
 }
 inline py::dict describe(const cuda::TransposeSpreadPlan& plan) {
-  return py::dict("kernel"_a = "spread", "parts"_a = plan.parts,
-                  "tiles_per_split"_a = plan.tiles_per_split);
+  return py::dict("parts"_a = plan.parts, "tiles_per_split"_a = plan.tiles_per_split);
 }
 inline py::dict describe(const cuda::TransposeStreamedPlan& plan) {
-  return py::dict("kernel"_a = "streamed", "parts"_a = plan.parts, "turns"_a = plan.turns,
+  return py::dict("parts"_a = plan.parts, "turns"_a = plan.turns,
                   "tiles_per_split"_a = plan.tiles_per_split);
 }
 inline py::dict describe(const cuda::TransposePackedPlan& plan) {
-  return py::dict("kernel"_a = "packed", "lanes"_a = plan.lanes, "columns"_a = plan.columns,
+  return py::dict("lanes"_a = plan.lanes, "columns"_a = plan.columns,
                   "samples_per_round"_a = plan.samples_per_round);
 }
 inline py::dict describe(const cuda::SmallPlan& plan) {
-  return py::dict("kernel"_a = "small", "outputs_per_split"_a = plan.outputs_per_split);
+  return py::dict("outputs_per_split"_a = plan.outputs_per_split);
 }
 inline py::dict describe(const cuda::ScatterStagedPlan& plan) {
-  return py::dict("kernel"_a = "staged", "parts"_a = plan.parts, "replicas"_a = plan.replicas,
+  return py::dict("parts"_a = plan.parts, "replicas"_a = plan.replicas,
                   "columns_per_split"_a = plan.columns_per_split);
 }
 inline py::dict describe(const cuda::SortedStagedPlan& plan) {
-  return py::dict("kernel"_a = "sorted staged", "parts"_a = plan.parts, "lanes"_a = plan.lanes,
-                  "columns"_a = plan.sorting.columns,
-                  "columns_per_round"_a = plan.columns_per_round,
-                  "partial_bytes"_a = plan.partial_bytes);
+  return py::dict(
+      "parts"_a = plan.parts, "lanes"_a = plan.lanes, "columns"_a = plan.sorting.columns,
+      "columns_per_round"_a = plan.columns_per_round, "partial_bytes"_a = plan.partial_bytes);
 }
 inline py::dict describe(const cuda::SortedDirectPlan& plan) {
-  return py::dict("kernel"_a = plan.is_wide ? "sorted wide" : "sorted direct",
-                  "lanes"_a = plan.lanes, "columns"_a = plan.sorting.columns,
-                  "columns_per_round"_a = plan.columns_per_round,
-                  "partial_bytes"_a = plan.partial_bytes);
+  return py::dict(
+      "is_wide"_a = plan.is_wide, "lanes"_a = plan.lanes, "columns"_a = plan.sorting.columns,
+      "columns_per_round"_a = plan.columns_per_round, "partial_bytes"_a = plan.partial_bytes);
 }
 inline py::dict describe(const cuda::GatherStagedPlan& plan) {
-  return py::dict("kernel"_a = "staged", "columns_per_split"_a = plan.columns_per_split);
+  return py::dict("columns_per_split"_a = plan.columns_per_split);
 }
 
 inline bool is_interleaved(const cuda::TiledGrid& grid) { return grid.interleaved > 1; }
@@ -82,6 +79,7 @@ py::list describe_candidates(const cuda::Planner& planner) {
         "packed"_a = grid.variant.packed, "threads"_a = grid.threads, "blocks"_a = grid.blocks,
         "splits"_a = grid.splits, "shared_bytes"_a = grid.shared_bytes,
         "scratch_bytes"_a = grid.scratch_bytes, "cost"_a = each.cycles,
+        "kernel"_a = std::visit([](const auto& plan) { return plan.kName; }, each.plan),
         "interleaved"_a =
             std::visit([](const auto& plan) { return is_interleaved(plan); }, each.plan),
         **std::visit([](const auto& plan) { return describe(plan); }, each.plan)));

@@ -99,6 +99,8 @@ cudaError_t with_plan(const Launch& launch, const Chosen& chosen, const Matrix& 
   const auto run_own = [&](const auto& plan) {
     if constexpr (std::is_same_v<decltype(plan), const SmallPlan&>) {
       return run(launch, plan, matrix);  // compiled once for all operations
+    } else if constexpr (std::is_same_v<decltype(plan), const DensePlan&>) {
+      return cudaErrorInvalidConfiguration;  // the bindings run it, with cuBLAS
     } else {
       return with_dtype(launch.job.dtype, [&](auto element) { return body(element, plan); });
     }

@@ -1,5 +1,7 @@
 // Picks the quickest candidate, and remembers it for that shape.
 #include <atomic>
+#include <cstdlib>
+#include <iostream>
 #include <map>
 #include <stdexcept>
 
@@ -45,9 +47,21 @@ Plan pick(const Planner& planner, int forced) {
   Candidates<Plan> all;
   add_candidates(planner, all);
   if (all.empty()) throw std::length_error("sjlt: the tensor is too large for one launch");
-  if (forced >= 0) return all[forced % all.size()].plan;
   const auto quicker = [](const auto& a, const auto& b) { return a.cycles < b.cycles; };
-  return std::min_element(all.begin(), all.end(), quicker)->plan;
+  const Candidate<Plan>& chosen =
+      forced >= 0 ? all[forced % all.size()] : *std::min_element(all.begin(), all.end(), quicker);
+  static const bool prints = std::getenv("SJLT_PRINT_PLANS") != nullptr;
+  if (prints) {
+    const Job& job = planner.job;
+    const Grid& grid = grid_of(chosen.plan);
+    std::cerr << "sjlt: for " << job.groups * job.samples << " samples, d = " << job.d
+              << ", k = " << job.k << " and c = " << job.c << ", the "
+              << std::visit([](const auto& plan) { return plan.kName; }, chosen.plan)
+              << " kernel runs " << grid.blocks << " blocks of " << grid.threads << " threads in "
+              << grid.splits << " splits, for about " << chosen.cycles / planner.device.clock_mhz
+              << " microseconds\n";
+  }
+  return chosen.plan;
 }
 
 void skip_tiles(TiledGrid& grid, uint64_t tiles) { grid.first_tile += tiles; }

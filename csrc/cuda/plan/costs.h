@@ -115,6 +115,14 @@ constexpr double kSetupWait = 628, kLoadWait = 845, kTurnWait = 554, kListWait =
 constexpr double kWaste = 0.0434, kRaggedWaste = 0.317;
 }  // namespace small
 
+namespace dense {
+constexpr double kLaunchesCycles = 20000, kWaste = 0.08, kProductsPerCycle = 1200;  // on each SM
+}  // namespace dense
+
+namespace resident {
+constexpr double kTileCycles = 520, kHalfTileCycles = 400, kSlabCycles = 8000, kWaste = 0.05;
+}  // namespace resident
+
 namespace sort {
 constexpr double kRoundCycles = 3710, kSetupWait = 4340, kTileOps = 224;
 constexpr double kEntryOps = 180, kKeyBitOps = 4.95, kRowOps = 12.2, kCountOps = 2.4;

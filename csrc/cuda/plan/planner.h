@@ -36,6 +36,7 @@ template <class Plan>
 using Candidates = std::vector<Candidate<Plan>>;
 
 // Under tables, a projection that sorts them repeats bit for bit, but takes more memory.
+// kAlways stands for PyTorch's deterministic mode, in which cuBLAS may also refuse to run.
 enum class Sorts : uint8_t { kIfQuicker, kAlways, kNever };
 
 struct Planner {

@@ -42,6 +42,7 @@ struct TiledGrid : Grid {
 
 // A direct kernel works straight on global memory, and takes any job.
 struct ProjectDirectPlan : TiledGrid {
+  static constexpr const char* kName = "direct";
   int lanes = 1;  // threads side by side on the samples
 
   // It starts at a multiple of the first, and takes the second number of tiles at each step.
@@ -88,6 +89,7 @@ struct Staging {
 
 // A staged kernel keeps the side that it reuses in shared memory.
 struct ProjectStagedPlan : TiledGrid {
+  static constexpr const char* kName = "staged";
   int lanes = 1;  // threads side by side on the rows of a band
   int parts = 1;  // blocks that share the k rows of a sample
   Staging staging{};
@@ -96,12 +98,27 @@ struct ProjectStagedPlan : TiledGrid {
   int tiles_per_step() const { return staging.tiles(); }
 };
 
+// All its blocks run at once. The scratch space ends with a counter by which they keep pace.
+struct ResidentPlan : TiledGrid {
+  static constexpr const char* kName = "resident";
+  static constexpr int kThreads = 256;
+  static constexpr int kBlocksPerSm = 4;
+
+  // Of a thread. Each is a pack of samples, and their sums take 64 bytes.
+  SJLT_INLINE static constexpr int rows(int element_bytes) { return element_bytes == 2 ? 2 : 4; }
+
+  int lanes = 1;  // threads side by side on the samples
+  int blocks_per_band = 1;
+};
+
 // The direct transpose and the direct scatter, in which a thread owns one column.
 struct ColumnPlan : Grid {
+  static constexpr const char* kName = "direct";
   int lanes = 1;  // threads side by side on the samples
 };
 
 struct TransposeStagedPlan : TiledGrid {
+  static constexpr const char* kName = "staged";
   int chunk_words = 0;       // sign words per row that are held at a time
   int band_pitch = 0;        // rows held per band, if its first ones are repeated
   int staged_rows = 0;       // rows held in all
@@ -109,11 +126,13 @@ struct TransposeStagedPlan : TiledGrid {
 };
 
 struct TransposeSpreadPlan : TiledGrid {
+  static constexpr const char* kName = "spread";
   int parts = 1;  // warps that share the k rows of a sample
 };
 
 // It runs in rounds. The scratch space holds the signs of a round's tiles, a bit for each row.
 struct TransposeStreamedPlan : TiledGrid {
+  static constexpr const char* kName = "streamed";
   static constexpr int kColumns = 16;  // that a thread takes at a time
   static constexpr int kChunkRows = kWarp * 32;
 
@@ -127,6 +146,7 @@ struct TransposeStreamedPlan : TiledGrid {
 // A transpose that reads y as packs of neighbouring samples. It runs in rounds of so many samples
 // that the cache holds them. Unless y has that form already, they are copied to the scratch space.
 struct TransposePackedPlan : Grid {
+  static constexpr const char* kName = "packed";
   static constexpr int kThreads = 256;
   static constexpr int kEntryBytes = 8;
 
@@ -136,6 +156,7 @@ struct TransposePackedPlan : Grid {
 };
 
 struct ScatterStagedPlan : Grid {
+  static constexpr const char* kName = "staged";
   int parts = 1;  // blocks that share the k rows of a sample
   int64_t columns_per_split = 0;
   int replicas = 1;           // copies of the sums, to spread contention
@@ -143,6 +164,7 @@ struct ScatterStagedPlan : Grid {
 };
 
 struct GatherStagedPlan : Grid {
+  static constexpr const char* kName = "staged";
   int64_t columns_per_split = 0;
 };
 
@@ -181,6 +203,7 @@ struct SortedGrid : Grid {
 // Its shared memory holds the input as it is copied, then the cells, the runs' sums, a sorted tile
 // and two barriers.
 struct SortedStagedPlan : SortedGrid {
+  static constexpr const char* kName = "sorted staged";
   static constexpr int kRun = 128;  // sorted entries that a warp sums for a long row
   int parts = 1;                    // blocks that share the k rows of a sample
   int part_rows = 0;
@@ -192,6 +215,7 @@ struct SortedStagedPlan : SortedGrid {
 };
 
 struct SortedDirectPlan : SortedGrid {
+  static constexpr const char* kName = "sorted direct";
   // A row with so many entries in a tile is summed beforehand, in aligned runs of that length.
   static constexpr int kRun = 256;
 
@@ -203,6 +227,7 @@ struct SortedDirectPlan : SortedGrid {
 // Either operation, for a matrix whose input fits in shared memory for many samples at once.
 // The scratch space lists the terms of each output, and then has their counts.
 struct SmallPlan : Grid {
+  static constexpr const char* kName = "small";
   static constexpr int kLineBytes = 128;
   static constexpr int kTermsPerLoad = 4;
   static constexpr int kEntryBytes = 8;
@@ -212,10 +237,18 @@ struct SmallPlan : Grid {
   int outputs_per_split = 0;
 };
 
+// Either seeded operation, as a product with the whole matrix, which the scratch space holds.
+struct DensePlan : Grid {
+  static constexpr const char* kName = "dense";
+  bool transposed = false;
+};
+
 // The kernels that can run each operation.
-using ProjectPlan = std::variant<ProjectDirectPlan, ProjectStagedPlan, SmallPlan>;
-using TransposePlan = std::variant<ColumnPlan, TransposePackedPlan, TransposeStagedPlan,
-                                   TransposeSpreadPlan, TransposeStreamedPlan, SmallPlan>;
+using ProjectPlan =
+    std::variant<ProjectDirectPlan, ProjectStagedPlan, ResidentPlan, SmallPlan, DensePlan>;
+using TransposePlan =
+    std::variant<ColumnPlan, TransposePackedPlan, TransposeStagedPlan, TransposeSpreadPlan,
+                 TransposeStreamedPlan, SmallPlan, DensePlan>;
 using ProjectTablesPlan =
     std::variant<ColumnPlan, ScatterStagedPlan, SortedStagedPlan, SortedDirectPlan, SmallPlan>;
 using TransposeTablesPlan =

@@ -239,11 +239,49 @@ void add_direct(const Planner& planner, Candidates<ProjectPlan>& all) {
   }
 }
 
+void add_resident(const Planner& planner, Candidates<ProjectPlan>& all) {
+  using namespace cost::resident;
+  const Job& job = planner.job;
+  if (!planner.has_packs() || job.groups > 1 || job.c == 1 || job.samples > INT32_MAX / 2 ||
+      job.in.stride > INT32_MAX / planner.tallest_band())
+    return;
+  ResidentPlan plan{Variant{1, ResidentPlan::rows(planner.bytes()), true}, ResidentPlan::kThreads};
+  constexpr int kSectorLanes = 2;
+  const int pack = plan.variant.pack(planner.bytes());
+  const int64_t rows = ceil_div(planner.tallest_band(), plan.variant.items);
+  const int64_t capacity = int64_t{planner.device.num_sms} * plan.kBlocksPerSm;
+  const int64_t most_lanes = capacity / job.c * plan.threads / rows / kSectorLanes * kSectorLanes;
+  planner.cover_tiles(plan, kTilesPerSignWord);
+  if (most_lanes == 0 || plan.tiles > INT32_MAX / 2) return;
+  plan.sample_blocks = ceil_div(job.samples / pack, most_lanes);
+  plan.lanes =
+      static_cast<int>(round_up(ceil_div(job.samples / pack, plan.sample_blocks), kSectorLanes));
+  plan.blocks_per_band = static_cast<int>(ceil_div(rows * plan.lanes, plan.threads));
+  const int64_t blocks = int64_t{plan.blocks_per_band} * job.c;
+  const int64_t split_bytes = job.projected_elements() * sum_bytes(job.dtype);
+  const int64_t wanted = clamp(kMaxPartialBytes / split_bytes, 1, capacity / blocks);
+  plan.tiles_per_split = round_up(ceil_div(plan.tiles, wanted), kTilesPerSignWord);
+  plan.splits = ceil_div(plan.tiles, plan.tiles_per_split);
+  plan.blocks = blocks * plan.splits;
+  plan.scratch_bytes = (plan.splits > 1 ? plan.splits * split_bytes : 0) + 16;
+  const double steps = static_cast<double>(plan.sample_blocks * plan.tiles_per_split) *
+                       rounds(static_cast<double>(plan.blocks), planner.device.num_sms);
+  const double memory = (planner.long_bytes() * (1 + kWaste) + planner.short_bytes() +
+                         2.0 * static_cast<double>(plan.scratch_bytes)) /
+                        planner.device.num_sms / planner.memory_bytes_per_cycle();
+  const double cycles =
+      cost::kSecondLaunchCycles + kSlabCycles * static_cast<double>(plan.sample_blocks) +
+      std::max(memory, steps * (planner.bytes() == 2 ? kHalfTileCycles : kTileCycles));
+  all.push_back({plan, cycles});
+}
+
 }  // namespace
 
 void add_candidates(const Planner& planner, Candidates<ProjectPlan>& all) {
   add_direct(planner, all);
   add_small(planner, false, false, all);
+  add_dense(planner, false, all);
+  add_resident(planner, all);
   add_staged(planner, all);
   planner.as_interleaved([&](const Planner& joined) { add_staged(joined, all); });
 }

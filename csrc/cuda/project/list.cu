@@ -8,7 +8,11 @@ namespace sjlt::cuda {
 cudaError_t run(const Launch& launch, const ProjectPlan& chosen, const std::vector<Piece>& pieces,
                 const Seed& seed) {
   return with_plan(launch, chosen, seed, [&](auto element, const auto& plan) {
-    return project<decltype(element)>(launch, plan, ListInput(launch.job, plan, pieces), seed);
+    if constexpr (std::is_same_v<decltype(plan), const ResidentPlan&>) {
+      return cudaErrorInvalidConfiguration;
+    } else {
+      return project<decltype(element)>(launch, plan, ListInput(launch.job, plan, pieces), seed);
+    }
   });
 }
 

@@ -1,6 +1,7 @@
 // The seeded projection of one tensor.
 #include "cuda/project/direct.cuh"
 #include "cuda/project/inputs.cuh"
+#include "cuda/project/resident.cuh"
 #include "cuda/project/staged.cuh"
 
 namespace sjlt::cuda {

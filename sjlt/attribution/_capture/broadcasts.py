@@ -39,8 +39,11 @@ def run_broadcast(
         own = sources.find(tracked, operand)
         dims = _sample_dims(operand, shape, tapper.batch, is_needed) if own else []
         if own and dims:
+            try:
+                new.append(_per_sample(tapper, own, shape, dims, tensors))
+            except RuntimeError:  # vmap cannot repeat it, so its gradient will be stray
+                continue
             old.append(operand)
-            new.append(_per_sample(tapper, own, shape, dims, tensors))
     if not old:
         return None
     if name in _REPEATS:
@@ -93,7 +96,8 @@ def _operands(
     if name in _ELEMENTWISE and "out" not in kwargs:
         is_in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
         shape = torch.broadcast_shapes(*[each.shape for each in tensors])
-        return tensors[1:] if is_in_place else tensors, tuple(shape)
+        operands = tensors[:1] if name == "masked_fill" else tensors  # its value has no dimension
+        return operands[1:] if is_in_place else operands, tuple(shape)
     if name in _REPEATS:
         shape = func(args[0].detach(), *args[1:], **kwargs).shape
         pairs = zip(args[0].shape[::-1], shape[::-1], strict=False)

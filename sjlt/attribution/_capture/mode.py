@@ -141,6 +141,7 @@ class Capture(TorchFunctionMode):
 
     def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tapper, tensors = self.tapper, sources.tensors_in(args, kwargs)
+        tensors = tensors[:1] if func is Tensor.type_as or func is Tensor.to else tensors
         if not tapper.may_track(tensors):
             return func(*args, **kwargs)
         tracked: list[Tracked] = []
@@ -172,7 +173,7 @@ class Capture(TorchFunctionMode):
         name = sources.name_of(func)
         if sources.changes_in_place(name, args, kwargs, result):
             self._spoil(tensors[:1] + sources.tensors_in((kwargs.get("out"),), {}))
-        elif is_recorded and is_shared and not any([word in name for word in sources.RANDOM]):
+        elif is_recorded and is_shared and not any([word in name for word in sources.ONCE]):
             if isinstance(result, Tensor):
                 self._record(result, Recipe(func, args, kwargs, tracked))
             elif type(result) in (list, tuple):

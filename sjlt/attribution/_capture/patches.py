@@ -32,10 +32,12 @@ class Patches(NamedTuple):
                 return Dense(sums)
         width = x.shape[2] * math.prod(self.kernel)
         is_view = width == x.shape[2] and x.shape[3:] == delta.shape[3:]
-        elements = width * (delta.shape[2] // self.groups + (not is_view) * delta[0, :, 0].numel())
-        return BySamples(x, delta, self._product, MAX_BYTES[x.is_cuda] // (elements * x.itemsize))
+        patches = 1 if is_view else width * delta.shape[1] * math.prod(delta.shape[3:])
+        weights, room = width * delta.shape[2] // self.groups, MAX_BYTES[x.is_cuda] // x.itemsize
+        held = patches + weights * (self.groups > 1 or width % ALIGNMENT > 0)
+        return BySamples(x, delta, self._product, room // held, room // weights)
 
-    def _product(self, x: Tensor, delta: Tensor) -> Gradient:
+    def _product(self, x: Tensor, delta: Tensor) -> Dense | Outer:
         patches, is_channels_last = self._patches(x, delta.shape[3:]), x.stride(2) == 1
         max_bytes = max(MAX_BYTES[x.is_cuda], x.nbytes)
         step = max(1, delta.shape[3] * max_bytes // (patches.numel() * x.itemsize))

@@ -16,6 +16,8 @@ from sjlt.attribution._capture.patches import Patches
 from sjlt.attribution._capture.rows import Rows, padded_runs
 from sjlt.attribution._methods.gradients import Blocks, Dense, Gradient, Lookup, Outer
 
+MIN_FUSED_BYTES = 2**24
+
 
 class Rule:
     """Its constructor's arguments are constants, so that compiled code can name it in a string."""
@@ -90,7 +92,8 @@ class ChannelNorm(_ChannelsFirst):
         self.row_dims, self._groups, self._eps = row_dims, groups, eps
 
     def of_weight(self, x: Tensor, delta: Tensor, shape: torch.Size, *buffers: Tensor) -> Gradient:
-        if buffers and x.is_cuda and x.stride(2) == 1:  # that kernel multiplies without rounding
+        # That kernel multiplies without rounding. A small input gains less than the launches cost.
+        if buffers and x.is_cuda and x.stride(2) == 1 and x.nbytes > MIN_FUSED_BYTES:
             mean, variance = (each.to(result_dtype(x, True)) for each in buffers)
             sums = _channel_sums(delta, x).addcmul_(_channel_sums(delta), mean, value=-1)
             return Dense(sums * (variance + self._eps).rsqrt())
@@ -129,17 +132,15 @@ class Experts(Linear):
 
     def of_rows(self, rows: Rows, x: Tensor, delta: Tensor, ends: Tensor) -> Gradient:
         samples, count = rows.samples, len(ends)
-        numbers = rows.of_input(torch.arange(len(x), device=x.device), 1).flatten()
-        experts = torch.bucketize(numbers, ends, right=True)
-        if rows.padding is not None:
-            experts[rows.padding] = count
+        numbers = rows.of_gradient(torch.arange(1, len(x) + 1, device=x.device), 1).flatten() - 1
+        experts = torch.bucketize(numbers, ends, right=True).where(numbers >= 0, count)
         # Each sample's rows for one expert make a run, which is padded to that expert's longest.
         owners = torch.arange(samples, device=x.device)[:, None]
         runs = (experts.view(samples, -1) * samples + owners).flatten()
         sizes = torch.bincount(runs, minlength=count * samples)[: count * samples]
         lengths = sizes.view(count, samples).amax(1).clamp_min(1)
         order = numbers[runs.argsort(stable=True)]
-        padded = Rows(1, 1, *padded_runs(order, sizes, lengths.repeat_interleave(samples)))
+        padded = Rows(1, 1, padded_runs(order, sizes, lengths.repeat_interleave(samples)))
         tokens = dict(enumerate(lengths.tolist()))
         # Zeros in either factor cancel the padding. The narrower one is quicker to fill.
         both = (delta, x) if self.input_dim else (x, delta)

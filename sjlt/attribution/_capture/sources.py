@@ -17,7 +17,8 @@ from sjlt.attribution._torch_private import version_of
 # Recipes keep their inputs alive, so they must not follow a model through all its layers.
 MAX_DEPTH = 16
 CASTS = ("to", "type_as", "float", "double", "half", "bfloat16", "contiguous")
-RANDOM = ("rand", "dropout", "bernoulli", "multinomial", "gumbel", "rrelu", "normal_")
+# Calls that are random or update an observer cannot run again.
+ONCE = ("rand", "dropout", "bernoulli", "multinomial", "gumbel", "rrelu", "normal_", "quant")
 
 
 class Parameter:
@@ -70,13 +71,19 @@ class Recipe:
         has_version = self.version is not None and not is_compiling()
         return self.is_fresh() and not (has_version and self.version != version_of(tensor))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model may keep a tensor that holds a recipe, which is no part of its pickle."""
+        return type(None), ()
+
     def is_fresh(self) -> bool:
         if self._versions and not is_compiling() and self._versions != self._input_versions():
             return False
         return not self.is_stale and all([each.is_fresh() for each in self.earlier])
 
     def _input_versions(self) -> list[int]:
+        """With the state of autocast, as running it again must give the same value."""
         changes = [source.changes for _, source in self.inputs if isinstance(source, Parameter)]
+        changes.append(torch.is_autocast_enabled(self.inputs[0][0].device.type))
         return changes + [version_of(each) for each in tensors_in(self.args, self.kwargs)]
 
     def spoil(self) -> None:

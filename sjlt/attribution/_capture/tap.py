@@ -56,6 +56,8 @@ class Tap(torch.autograd.Function):
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         ctx.listener, ctx.site, ctx.dtype = listener, site, output.dtype
+        is_image = site.description[0] == "Convolution" and output.dim() == 4
+        ctx.is_channels_last = is_image and output.stride(1) == 1 and not listener.keeps_gradients
         ctx.no_gradients = (None,) * (4 + len(inputs))
         return output.detach()
 
@@ -66,6 +68,8 @@ class Tap(torch.autograd.Function):
         if delta is not None and (report := ctx.listener.reports.get(ctx)):
             saved = list(ctx.saved_tensors)  # a checkpoint may compute these, under the capture
             with no_torch_function(), no_autocast():
+                if ctx.is_channels_last:  # the convolution would make this copy anyway
+                    delta = delta.contiguous(memory_format=torch.channels_last)
                 report(ctx.site, delta, saved)
         return delta, *ctx.no_gradients
 

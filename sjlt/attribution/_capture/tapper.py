@@ -1,6 +1,7 @@
 """Runs operations that have a rule, and taps their outputs."""
 
 import contextlib
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +26,7 @@ class Tapper:
     def __init__(self, plan: Plan, keeps_gradients: bool) -> None:
         self.plan, self.keeps_gradients = plan, keeps_gradients
         # A tensor holds its source under this name. Each sketcher that records has its own.
-        self.attribute = f"_sjlt_source_{id(self) if keeps_gradients else ''}"
+        self.attribute = f"_sjlt_source_{uuid.uuid4().hex if keeps_gradients else ''}"
         self.anchor = torch.empty((), device=plan.parameters[0].device, requires_grad=True)
         self.indices = {id(each): index for index, each in enumerate(plan.parameters)}
         self.reports: dict[Any, tap.Report] = {}
@@ -55,7 +56,9 @@ class Tapper:
                 yield
             finally:
                 for parameter in self.plan.parameters:
-                    vars(parameter).pop(self.attribute, None)
+                    source = vars(parameter).pop(self.attribute, None)
+                    if source and not self.keeps_gradients:
+                        source.spoil()  # a model may keep a recipe, which the next tapper would see
 
     def _note(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         for tensor in sources.tensors_in(args, kwargs)[::-1]:
@@ -96,10 +99,12 @@ class Tapper:
         if not (weight or bias) or x is old_weight or x is old_bias:
             return None
         # The compiler fuses the plain gradient of a scale or a shift, which beats our kernel.
-        is_elementwise = rule[0] in ("Scale", "Repeat")
-        if is_elementwise and (self.acts_compiled or compiling or sources.find(tracked, x)):
+        is_elementwise, shared = rule[0] in ("Scale", "Repeat"), sources.find(tracked, x)
+        if is_elementwise and (self.acts_compiled or compiling or shared):
             return None
-        if x.layout != torch.strided or x.is_nested:
+        if shared and rule == ("Linear", 0) and not shared[1].has_tap:  # this computes a weight
+            return None
+        if x.layout != torch.strided or x.is_nested or any([y.is_complex() for y, _ in tracked]):
             return None
         if not self.batch and x.dim():
             self.batch = x.shape[0]

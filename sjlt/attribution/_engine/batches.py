@@ -37,7 +37,7 @@ class BatchSketcher:
 
     def _sketch_quickly(self, batch: Any, rewind: Callable[[], None]) -> Tensor:
         step = Step(self._capture, self._loss, batch)
-        if step.graph.is_compiled and step.samples > 1:
+        if step.graph.is_compiled and step.samples:
             key = step.graph.signature(), step.samples, *(each[0] for each in step.shapes)
             if key not in self._plain_graphs:
                 rewind()

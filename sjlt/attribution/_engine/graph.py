@@ -79,6 +79,8 @@ class Graph:
                 self.other_leaves[leaf] = None
             else:
                 self.parameters[index] = leaf
+        if name == "ToCopyBackward0":  # for the dtypes, which the walk may not need otherwise
+            self._shape(edge), self._shape(edges[0])
         kind = "flat" if self._samples == 1 else kind_of(name) if layout else None
         if kind in ("flat", None):
             return [(each, layout if kind else UNKNOWN) for each in edges]

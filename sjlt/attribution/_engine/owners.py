@@ -48,12 +48,13 @@ class Owners:
         """It `copies` what a custom Function might overwrite. `inputs` is for `most_inputs`."""
         self._sums, self._copies, self._inputs = sums, copies, inputs
         self._tolerance = tolerance(dtypes, sums.plan.parameters[0].device.type == "cpu")
-        self._exponents = 1 if torch.float16 in dtypes else EXPONENTS
+        # No sample has only tags of 1, which a gradient that ignores the weights would fit.
+        self._exponents, self._lowest = (1, 0) if torch.float16 in dtypes else (EXPONENTS, 1)
         self.tags: list[Tensor] = []
-        numbers = torch.arange(sums.samples, device="cpu")
-        while numbers.any():  # each pass tells one digit of a sample's number
+        numbers = torch.arange(sums.samples, device="cpu") + 1 - self._lowest
+        while sums.samples > 1 and numbers.any():  # each pass tells one digit of a sample's number
             signs = 1 - 2 * (numbers // self._exponents % 2)
-            self.tags.append(signs * 2.0 ** (numbers % self._exponents).double())
+            self.tags.append(signs * 2.0 ** (numbers % self._exponents + self._lowest).double())
             numbers //= 2 * self._exponents
         self._tagged: dict[tuple[int, Key], deque[Tensor]] = defaultdict(deque)
         self._waiting: list[_Waiting] = []
@@ -62,7 +63,7 @@ class Owners:
         self._known: dict[Any, tuple[Tensor, Rows, Tensor | None]] = {}
         self.shared: list[Site] = []
         self.is_finite = True
-        # Among the sites whose first dimension is `inputs` long, the most of it that is in use.
+        # Among the sites whose first dimension is `inputs` long, the most that one sample owns.
         self.most_inputs = 0
 
     def note(self, number: int, layout: int, site: Site, delta: Tensor, saved: object) -> None:
@@ -111,8 +112,8 @@ class Owners:
         self.is_finite &= int(owners[0]) != NOT_FINITE
         self.shared += [site] * (int(owners[0]) == SHARED)
         if self._inputs and site.rows[:1] == (self._inputs,):
-            in_use = int((owners.view(self._inputs, -1) != NOBODY).any(1).sum())
-            self.most_inputs = max(self.most_inputs, in_use)
+            counts = (owners.view(self._inputs, -1).amax(1).clamp_min(NOBODY) + 1).bincount()
+            self.most_inputs = max([self.most_inputs, *counts[1:].tolist()])
         if self.shared or not self.is_finite:
             return
         # Sites with as many rows mostly have the same owners, but for rows without a gradient.
@@ -134,10 +135,10 @@ class Owners:
         owners, misfits = torch.zeros_like(squares, dtype=torch.int64), torch.zeros_like(squares)
         for own in tagged[::-1]:
             exponents = ((own.square().sum(-1) / squares).log2() / 2).round().nan_to_num(0, 0, 0)
-            digits = exponents.clamp(0, self._exponents - 1).long()
+            digits = (exponents - self._lowest).clamp(0, self._exponents - 1).long()
             is_negative = (own * plain).sum(-1) < 0
             owners = (2 * owners + is_negative) * self._exponents + digits
-        owners.clamp_(max=self._sums.samples - 1)
+        owners = (owners + self._lowest - 1).clamp(0, self._sums.samples - 1)
         for own, tags in zip(tagged, self.tags, strict=True):
             misfits += (
                 (own / tags.to(own.device, non_blocking=True)[owners, None] - plain)
@@ -169,9 +170,9 @@ class Owners:
         length += -length % 8 if length > 8 else 0  # aligned, for the matrix products
         parts = -(counts // -length) if splits else torch.ones_like(counts)
         owned = owners.argsort(stable=True)[count - total :]
-        found = *padded_runs(owned, counts, parts * length), torch.repeat_interleave(parts)
-        order, padding, members = (each.to(device, non_blocking=True) for each in found)
-        return Rows(len(members), 1, order, padding), members if splits else None
+        found = padded_runs(owned, counts, parts * length), torch.repeat_interleave(parts)
+        order, members = (each.to(device, non_blocking=True) for each in found)
+        return Rows(len(members), 1, order), members if splits else None
 
 
 def _fingerprints(site: Site, delta: Tensor) -> Tensor:

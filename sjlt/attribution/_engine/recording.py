@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sjlt.attribution import _torch_private as private
 from sjlt.attribution._capture.mode import BACKWARDS, Capture, with_edges
 from sjlt.attribution._capture.tap import NeedsSlowPath
 from sjlt.attribution._engine.errors import UNREACHED
 from sjlt.attribution._engine.graph import upstream
 from sjlt.attribution._engine.step import Loss, Step
 from sjlt.attribution._methods.plan import Sums
-from sjlt.attribution._torch_private import next_node_number, no_torch_function, pytree
 
 MAX_WEIGHT = 2.0**30  # and its inverse is the least. Further out, a gradient might leave its range.
 
@@ -31,17 +31,17 @@ class Recording:
         self._user_pass: contextlib.ExitStack | None = None  # while one that may serve is running
 
     def run(self, loss: Loss, batch: Any) -> Tensor:
-        first = next_node_number()
+        first = private.next_node_number()
         try:
             with self._watching():
                 self._step = step = Step(self._capture, loss, batch)
-            self._nodes, self._inputs = range(first, next_node_number()), step.inputs
+            self._nodes, self._inputs = range(first, private.next_node_number()), step.inputs
             step.check_strays()
         except NeedsSlowPath as error:
             raise _refusal(str(error)) from None
-        if not (step.graph.taps or step.graph.parameters or step.graph.functions):
+        if not (step.graph.taps or step.graph.functions):
             raise RuntimeError(UNREACHED)
-        with no_torch_function():
+        with private.no_torch_function():
             losses: Tensor = Recorded.of(Root.apply(step.losses, self), [self])
         return losses
 
@@ -72,14 +72,14 @@ class Recording:
         if step is None:
             return
         has_range = torch.float16 not in step.graph.dtypes | {weights.dtype}
-        stack = self._user_pass if has_range and not step.graph.parameters else None
+        stack = self._user_pass if has_range else None
         with self._watching(), self._keeping_errors():
             sizes = weights.abs().tolist() if stack else []
             if stack and sizes and all(1 / MAX_WEIGHT <= each <= MAX_WEIGHT for each in sizes):
                 sums = Sums(self._plan, step.samples, True, weights=weights.clone())
                 owners = step.measure(sums, weights, True)
-                # One sample needs no tagged pass, which would have shown a pass within the pass.
-                if not (step.has_inner_passes or (step.graph.functions and step.samples == 1)):
+                # One sample gets no tagged pass, which would show what the hidden steps do.
+                if not (step.has_inner_passes or (step.hides_steps and step.samples == 1)):
                     stack.enter_context(step.listening(step.graph, step.receiver(sums, owners)))
                     stack.push(functools.partial(self._finish, step, sums, owners))
                     return
@@ -136,15 +136,16 @@ class Recorded(Tensor):
         return recorded
 
     @classmethod
+    @private.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        pytree = private.pytree
         old: list[Any] = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Recorded)]
         args, kwargs = pytree.tree_map_only(Recorded, lambda x: x.plain, (args, kwargs or {}))
         recordings = list(dict.fromkeys(own for each in old for own in each.recordings))
         if func not in BACKWARDS:
             result = func(*args, **kwargs)
-            if type(result) is tuple:
-                return tuple(cls.of(each, recordings) for each in result)
-            return cls.of(result, recordings)
+            wrap = functools.partial(cls.of, recordings=recordings)
+            return result if type(result) is torch.Size else pytree.tree_map(wrap, result)
         func, roots, options = with_edges(func, args, kwargs)
         is_ordinary = not (options["inputs"] or options["create_graph"])
         with contextlib.ExitStack() as stack:

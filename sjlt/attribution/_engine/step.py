@@ -53,10 +53,11 @@ class Step:
             raise ValueError(errors.SELECTED.format(0, self.shapes[0][0]))
         self._root = get_gradient_edge(self.losses)
         self.graph = Graph([self._root], self.samples or 1, self.tapper)
-        self._has_hooks = capture.has_hooks
+        self.hides_steps = bool(capture.has_hooks or self.graph.functions)
         self._selects = self._is_unusual and not SELECTIONS.isdisjoint(self.graph.names)
         # The parameters whose gradient goes past the taps, and cannot be told apart by sample.
-        is_known = self.samples > 1 and self.tapper.uses_taps and not self.graph.is_compiled
+        self._takes_strays = self.samples == 1 and not self.tapper.keeps_gradients
+        is_known = self.tapper.uses_taps and not (self._takes_strays or self.graph.is_compiled)
         self.strays = set(self.graph.parameters if is_known else ())
         self.has_inner_passes = self._is_reached = False
 
@@ -64,7 +65,7 @@ class Step:
         """Unless it `is_cautious`, it hopes that what the graph hides is plain: see NotPlain."""
         if not self.samples:
             return sums.stacked()
-        ones, whole = torch.ones_like(self.losses), [sums] if self.samples == 1 else None
+        ones, whole = torch.ones_like(self.losses), [sums] if self._takes_strays else None
         owners = self.measure(sums, ones, is_cautious)
         trusts, self.capture.has_changed_gradient = owners is None and self.samples > 1, False
         self._backward(ones, self.receiver(sums, owners), whole, keeps_graph, trusts)
@@ -83,7 +84,7 @@ class Step:
         graph = self.graph
         if not self._is_unusual:
             self.check_strays()
-        is_trusted = not (is_cautious and (graph.functions or self._has_hooks) and self.samples > 1)
+        is_trusted = not (is_cautious and self.hides_steps and self.samples > 1)
         if graph.is_compiled or (graph.is_plain and is_trusted and not self._selects):
             return None
         dtypes = graph.dtypes | {self.losses.dtype}
@@ -128,7 +129,7 @@ class Step:
             return sums.stacked()
 
     def _check_rows(self, owners: Owners) -> None:
-        if 0 < owners.most_inputs <= self.samples < self.inputs:
+        if owners.most_inputs == 1 and self.samples < self.inputs:
             raise ValueError(errors.SELECTED.format(self.samples, self.inputs))
         has_tokens_first = any(each[1:2] == (self.samples,) and each[0] > 1 for each in self.shapes)
         rows = [site.rows[:1] for site in owners.shared if site.description[0] != "Repeat"]
@@ -205,7 +206,7 @@ class Step:
         if gradient is None:
             return
         self._is_reached = True
-        if whole is None and self.samples > 1:
+        if whole is None:
             self.strays.add(index)
         with private.no_torch_function(), private.no_autocast():
             for sums in whole or ():

@@ -5,7 +5,7 @@ Each form can be projected, or read at some entries, without being stored in ful
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -126,16 +126,21 @@ class BySamples(NamedTuple):
 
     x: Tensor
     delta: Tensor
-    form: Callable[[Tensor, Tensor], "Gradient"]
+    form: Callable[[Tensor, Tensor], Dense | Outer]
     samples: int  # at once
+    formed: int  # whose gradients are formed at once
 
-    def _parts(self) -> Iterator["Gradient"]:
+    def _parts(self) -> Iterator[Any]:
         size = -(len(self.x) // (len(self.x) // -max(1, self.samples)))  # parts of one size
         return map(self.form, self.x.split(size), self.delta.split(size))
 
     def project(self, matrix: Matrix, total: LayerSum) -> None:
-        parts = (as_rows(each.dense()) for each in self._parts())
-        total.add(torch.cat([matrix.project(each, 1, True) for each in parts]))
+        sketches = [
+            matrix.project(as_rows(type(part)(*own).dense()), 1, True)
+            for part in self._parts()
+            for own in zip(*(each.split(max(1, self.formed)) for each in part), strict=True)
+        ]
+        total.add(torch.cat(sketches) if sketches[1:] else sketches[0])
 
     def entries(self, selection: Selection) -> Tensor:
         return torch.cat([each.entries(selection) for each in self._parts()])

@@ -62,4 +62,4 @@ class LayerSum:
         if len(self._terms) > 1:
             device = self._terms[0].device
             terms = [term if term.device == device else term.to(device) for term in self._terms]
-            self._terms = [torch.stack(terms).sum(0)]
+            self._terms = [torch.stack(terms).sum(0) if terms[2:] else terms[0] + terms[1]]

@@ -1,14 +1,14 @@
 // Defines the operators and gives them their CPU and CUDA kernels.
-#include "bindings/operators.h"
+#include "bindings/operators/operators.h"
 
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
+#include "bindings/backends/cpu_backend.h"
+#include "bindings/backends/cuda_backend.h"
 #include "bindings/call.h"
-#include "bindings/cpu_backend.h"
-#include "bindings/cuda_backend.h"
-#include "bindings/in_order.h"
+#include "bindings/operators/in_order.h"
 
 namespace sjlt::bindings {
 namespace {

@@ -1,4 +1,4 @@
-#include "bindings/sparse.h"
+#include "bindings/sparse/sparse.h"
 
 #include <ATen/ops/_sparse_csr_tensor_unsafe.h>
 #include <ATen/ops/empty.h>
@@ -7,8 +7,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "bindings/cpu_backend.h"
-#include "bindings/cuda_backend.h"
+#include "bindings/backends/cpu_backend.h"
+#include "bindings/backends/cuda_backend.h"
 #include "cuda/plan/sparse.h"
 
 namespace sjlt::bindings {

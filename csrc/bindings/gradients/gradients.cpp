@@ -1,11 +1,11 @@
-#include "bindings/gradients.h"
+#include "bindings/gradients/gradients.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 
-#include "bindings/cuda_backend.h"
+#include "bindings/backends/cuda_backend.h"
 #include "cuda/plan/factored.h"
 
 namespace sjlt::bindings {

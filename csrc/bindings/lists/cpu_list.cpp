@@ -1,12 +1,12 @@
 // The CPU's kernel for sjlt::project_list. A call costs at least k for each sample, however few its
 // columns, so neighbouring tensors share one.
-#include "bindings/cpu_list.h"
+#include "bindings/lists/cpu_list.h"
 
 #include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
 
+#include "bindings/backends/cpu_backend.h"
 #include "bindings/call.h"
-#include "bindings/cpu_backend.h"
 
 namespace sjlt::bindings {
 namespace {

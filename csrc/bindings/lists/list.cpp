@@ -5,9 +5,9 @@
 #include <torch/library.h>
 
 #include "bindings/call.h"
-#include "bindings/cpu_list.h"
-#include "bindings/cuda_list.h"
-#include "bindings/operators.h"
+#include "bindings/lists/cpu_list.h"
+#include "bindings/lists/cuda_list.h"
+#include "bindings/operators/operators.h"
 
 namespace sjlt::bindings {
 namespace {

@@ -9,7 +9,7 @@
 #include <torch/library.h>
 #include <torch/version.h>
 
-#include "bindings/operators.h"
+#include "bindings/operators/operators.h"
 
 // Earlier versions have other interfaces for compiled autograd.
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 8

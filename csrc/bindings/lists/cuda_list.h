@@ -5,8 +5,8 @@
 
 #include <map>
 
+#include "bindings/backends/cuda_backend.h"
 #include "bindings/call.h"
-#include "bindings/cuda_backend.h"
 #include "cuda/plan/list.h"
 
 namespace sjlt::bindings {

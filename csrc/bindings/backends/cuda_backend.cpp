@@ -1,4 +1,4 @@
-#include "bindings/cuda_backend.h"
+#include "bindings/backends/cuda_backend.h"
 
 #include <ATen/Context.h>
 #include <ATen/ops/_assert_async.h>
@@ -86,10 +86,31 @@ void launch(const Job& job, const Gpu& device, const Plan& plan, const Arguments
   check_launch(cuda::run({job, scratch.get(), device.queue()}, plan, arguments...));
 }
 
+void multiply(const Job& job, const Gpu& device, const cuda::DensePlan& plan, const Seed& seed) {
+  const auto options =
+      at::TensorOptions(at::kCUDA).dtype(job.dtype == DType::kFloat16 ? at::kHalf : at::kBFloat16);
+  const at::Tensor signs = at::empty({job.d, job.k}, options);
+  const at::Tensor right = plan.transposed ? signs.t() : signs;
+  const auto rows_of = [&](const View& view, int64_t width) {
+    return at::from_blob(view.data, {job.samples, width}, {view.sample_stride, 1}, options);
+  };
+  const cuda::Launch launch{job, signs.data_ptr(), device.queue()};
+  check_launch(cuda::write_signs(launch, seed));
+  rows_of(job.out, right.size(1)).addmm_(rows_of(job.in, right.size(0)), right, 0, job.scale());
+  check_launch(cuda::confine_nans(launch, plan, seed));
+}
+
 template <class Plan, class Form>
 void plan_and_launch(const Job& job, const Form& matrix, uint64_t offset) {
   const Gpu& device = current_device();
-  launch(job, device, cuda::choose_plan<Plan>({job, offset, device}), matrix);
+  cuda::Planner planner(job, offset, device);
+  if (at::globalContext().deterministicAlgorithms()) planner.sorts = cuda::Sorts::kAlways;
+  const Plan plan = cuda::choose_plan<Plan>(planner);
+  if constexpr (std::is_same_v<Form, Seed>) {
+    if (const auto* dense = std::get_if<cuda::DensePlan>(&plan))
+      return multiply(job, device, *dense, matrix);
+  }
+  launch(job, device, plan, matrix);
 }
 
 // PyTorch's sort, for tables that the sorting kernel cannot hold.
