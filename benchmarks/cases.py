@@ -152,7 +152,8 @@ DATTRI = [
 ]
 
 SHORT_ROWS = [
-    Case("short rows", 10**6, 768, 128, 4, "bfloat16", 1.4),
+    Case("short rows", 10**6, 768, 128, 4, "bfloat16", 1.25),
+    Case("short rows", 250_000, 1536, 256, 8, "bfloat16", 1.25),
     Case("short rows", 8192, 4096, 256, 4, "bfloat16", 1.4),
 ]
 
@@ -160,7 +161,11 @@ AWKWARD = [
     Case("huge k", 1, 10**9, 2**20, 4, "bfloat16", 3.0, transposed=True),
     Case("narrow", 3, 50_000_000, 1024, 8, "float32", 2.5, "dim=0"),
     Case("attention", 8 * 1024 * HEADS, 128, 32, 1, "bfloat16", 2.0, "permuted"),
-    Case("ResNet-9", 128, 4_825_154, 16_384, 4, "float32", 2.0, "dim=0"),
+    Case("ResNet-9", 128, 4_825_154, 16_384, 4, "float32", 1.9, "dim=0"),
+    Case("ResNet-9", 128, 4_825_154, 16_384, 2, "float32", 1.4, "dim=0"),
+    Case("ResNet-9", 128, 4_825_154, 16_384, 4, "bfloat16", 2.0, "dim=0"),
+    Case("wide", 1024, 500_000, 65_536, 4, "float32", 2.0, "dim=0"),
+    Case("tall", 16, 30_000_000, 100_000, 4, "float32", 2.0, "dim=0"),
     Case("ResNet-9", 128, 4_825_154, 4096, 4, "bfloat16", 1.8, "dim=0"),
     Case("ResNet-9", 128, 4_825_154, 4096, 4, "float32", 1.3, "dim=0"),
     *SHORT_ROWS,

@@ -31,7 +31,7 @@ SUITES = {
     "dattri": cases.DATTRI,
     "cpu": cases.CPU,
 }
-SUITES_WITH_PEERS = ("forward", "columns", "awkward", "tables", "cpu")
+SUITES_WITH_PEERS = ("forward", "columns", "awkward", "wide", "tables", "cpu")
 CHECKED_COLUMNS = 2**18
 
 Record = dict[str, Any]
@@ -111,8 +111,7 @@ def measure(
         floor = timing.floor_seconds(case, inputs, span)
     with timing.determinism(case.deterministic):
         times = {"sjlt": timing.seconds(own_call, inputs, span)}
-    has_peers = suite in SUITES_WITH_PEERS and case.layout != "permuted" and not case.transposed
-    for name, set_up in PEERS.items() if peers and has_peers else []:
+    for name, set_up in PEERS.items() if peers and suite in SUITES_WITH_PEERS else []:
         if call := set_up(case, proj):
             times[name] = timing.seconds(call, inputs, min(span, 0.01))
         del call

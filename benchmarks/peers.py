@@ -20,7 +20,7 @@ def fits(proj: SJLTProjection, size: float) -> bool:
 
 
 def scatter_add(case: Case, proj: SJLTProjection) -> Call | None:
-    if not fits(proj, 32 * case.d * case.c):
+    if case.transposed or case.layout == "permuted" or not fits(proj, 32 * case.d * case.c):
         return None
     dtype = getattr(torch, case.dtype)
     if case.tables:
@@ -46,11 +46,12 @@ def sparse(case: Case, proj: SJLTProjection) -> Call | None:
         return None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse")
-        matrix = proj.to_sparse(getattr(torch, case.dtype)).to_sparse_csr()
+        matrix = proj.to_sparse(getattr(torch, case.dtype))
+        matrix = (matrix.t() if case.transposed else matrix).to_sparse_csr()
         indices = matrix.crow_indices().int(), matrix.col_indices().int()
         matrix = torch.sparse_csr_tensor(*indices, matrix.values(), matrix.shape)
     # The values are random, so reading their memory in the other layout times the same work.
-    return lambda x: matrix @ x.as_strided((case.d, case.batch), (case.batch, 1))
+    return lambda x: matrix @ x.as_strided((matrix.shape[1], case.batch), (case.batch, 1))
 
 
 def dense(case: Case, proj: SJLTProjection) -> Call | None:
@@ -58,7 +59,8 @@ def dense(case: Case, proj: SJLTProjection) -> Call | None:
     if not fits(proj, case.d * case.k * case.element_bytes):
         return None
     matrix = torch.randn(case.d, case.k, dtype=getattr(torch, case.dtype), device=proj.device)
-    return lambda x: x.movedim(case.dim, 1) @ matrix
+    matrix = matrix.T if case.transposed else matrix
+    return lambda x: (x.T if case.dim == 0 else x) @ matrix
 
 
 PEERS = {"scatter_add_": scatter_add, "torch.sparse": sparse, "dense": dense}
