@@ -11,6 +11,7 @@ from sjlt._core.grass import as_tokens, factgrass, grass
 from sjlt._core.masks import Mask
 from sjlt._inputs.columns import gather
 from sjlt._inputs.lists import Pieces, TensorList, is_list
+from sjlt._modules.guarded import unguarded
 from sjlt._modules.masked import MaskedProjection
 from sjlt._modules.projection import Device
 
@@ -56,7 +57,7 @@ class GraSSProjection(MaskedProjection):
     def forward(self, x: Tensor | TensorList, dim: SupportsIndex = -1) -> Tensor:
         """Takes a dense tensor, or a list or dict of (batch, ...) tensors."""
         buffers: dict[str, Any] = self._buffers  # quicker than the attribute
-        mask, gain = buffers["mask"], self._gain()
+        mask, gain = unguarded(buffers["mask"]), self._gain()
         if is_list(x):
             pieces = Pieces(x, dim)
             self._check_input(pieces.width, pieces.is_distributed)
@@ -155,7 +156,7 @@ class FactGraSSProjection(MaskedProjection):
                 )
             token_mask = as_tokens(token_mask[..., None])[..., 0]
         buffers: dict[str, Any] = self._buffers
-        rows, columns = buffers["output_mask"], buffers["input_mask"]
+        rows, columns = unguarded(buffers["output_mask"]), unguarded(buffers["input_mask"])
         sums = factgrass(self._matrix(), output_grads, rows, inputs, columns, 1.0, token_mask)
         return _scaled(sums, self._gain())
 

@@ -1,147 +1,185 @@
-"""Integer buffers that screen what is copied into them, so that averaging cannot round them.
+"""Integer buffers that screen what is written to them, so that averaging cannot round them.
 
 They must stay buffers, which is how DistributedDataParallel and torch.func find them. So they are
-tensors of a subclass. Anything computed or pickled from one is a plain tensor.
+tensors of a subclass. A view of one is guarded too. Any other result, or a pickle, is plain.
 """
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.multiprocessing.reductions import reduce_tensor
 
-from sjlt._modules import torch_private
+from sjlt._backend.torch_private import is_tracing, is_transforming, never_compiled
+from sjlt._modules import old_saves, seal, torch_private
 
-# Takes what a buffer holds and what is to be copied into it. Gives what to copy, or raises.
+# Takes what a buffer holds and what is to be written over it. Gives what to write, or raises.
 Screen = Callable[[Tensor, Tensor], Tensor]
 
 
-class Guarded(Tensor, metaclass=torch_private.CountsAsPlain):
-    """A module's buffer. Only the members below differ from a plain tensor's."""
-
-    __torch_function__ = torch_private.no_torch_function
+class Guarded(Tensor):
     screen: Screen
-
-    def copy_(self, other: Any, non_blocking: bool = False) -> Any:
-        return Tensor.copy_(self, screened(self, other), non_blocking)
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        is_whole = index is ... or (isinstance(index, slice) and index == slice(None))
-        Tensor.__setitem__(self, index, screened(self, value) if is_whole else value)
-
-    def detach(self) -> Any:
-        return self._alias(Tensor.detach(self))
-
-    @property
-    def data(self) -> Any:
-        return self._alias(super().data)
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        vars(Tensor.__base__)["data"].__set__(self, screened(self, value))
-
-    def _alias(self, tensor: Tensor) -> Any:
-        return guard(tensor, self.screen, _Alias)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return guard(copy.deepcopy(plain(self), memo), self.screen, type(self))
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return plain(self).__reduce_ex__(protocol)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(plain(self))
-
-
-class _Alias(Guarded):
-    """What `state_dict` and AveragedModel hold. It also sees functions, which takes more time."""
+    unguarded: Tensor  # the same memory, for sjlt's own calls, which have no time for the guard
+    home = 0  # the id of the buffers that it was made for. torch.func can swap it into others.
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function is torch_private.foreach_copy:
-            for target, source in zip(*args[:2], strict=True):
-                target.copy_(source)
-            return args[0]
-        # AveragedModel's default on a GPU adds differences this way, which PyTorch refuses to do
-        # for integers.
-        if function is torch_private.foreach_add_quotients:
-            rest = []
-            for row in zip(*args[:3], strict=True):
-                if not isinstance(row[0], cls):
-                    rest.append(row)
-                    continue
-                average, difference, count = row
-                average.copy_(average + difference / count)
-            if not rest:
-                return args[0]
-            args = (*map(list, zip(*rest, strict=True)), *args[3:])
-        return Tensor.__torch_function__(function, (), args, kwargs)
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "").partition(".")[0]
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        if is_in_place or name in ("__set__", "__setitem__", "all_reduce") or "out" in kwargs:
+            targets = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
+            targets = targets if isinstance(targets, (list, tuple)) else [targets]
+            if any(isinstance(each, cls) for each in targets):
+                return _write(function, name, targets, args, kwargs)
+        if is_compiling() or any(kind not in (cls, Tensor) for kind in types):
+            # Compiled code refuses a subclass, and another subclass must have its turn.
+            args, kwargs = torch_private.map_instances(cls, unguarded, (args, kwargs))
+            if any(kind not in (cls, Tensor) for kind in types) and not is_tracing():
+                return function(*args, **kwargs)
+        with torch_private.as_plain_tensors():
+            result = function(*args, **kwargs)
+            if is_compiling() or not args or not isinstance(args[0], cls) or is_transforming():
+                return result
+            if type(result) is Tensor and torch_private.is_alias(result, args[0]):
+                return guard(result, args[0].screen)
+        return result
+
+    def set_(self, *arguments: Any, **options: Any) -> Any:
+        """PyTorch does not show this method to `__torch_function__`."""
+        self.data = self.new_empty(0).set_(*arguments, **options)
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return guard(copy.deepcopy(self.unguarded, memo), self.screen)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.unguarded.__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.unguarded)
+
+
+# A queue sends GPU memory to another process only for the classes that it knows.
+ForkingPickler.register(Guarded, lambda tensor: reduce_tensor(tensor.unguarded))
+torch_private.let_compiler_trace(Guarded)
+
+
+@never_compiled
+def _write(function: Any, name: str, targets: Any, args: Any, kwargs: Any) -> Any:
+    if name == "_foreach_copy_":
+        for target, source in zip(*args[:2], strict=True):
+            target.copy_(source)
+        return targets
+    if name == "_foreach_addcdiv_":  # AveragedModel's way on a GPU, which fails for integers
+        for target, difference, count in zip(*args[:3], strict=True):
+            target.copy_(target + difference / count)
+        return targets
+
+    guarded, earlier = [each for each in targets if isinstance(each, Guarded)], []
+    if name == "__setitem__":
+        args = *args[:2], screened(args[0], args[2], args[1])
+    elif name in ("copy_", "__set__"):
+        source = args[1] if len(args) > 1 else kwargs.pop("other")
+        args = args[0], screened(args[0], source), *args[2:]
+    else:
+        # PyTorch keeps floats out of all other writes, so only a seal needs to see them.
+        sealed = (each for each in guarded if each.screen is not seal.screen_integers)
+        earlier = [(each, each.clone()) for each in sealed if has_values(each)]
+    with torch_private.as_plain_tensors():
+        result = function(*args, **kwargs)
+        if earlier and hasattr(result, "wait"):  # an all-reduce that is still running
+            result.wait()
+        for target in guarded:  # its memory or its shape may be new
+            target.unguarded = torch_private.as_class(Tensor, target)
+    written = [target.clone() for target, _ in earlier]
+    for target, held in earlier:
+        target.unguarded.copy_(held)
+    for (target, _), new in zip(earlier, written, strict=True):
+        target.copy_(new)
+    return result
+
+
+def screened(held: Any, new: Any, index: Any = ...) -> Any:
+    """What to write over `held[index]`, if `held` is guarded, in place of `new`."""
+    if not isinstance(held, Guarded) or held.is_meta or new is None or isinstance(new, bool):
+        return new
+    tensor = unguarded(new) if isinstance(new, Tensor) else torch.tensor(new, device="cpu")
+    if held.screen is seal.screen_integers and not tensor.is_floating_point():
+        return new
+    if held.is_cuda and torch.cuda.is_current_stream_capturing():
+        if isinstance(new, Guarded):  # another module's, so it has been screened
+            return new
+        raise RuntimeError(f"sjlt cannot check this write while a graph is captured. {seal.ADVICE}")
+    if not has_values(tensor):
+        return new
+    accepted = held.screen(held.unguarded[index], tensor)
+    return new if accepted is tensor else accepted
+
+
+def _is_real(tensor: Any) -> bool:
+    return type(tensor) in (Tensor, Guarded) and not torch_private.is_wrapper(tensor)
 
 
 def has_values(tensor: Any) -> bool:
     """Whether the host can read it now."""
     return (
-        not torch.compiler.is_compiling()
-        and type(tensor) in (Tensor, Guarded, _Alias)
+        not is_compiling()
+        and _is_real(tensor)
         and not tensor.is_meta
         and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     )
 
 
-def screened(held: Any, new: Any) -> Any:
-    """What to write over the buffer `held`, if it is guarded, in place of `new`."""
-    if isinstance(held, Guarded) and are_comparable(held, new):
-        return held.screen(plain(held), new)
-    return new
+def unguarded(tensor: Any) -> Any:
+    if type(tensor) is not Guarded or torch_private.is_traced_input(tensor):
+        return tensor
+    return tensor.unguarded
 
 
-def are_comparable(one: Any, other: Any) -> bool:
-    return has_values(one) and has_values(other) and one.shape == other.shape
-
-
-def plain(tensor: Tensor) -> Tensor:
-    return torch_private.as_class(Tensor, tensor)
-
-
-def guard(tensor: Any, screen: Screen, kind: type[Guarded] = Guarded) -> Any:
+def guard(tensor: Any, screen: Screen, home: int = 0) -> Any:
     """A guarded tensor with the same memory. The stand-ins of tracers are left as they are."""
-    if torch.compiler.is_compiling() or type(tensor) not in (Tensor, Guarded, _Alias):
+    if is_compiling() or is_tracing() or not _is_real(tensor):
         return tensor
-    if type(tensor) is kind and tensor.screen is screen:
-        return tensor
-    guarded = torch_private.as_class(kind, tensor)
-    guarded.screen = screen
-    return guarded
+    if type(tensor) is not Guarded or not home or tensor.home != home:
+        source, tensor = tensor, torch_private.as_class(Guarded, tensor)
+        tensor.unguarded = torch_private.as_class(Tensor, source)
+    tensor.screen, tensor.home = screen, home
+    return tensor
 
 
 class GuardedModule(torch.nn.Module):
-    """Guards the buffers that `_screens` names, however they reach the module."""
+    """Guards its buffers, however they reach the module."""
 
-    _screens: ClassVar[Mapping[str, Screen]]
+    def _screens(self) -> Mapping[str, Screen]:
+        """For each of sjlt's buffers. The sealed vector comes first."""
+        raise NotImplementedError
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Assignment to a buffer also comes here."""
         super().register_buffer(name, screened(self._buffers.get(name), tensor), persistent)
-        if name in self._screens:
-            self._hold({name: self._buffers[name]})
+        self._hold({name: self._buffers[name]})
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        # The compiler does not call `__torch_function__` for an index, as in x[:, mask].
+        return unguarded(value) if is_dynamo_compiling() else value
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._hold({name: each for name, each in self._buffers.items() if name in self._screens})
+        if has_values(vector := self._buffers[next(iter(self._screens()))]):
+            old_saves.seal_unpickled(unguarded(vector))
+        self._hold(self._buffers)
 
     def _hold(self, buffers: Mapping[str, Any]) -> None:
         """Other threads see all of them or none."""
+        screens, home = self._screens(), id(self._buffers)
         self._buffers.update(
-            {name: guard(tensor, self._screen(name)) for name, tensor in buffers.items()}
+            {name: guard(buffers[name], screens[name], home) for name in buffers if name in screens}
         )
-
-    def _screen(self, name: str) -> Screen:
-        return self._screens[name]
-
-    def _renew_screen(self, name: str) -> None:
-        """What torch.func has swapped in is the caller's, and stays unguarded."""
-        if isinstance(buffer := self._buffers[name], Guarded):
-            self._hold({name: buffer})

@@ -1,15 +1,16 @@
 """What the GraSS and FactGraSS modules share: masks as saved state, around a projection."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, SupportsIndex
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
 
 from sjlt._core.masks import check_mask, checked_indices
 from sjlt._core.matrix import Matrix
-from sjlt._modules import averaging, guarded, state, torch_private
+from sjlt._modules import guarded, seal, state, torch_private
 from sjlt._modules.projection import Device, SJLTProjection
 
 SETTINGS = "settings"
@@ -18,10 +19,6 @@ WIDTHS = "original_dim", "in_features", "out_features"
 
 class MaskedProjection(guarded.GuardedModule):
     """Holds masks, and the projection of the product of what they keep."""
-
-    _screens: ClassVar[Mapping[str, guarded.Screen]] = dict.fromkeys(
-        (SETTINGS, "mask", "output_mask", "input_mask"), averaging.screen_vector
-    )
 
     def __init__(
         self,
@@ -39,11 +36,15 @@ class MaskedProjection(guarded.GuardedModule):
         self.projection = SJLTProjection(kept, proj_dim, c, device=device, seed=seed)
         self._rescale, self._bias = bool(rescale), bias
         self._set_scale()
-        numbers = [state.FORMAT, *self._features.values(), int(bias), int(self._rescale)]
+        numbers = seal.sealed([*self._features.values(), int(bias), int(self._rescale)])
         self.register_buffer(SETTINGS, torch.tensor(numbers, device="cpu"))
         for name, (indices, _) in masks.items():
             self.register_buffer(name, indices)
         self._follow_projection(copy=True)
+
+    def _screens(self) -> Mapping[str, guarded.Screen]:
+        of_settings = functools.partial(state.screen_beside_integers, SETTINGS)
+        return {SETTINGS: of_settings, **dict.fromkeys(self._features, seal.screen_integers)}
 
     def _set_scale(self) -> None:
         share = math.prod(self._features.values()) / self.projection.original_dim
@@ -84,7 +85,8 @@ class MaskedProjection(guarded.GuardedModule):
     def _matrix(self) -> Matrix:
         projection: Any = self._modules["projection"]  # quicker than the attribute
         buffers = torch_private.buffers_of(projection)
-        return state.matrix_in(buffers, projection.proj_dim, projection.c)
+        factor = projection.normalization_factor
+        return state.matrix_in(buffers, projection.proj_dim, projection.c, factor)
 
     def _gain(self) -> float:
         """What the matrix's sums must still be multiplied by."""
@@ -98,13 +100,11 @@ class MaskedProjection(guarded.GuardedModule):
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for name in (SETTINGS, *self._features):
-            if (key := prefix + name) in state_dict:
-                state_dict[key] = averaging.restored(state_dict[key], getattr(self, name))
         buffers = torch_private.buffers_of(self.projection)
-        state.undo_averaging(state_dict, f"{prefix}projection.", buffers)
         # Raising at once keeps the projection from loading when the masks do not.
         try:
+            state.undo_averaging(state_dict, prefix, SETTINGS, self._buffers)
+            state.undo_averaging(state_dict, f"{prefix}projection.", state.SEED_TENSOR, buffers)
             self._check_saved(state_dict, prefix)
         except (TypeError, ValueError, IndexError) as error:
             raise RuntimeError(f"{prefix.rstrip('.') or type(self).__name__}: {error}") from None
@@ -113,10 +113,11 @@ class MaskedProjection(guarded.GuardedModule):
     def _check_saved(self, state_dict: dict[str, Any], prefix: str) -> None:
         own = {name: getattr(self, name) for name in (SETTINGS, *self._features)}
         saved = {name: state_dict.get(prefix + name, tensor) for name, tensor in own.items()}
+        seal.check(SETTINGS, saved[SETTINGS])
         if saved[SETTINGS].tolist() != own[SETTINGS].tolist():
             raise ValueError(
-                f"(format, features, bias, rescale) is {saved[SETTINGS].tolist()} in the "
-                f"state_dict, but {own[SETTINGS].tolist()} in the module"
+                f"(features, bias, rescale) is {saved[SETTINGS][1:].tolist()} in the "
+                f"state_dict, but {own[SETTINGS][1:].tolist()} in the module"
             )
         for name, features in self._features.items():
             check_mask(name, saved[name], features)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, SupportsIndex
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -13,13 +13,12 @@ from sjlt._backend.torch_private import outside_transforms
 from sjlt._core.matrix import Matrix, project_seeded, transpose_seeded
 from sjlt._inputs import readers
 from sjlt._inputs.lists import TensorList
-from sjlt._modules import averaging, guarded, state
+from sjlt._modules import guarded, old_saves, seal, state
 from sjlt._modules.state import SEED_TENSOR, TABLES
 
 Device = torch.device | str | int
 
 SIZES = "original_dim", "proj_dim", "c"
-COMPARED_AT_ONCE = 2**18  # entries of a table
 # One for all modules, since a lock cannot be copied or pickled with one.
 _allocating = threading.RLock()
 
@@ -46,10 +45,6 @@ class SJLTProjection(guarded.GuardedModule):
     rand_indices: Tensor
     rand_signs: Tensor
 
-    _screens: ClassVar[Mapping[str, guarded.Screen]] = {
-        SEED_TENSOR: state.screen_seed,
-        **dict.fromkeys(TABLES, averaging.screen_table),
-    }
     _is_scaled = False  # whether normalization_factor is other than the kernels' 1/√c
 
     def __init__(
@@ -105,9 +100,10 @@ class SJLTProjection(guarded.GuardedModule):
         # A small call has no time to spare.
         if layout is None and not self._is_scaled and _checks.is_plain_dense(x):
             dim = _checks.axis_of_width("x", x, dim, "original_dim", self.original_dim)
-            if "rand_indices" not in buffers:
-                return project_seeded(x, self.proj_dim, dim, self.c, buffers[SEED_TENSOR])
-            return state.matrix_in(buffers, self.proj_dim, self.c).project(x, dim, False)
+            if "rand_indices" in buffers:
+                return self._matrix().project(x, dim, False)
+            seed_tensor = state.seed_tensor_in(buffers, self.c, self.normalization_factor)
+            return project_seeded(x, self.proj_dim, dim, self.c, seed_tensor)
         source = readers.read(x, dim, layout)
         _checks.input_width(source.width, "original_dim", self.original_dim)
         y = source.project(self._matrix(), self._is_scaled)
@@ -127,8 +123,9 @@ class SJLTProjection(guarded.GuardedModule):
         dim = _checks.axis_of_width("y", y, dim, "proj_dim", self.proj_dim)
         buffers: dict[str, Any] = self._buffers
         if not self._is_scaled and "rand_indices" not in buffers:
-            return transpose_seeded(y, self.original_dim, dim, self.c, buffers[SEED_TENSOR])
-        matrix = state.matrix_in(buffers, self.proj_dim, self.c)
+            seed_tensor = state.seed_tensor_in(buffers, self.c, self.normalization_factor)
+            return transpose_seeded(y, self.original_dim, dim, self.c, seed_tensor)
+        matrix = self._matrix()
         if self._is_scaled:
             scaled = y.to(result_dtype(y, True)) * state.gain(self.normalization_factor, self.c)
             return matrix.transpose(scaled, self.original_dim, dim).to(y.dtype)
@@ -177,7 +174,7 @@ class SJLTProjection(guarded.GuardedModule):
         return f"original_dim={self.original_dim}, proj_dim={self.proj_dim}, c={self.c}, {form}"
 
     def _matrix(self) -> Matrix:
-        return state.matrix_in(self._buffers, self.proj_dim, self.c)
+        return state.matrix_in(self._buffers, self.proj_dim, self.c, self.normalization_factor)
 
     def _sizes(self) -> state.Sizes:
         return self.original_dim, self.proj_dim, self.c
@@ -190,28 +187,22 @@ class SJLTProjection(guarded.GuardedModule):
         self._hold({SEED_TENSOR: self._seed_tensor(self._meta_seed, device)})
 
     def _signed_seed(self) -> int:
-        return self._meta_seed if self.sizes_and_seed.is_meta else int(self.sizes_and_seed[-1])
+        seed_tensor = guarded.unguarded(self.sizes_and_seed)
+        if guarded.has_values(seed_tensor):  # or a move would give a damaged seed a new seal
+            seal.check(SEED_TENSOR, old_saves.with_checksum(seed_tensor, seed_tensor))
+        return self._meta_seed if seed_tensor.is_meta else int(seed_tensor[-1])
 
     def _has_tables(self) -> bool:
         return "rand_indices" in self._buffers
 
-    def _screen(self, name: str) -> guarded.Screen:
-        is_unused = name == SEED_TENSOR and self._has_tables()
-        return state.screen_unused_seed if is_unused else super()._screen(name)
+    def _screens(self) -> Mapping[str, guarded.Screen]:
+        of_seed = state.screen_unused_seed if self._has_tables() else state.screen_seed
+        return {SEED_TENSOR: of_seed, **dict.fromkeys(TABLES, seal.screen_integers)}
 
     def _has_written_tables(self) -> bool:
         """Whether there are tables, and they differ from the seed's matrix."""
-        if not all(guarded.has_values(self._buffers.get(name)) for name in self._screens):
-            return False
-        seeded = self._matrix()._replace(tables=None).entries(self.device)
-        step = max(1, COMPARED_AT_ONCE // self.c)
-        for first in range(0, self.original_dim, step):
-            end = min(first + step, self.original_dim)
-            tables = seeded(torch.arange(first, end, device=self.device))
-            for name, table in zip(TABLES, tables, strict=True):
-                if not table.equal(getattr(self, name)[first:end].to(table)):
-                    return True
-        return False
+        is_known = all(guarded.has_values(self._buffers.get(name)) for name in self._screens())
+        return is_known and state.differs_from_seed(self._matrix())
 
     def _entries(self, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
         dtype = torch.get_default_dtype() if dtype is None else dtype
@@ -225,6 +216,9 @@ class SJLTProjection(guarded.GuardedModule):
             return
         if torch.compiler.is_compiling():
             raise RuntimeError("read rand_indices once before compiling code that uses the tables")
+        if getattr(self.sizes_and_seed, "home", id(self._buffers)) != id(self._buffers):
+            # They would stay in the module, and hold the other's matrix.
+            raise RuntimeError("read rand_indices once before functional_call swaps the seed")
         # The tables outlive any inference mode or torch.func transform that first asks for them.
         with _allocating, torch.inference_mode(False), outside_transforms():
             if self._has_tables():  # another thread came first
@@ -234,7 +228,7 @@ class SJLTProjection(guarded.GuardedModule):
                 # Other threads may go on to write them on other streams.
                 torch.cuda.current_stream(self.device).synchronize()
             self._hold(dict(zip(TABLES, tables, strict=True)))
-            self._renew_screen(SEED_TENSOR)
+            self._hold({SEED_TENSOR: self.sizes_and_seed})  # its screen depends on the form
 
     def _resize(self, name: str, value: Any) -> None:
         wanted = dict(zip(SIZES, self._sizes(), strict=True)) | {name: value}
@@ -275,8 +269,7 @@ class SJLTProjection(guarded.GuardedModule):
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
-        if not self._is_scaled:  # 0.2.0 kept an assigned factor, but did not multiply by it
-            vars(self)["normalization_factor"] = self.c**-0.5
+        old_saves.drop_unused_factor(vars(self))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SJLTProjection":
         seed_tensor = self.sizes_and_seed
@@ -304,7 +297,7 @@ class SJLTProjection(guarded.GuardedModule):
         if self._has_tables() and not keep_vars:
             if self._has_written_tables():
                 seed_tensor = self._seed_tensor(state.NO_SEED, self.device)
-            seed_tensor = guarded.guard(seed_tensor, state.screen_unused_seed).detach()
+            seed_tensor = guarded.guard(seed_tensor, state.screen_unused_seed)
         destination[prefix + SEED_TENSOR] = seed_tensor
 
     def _load_from_state_dict(
@@ -317,9 +310,9 @@ class SJLTProjection(guarded.GuardedModule):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        state.undo_averaging(state_dict, prefix, self._buffers)
-        saved = state.saved_in(state_dict, prefix)
         try:
+            state.undo_averaging(state_dict, prefix, SEED_TENSOR, self._buffers)
+            saved = state.saved_in(state_dict, prefix)
             state.check_saved(saved, self._sizes())
         except (TypeError, ValueError, IndexError) as error:
             error_msgs.append(f"{prefix.rstrip('.') or 'SJLTProjection'}: {error}")
@@ -338,7 +331,7 @@ class SJLTProjection(guarded.GuardedModule):
         else:
             for name in TABLES:
                 self._buffers.pop(name, None)
-            self._renew_screen(SEED_TENSOR)
+            self._hold({SEED_TENSOR: self.sizes_and_seed})
         seed_tensor = saved.get(SEED_TENSOR)
         if seed_tensor is not None and seed_tensor.is_meta:
             return seed_tensor
@@ -347,9 +340,6 @@ class SJLTProjection(guarded.GuardedModule):
             self._set_factor(factor)
         if seed_tensor is None:  # as 0.1 wrote it
             return self._seed_tensor(0, saved["rand_indices"].device)
-        seed = int(seed_tensor[-1])
-        if seed == state.NO_SEED:
+        if int(seed_tensor[-1]) == state.NO_SEED:
             return self._seed_tensor(0, seed_tensor.device)
-        if not has_tables and seed != self._signed_seed():
-            averaging.warn_if_rounded(seed)
         return seed_tensor

@@ -7,29 +7,86 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from sjlt import _checks
 from sjlt._core.matrix import Matrix
-from sjlt._modules import averaging
-from sjlt._modules.guarded import has_values
+from sjlt._modules import old_saves, seal
+from sjlt._modules.guarded import Guarded, has_values, unguarded
 
-FORMAT = 1
-# The seed tensor: (format, d, k, c, seed), with the bits of an assigned normalization_factor
+# The seed tensor: (checksum, d, k, c, seed), with the bits of an assigned normalization_factor
 # before the seed. In a state_dict, sorted or not, it follows the tables.
 # torch.func.functional_call swaps buffers in that order, so a seeded module writes out its own
 # tables before its seed is replaced.
 SEED_TENSOR = "sizes_and_seed"
 TABLES = {"rand_indices": torch.int64, "rand_signs": torch.int8}
+MASKS = "mask", "output_mask", "input_mask"
 # Saved in place of the seed once the tables differ from its matrix, so that a loader which leaves
 # the tables out is noticed.
 NO_SEED = int.from_bytes(b"\x7fTABLES\x7f", "big")
+COMPARED_AT_ONCE = 2**18  # entries of a table
 
 Sizes = tuple[int, int, int]  # d, k, c
 
 
-def matrix_in(buffers: Mapping[str, Any], k: int, c: int) -> Matrix:
-    tables = (buffers["rand_indices"], buffers["rand_signs"]) if "rand_indices" in buffers else None
-    return Matrix(k, c, 0, buffers[SEED_TENSOR], tables)
+def matrix_in(buffers: Mapping[str, Any], k: int, c: int, factor: float) -> Matrix:
+    seed_tensor = seed_tensor_in(buffers, c, factor)
+    if "rand_indices" not in buffers:
+        return Matrix(k, c, 0, seed_tensor)
+    indices, signs = buffers["rand_indices"], buffers["rand_signs"]
+    matrix = Matrix(k, c, 0, seed_tensor, (unguarded(indices), unguarded(signs)))
+    has_other_seed = getattr(buffers[SEED_TENSOR], "screen", None) is not screen_unused_seed
+    if has_other_seed and type(indices) is Guarded:
+        _check_seed_fits(matrix)
+    return matrix
+
+
+def seed_tensor_in(buffers: Mapping[str, Any], c: int, factor: float) -> Tensor:
+    seed_tensor = buffers[SEED_TENSOR]
+    if is_dynamo_compiling() or type(seed_tensor) is not Guarded or seed_tensor.home != id(buffers):
+        _check_swapped(buffers, c, factor)
+    plain: Tensor = unguarded(seed_tensor)
+    return plain
+
+
+def _check_swapped(buffers: Mapping[str, Any], c: int, factor: float) -> None:
+    """functional_call gives a module another's buffers, but not its factor."""
+    seed_tensor, is_scaled = unguarded(buffers[SEED_TENSOR]), factor != c**-0.5
+    fits = seed_tensor.shape[0] == 5 + is_scaled
+    # A usual call on a GPU must not wait for it.
+    if has_values(seed_tensor) and (seed_tensor.is_cpu or is_scaled):
+        seal.check(SEED_TENSOR, old_saves.with_checksum(seed_tensor, seed_tensor))
+        fits = factor_in(seed_tensor) == factor
+    if not fits:
+        raise ValueError(
+            f"{SEED_TENSOR} comes from a module with another normalization_factor or c. Only "
+            "load_state_dict can change the factor."
+        )
+
+
+def _check_seed_fits(matrix: Matrix) -> None:
+    """For a seed that was swapped in beside the module's tables."""
+    seed: Any = matrix.seed_tensor
+    if not has_values(seed) or (int(seed[-1]) != NO_SEED and differs_from_seed(matrix)):
+        raise ValueError(
+            f"{SEED_TENSOR} was swapped, but the module's tables define its matrix. Only "
+            "load_state_dict can change them to a seed."
+        )
+
+
+def differs_from_seed(matrix: Matrix) -> bool:
+    """Whether the matrix's tables hold other entries than its seed gives."""
+    assert matrix.tables is not None
+    d, device = len(matrix.tables[0]), matrix.tables[0].device
+    seeded = matrix._replace(tables=None).entries(device)
+    step = max(1, COMPARED_AT_ONCE // matrix.c)
+    for first in range(0, d, step):
+        end = min(first + step, d)
+        entries = seeded(torch.arange(first, end, device=device))
+        for table, wanted in zip(matrix.tables, entries, strict=True):
+            if not wanted.equal(table[first:end].to(wanted)):
+                return True
+    return False
 
 
 def gain(factor: float, c: int) -> float:
@@ -41,7 +98,7 @@ def make_seed_tensor(sizes: Sizes, factor: float, signed_seed: int, device: torc
     bits = () if factor == sizes[2] ** -0.5 else struct.unpack("q", struct.pack("d", factor))
     # A tensor made in inference mode could never be loaded into.
     with torch.inference_mode(False):
-        return torch.tensor([FORMAT, *sizes, *bits, signed_seed], dtype=torch.int64, device=device)
+        return torch.tensor(seal.sealed([*sizes, *bits, signed_seed]), device=device)
 
 
 def factor_in(seed_tensor: Tensor) -> float:
@@ -60,35 +117,68 @@ def as_factor(value: Any, c: int) -> float:
     return usual if math.isclose(factor, usual, rel_tol=1e-15) else factor  # as 1 / sqrt(c) is
 
 
-def screen_unused_seed(held: Tensor, new: Tensor) -> Tensor:
-    """Screens a copy into the seed tensor of a module with tables."""
-    if averaging.has_averaged_seed(held, new):
-        return held
-    new = averaging.screen_vector(held, new)
-    if new[:-1].tolist() != held[:-1].tolist():
-        raise ValueError(
-            f"{SEED_TENSOR} must start with {held[:-1].tolist()}, which are the module's format, "
-            f"sizes and any normalization_factor, but starts with {new[:-1].tolist()}"
-        )
-    return new
-
-
 def screen_seed(held: Tensor, new: Tensor) -> Tensor:
-    new = screen_unused_seed(held, new)
+    """What to write over the seed tensor of a seeded module, in place of `new`."""
+    new = _screen_sealed(SEED_TENSOR, held, new)
     _check_has_seed(new)
     return new
 
 
-def undo_averaging(state_dict: dict[str, Any], prefix: str, buffers: Mapping[str, Any]) -> None:
-    """Puts a projection's own integers in place of those that an average has rounded."""
-    for name, saved in saved_in(state_dict, prefix).items():
-        held: Any = buffers.get(name)
-        if name in TABLES:
-            saved = averaging.restored(saved, held)
-        elif has_values(held):
-            for own in (held, torch.cat([held[:-1], held.new_full((1,), NO_SEED)])):
-                saved = averaging.restored_seed(saved, own)
-        state_dict[prefix + name] = saved
+def screen_unused_seed(held: Tensor, new: Tensor) -> Tensor:
+    return screen_beside_integers(SEED_TENSOR, held, new)
+
+
+def screen_beside_integers(name: str, held: Tensor, new: Tensor) -> Tensor:
+    """Screens the sealed vector of a module that also has tables or masks."""
+    accepted = _screen_sealed(name, held, new)
+    if accepted is held and not new.is_floating_point():
+        raise ValueError(
+            "an average that was cast back to integers changes sjlt's tables and masks. Load them "
+            "again, and from then on copy the integer buffers, or write their average as floats."
+        )
+    return accepted
+
+
+def _screen_sealed(name: str, held: Tensor, new: Tensor) -> Tensor:
+    new = old_saves.with_checksum(new, held)
+    if not seal.is_intact(new) and seal.is_sealed_average(held, new):
+        return held
+    seal.check(name, new)
+    end = -1 if name == SEED_TENSOR else None  # only a seed may change
+    if new[1:end].tolist() != held[1:end].tolist():
+        raise ValueError(
+            f"{name} must hold the module's own sizes and options, {held[1:end].tolist()}, "
+            f"but holds {new[1:end].tolist()}"
+        )
+    return new
+
+
+def undo_averaging(
+    state_dict: dict[str, Any], prefix: str, name: str, buffers: Mapping[str, Any]
+) -> None:
+    """Puts a module's own integers in place of an average of them. `name` is its sealed vector."""
+    saved: Any = state_dict.get(prefix + name)
+    own: Any = buffers[name]
+    is_averaged = False
+    if has_values(saved):
+        candidates = [own]
+        if "rand_indices" in buffers and has_values(own):
+            candidates.append(own.new_tensor(seal.sealed([*own[1:-1].tolist(), NO_SEED])))
+        for own in candidates:
+            vector = old_saves.with_checksum(saved, own)
+            if seal.is_intact(vector):
+                state_dict[prefix + name] = vector
+                break
+            if has_values(own) and seal.is_sealed_average(own, vector):
+                state_dict[prefix + name], is_averaged = own.to(saved.device, copy=True), True
+                break
+    for other in (*TABLES, *MASKS):
+        saved, own = state_dict.get(prefix + other), buffers.get(other)
+        if has_values(saved) and (is_averaged or saved.is_floating_point()):
+            if has_values(own) and seal.is_average(own, saved):
+                state_dict[prefix + other] = own.to(saved.device, copy=True)
+            elif is_averaged:
+                raise ValueError(f"the averaged {other} is not the module's own. {seal.ADVICE}")
 
 
 def as_table(name: str, table: Any, sizes: Sizes) -> Tensor:
@@ -143,21 +233,10 @@ def _check_has_seed(seed_tensor: Tensor) -> None:
 
 
 def _check_seed_tensor(seed_tensor: Any, sizes: Sizes) -> None:
-    if (
-        not isinstance(seed_tensor, Tensor)
-        or seed_tensor.dtype != torch.int64
-        or seed_tensor.dim() != 1
-        or not len(seed_tensor)
-    ):
-        raise TypeError(
-            f"{SEED_TENSOR} must be an int64 vector, but is {seed_tensor!r}. {averaging.ADVICE}"
-        )
+    seal.check(SEED_TENSOR, seed_tensor)
     if seed_tensor.is_meta:
         return
-    version, *numbers = seed_tensor.tolist()
-    if version != FORMAT:
-        advice = ": upgrade sjlt" if version > FORMAT else ""
-        raise ValueError(f"the matrix has format {version}, but this sjlt reads {FORMAT}{advice}")
+    _, *numbers = seed_tensor.tolist()
     if len(numbers) == 5:
         numbers.pop(3)
         as_factor(factor_in(seed_tensor), sizes[2])

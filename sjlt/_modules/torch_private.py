@@ -5,15 +5,22 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.utils import _pytree
+
+from sjlt._backend.torch_private import is_tracing
 
 Kind = TypeVar("Kind", bound=Tensor)
 
-# As for nn.Parameter, it keeps a subclass as quick as a plain tensor, and out of all results.
-no_torch_function: Any = torch._C._disabled_torch_function_impl
-
-# Averages of weights call these.
-foreach_copy = torch._foreach_copy_
-foreach_add_quotients = torch._foreach_addcdiv_
+# Calls a function without its subclasses' `__torch_function__`, in a way that compilers can trace.
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+# Whether two tensors share memory. Comparing addresses fails for tensors that have none.
+is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+# Whether a torch.func transform made the tensor. No public function says.
+is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+# Nothing public walks through nested arguments.
+map_instances = _pytree.tree_map_only
+_count_modes = torch._C._len_torch_dispatch_stack
 
 
 def as_class(kind: type[Kind], tensor: Tensor) -> Kind:
@@ -21,18 +28,26 @@ def as_class(kind: type[Kind], tensor: Tensor) -> Kind:
     return Tensor._make_subclass(kind, tensor)
 
 
-class CountsAsPlain(torch._C._TensorMeta):
-    """A metaclass whose classes compare equal to `Tensor`.
+def is_traced_input(tensor: Tensor) -> bool:
+    """Whether a tracer knows this very tensor, and would take an alias of it for a constant."""
+    if is_dynamo_compiling():
+        # The compiler takes the public is_exporting() to be true. PyTorch 2.6 has neither.
+        return getattr(torch.compiler, "_is_exporting_flag", True)
+    if _count_modes():
+        from torch.fx.experimental import proxy_tensor
 
-    PyTorch looks a tensor's class up in lists that nothing public extends. Without this, compiled
-    code would refuse the subclass, and so would the queue that sends GPU memory to a process.
-    """
+        mode = proxy_tensor.get_proxy_mode()
+        if mode is not None and proxy_tensor.has_proxy_slot(tensor, mode.tracer):
+            return True
+    return is_tracing()
 
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is Tensor
 
-    def __hash__(cls) -> int:
-        return hash(Tensor)
+def let_compiler_trace(kind: type[Tensor]) -> None:
+    """From PyTorch 2.8 on, the compiler traces every subclass unasked."""
+    if torch.__version__ < "2.8.dev0":
+        from torch import _dynamo
+
+        _dynamo.config.traceable_tensor_subclasses.add(kind)
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Averages of weights keep a module's matrix, although they compute with its integers."""
 
+import contextlib
 import copy
 import io
 import warnings
 
 import pytest
 import torch
+from reference import Matrix
 from support import integers, make
 from torch.optim import swa_utils
 
@@ -62,7 +64,9 @@ WRITES = {
     "data.copy_": lambda target, value: target.data.copy_(value),
     "data =": lambda target, value: setattr(target, "data", value),
     "[:] =": lambda target, value: target.__setitem__(slice(None), value),
-    "foreach": lambda target, value: torch._foreach_copy_([target.detach()], [value]),
+    "foreach": lambda target, value: torch._foreach_copy_([target], [value]),
+    "a view": lambda target, value: target.view(-1).copy_(value.view(-1)),
+    "by keyword": lambda target, value: target.copy_(other=value),
 }
 
 
@@ -94,16 +98,109 @@ def test_an_average_of_state_dicts(model, mean):
     assert_same_matrix(model, average)
 
 
-def test_an_average_that_was_cast_back_to_integers(device):
-    proj = SJLTProjection(300, 200, 3, device=device)
-    seed = proj.seed
-    state = {key: value.float().long() for key, value in proj.state_dict().items()}
+def has_tables_or_masks(model):
+    return len(model[1].state_dict()) > 1
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("precision", [torch.float32, torch.float64], ids=str)
+def test_an_average_that_is_cast_back_and_written(model, write, precision):
+    average = copy.deepcopy(model)
+    refusal = pytest.raises(ValueError, match="cast back to integers")
+    with refusal if has_tables_or_masks(model) else contextlib.nullcontext():
+        for old, new in zip(average.buffers(), model.buffers(), strict=True):
+            WRITES[write](old, blend(old.to(precision), new.to(precision)).to(old.dtype))
+    assert_same_matrix(model, average)
+
+
+def test_tables_that_come_before_the_seed_are_given_away_by_it(device):
+    proj, _ = make("tables", 300, 200, 3, device)
+    with pytest.raises(ValueError, match="Load them again"):
+        for value in proj.state_dict().values():
+            value.copy_(blend(value, value).to(value.dtype))
+
+
+@pytest.mark.parametrize("shrinkage", [1, 1 - 2**-23], ids=["exact", "every index cut"])
+def test_an_average_that_is_cast_back_and_loaded(model, shrinkage):
+    average = copy.deepcopy(model)
+    state = {key: (value * float(shrinkage)).to(value) for key, value in model.state_dict().items()}
+    average.load_state_dict(state)
+    assert_same_matrix(model, average)
+
+
+@pytest.mark.parametrize("cast", [False, True])
+@pytest.mark.parametrize("name", ["drawn seed", "tables", "GraSS", "FactGraSS"])
+def test_an_average_does_not_load_into_another_matrix(device, name, cast):
+    source, target = MODULES[name](device), MODULES[name](device)
+    if name == "tables":
+        target.rand_signs.neg_()
+    before = copy.deepcopy(target.state_dict())
+    state = {key: blend(value, value) for key, value in source.state_dict().items()}
+    state = {key: value.to(before[key]) if cast else value for key, value in state.items()}
+    with pytest.raises(RuntimeError, match="Only copies of one matrix can be averaged"):
+        target.load_state_dict(state)
+    torch.testing.assert_close(target.state_dict(), before, rtol=0, atol=0)
+
+
+def test_an_average_tells_a_seed_from_its_neighbour(device):
+    proj, other = (SJLTProjection(30, 8, device=device, seed=20240104 + n) for n in (0, 1))
+    state = {"sizes_and_seed": proj.sizes_and_seed.float()}
+    assert state["sizes_and_seed"][-1] == other.sizes_and_seed.float()[-1]
     proj.load_state_dict(state)
-    proj.sizes_and_seed.copy_(state["sizes_and_seed"])
-    proj.sizes_and_seed = state["sizes_and_seed"]
-    assert proj.seed == seed
-    with pytest.warns(UserWarning, match="seems to have been rounded to float32"):
-        SJLTProjection(300, 200, 3, device=device).load_state_dict(state)
+    assert proj.seed == 20240104
+    with pytest.raises(RuntimeError, match="Only copies of one matrix can be averaged"):
+        other.load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda own, other: own.copy_((own + other) // 2),
+        lambda own, other: own.add_(other),
+        lambda own, other: torch._foreach_add_([own], [other]),
+        lambda own, other: torch.div(own + other, 2, rounding_mode="floor", out=own),
+        lambda own, other: own.__setitem__(-1, 3),
+        lambda own, other: own[-1:].fill_(3),
+        lambda own, other: own.set_(own + other),
+        lambda own, other: own.copy_(own.bfloat16()),
+    ],
+    ids=range(8),
+)
+def test_no_write_makes_a_third_seed(device, write):
+    proj, other = (SJLTProjection(30, 8, device=device, seed=seed) for seed in (2, 4))
+    with pytest.raises(ValueError, match="Only copies of one matrix can be averaged"):
+        write(proj.sizes_and_seed, other.sizes_and_seed)
+    x = integers(2, 30, device=device)
+    Matrix.seeded(30, 8, 1, 2).project(x).check(proj(x))
+
+
+def test_a_compiled_average(model):
+    average = copy.deepcopy(model)
+
+    @torch.compile(backend="aot_eager")
+    def update(olds, news):
+        for old, new in zip(olds, news, strict=True):
+            old.copy_(blend(old, new))
+
+    torch.compiler.reset()
+    update(list(average.buffers()), list(model.buffers()))
+    assert_same_matrix(model, average)
+
+
+def test_an_average_of_different_tables(device):
+    (proj, matrix), (other, _) = (make("tables", 300, 200, 3, device, seed) for seed in (1, 2))
+    with pytest.raises(ValueError, match="not exact integers"):
+        proj.rand_indices.copy_(blend(proj.rand_indices, other.rand_indices))
+    x = integers(2, 300, device=device)
+    matrix.project(x).check(proj(x))
+
+
+def test_a_write_past_the_guard_is_not_saved_or_moved():
+    proj = SJLTProjection(30, 8, device="cpu")
+    proj.sizes_and_seed.numpy()[-1] += 1
+    for use in (lambda: proj.to("meta"), lambda: proj.load_state_dict(proj.state_dict())):
+        with pytest.raises((ValueError, RuntimeError), match="fails its checksum"):
+            use()
 
 
 @pytest.mark.parametrize("seed", [0, 2**63, 2**60 + 2**50, 2**64 - 1, 20240102])

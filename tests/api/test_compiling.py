@@ -56,6 +56,26 @@ def test_grass_on_a_list(device, requires_grad):
         assert_close(*(torch.autograd.grad(result.sum(), grads) for result in results))
 
 
+def test_code_that_reads_the_buffers_itself(device):
+    proj, matrix = make("tables", D, K, C, device)
+
+    def transpose(y):
+        terms = y[:, proj.rand_indices] * proj.rand_signs.to(y)
+        return terms.sum(-1)[:, : len(proj.rand_signs[:, 0])] * proj.rand_indices.shape[1] ** -0.5
+
+    y = normal(2, K, dtype=torch.float64, device=device)
+    assert_close(one_graph(transpose)(y), y @ matrix.dense(device))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_keeps_its_buffers_and_compiles(device, form, strict):
+    (proj, _), (other, matrix) = (make(form, D, K, C, device, seed) for seed in (1, 2))
+    x = normal(2, D, device=device)
+    module = torch.export.export(proj, (x,), strict=strict).run_decompositions().module()
+    module.load_state_dict(other.state_dict(), strict=False)  # an unused seed may be gone
+    matrix.project(x).check(one_graph(module)(x))
+
+
 def test_a_state_as_an_argument(device, form):
     (proj, _), (other, matrix) = (make(form, D, K, C, device, seed) for seed in (1, 2))
     call = one_graph(lambda state, x: torch.func.functional_call(proj, state, x))

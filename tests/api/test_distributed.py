@@ -43,6 +43,9 @@ def train_on_one_rank(rank, store):
                 layer.bias.grad, 4 * first_ranks.dense(device).sum(0).float()
             )
             assert proj.seed == (100 if form == "seeded" else None)
+            with pytest.raises(ValueError, match="fails its checksum"):
+                torch.distributed.all_reduce(proj.sizes_and_seed, async_op=True)
+            first_ranks.project(x).check(proj(x))
     leave()
 
 

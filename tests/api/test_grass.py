@@ -234,8 +234,8 @@ def test_saving_and_moving(device):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"settings": torch.tensor([2, 100, 0, 0])}, r"is \[2, 100, 0, 0\] in the state_dict"),
-        ({"settings": torch.tensor([1, 101, 0, 0])}, r"but \[1, 100, 0, 0\] in the module"),
+        ({"settings": torch.tensor([2, 100, 0, 0])}, "settings has format 2"),
+        ({"settings": torch.tensor([1, 101, 0, 0])}, r"but \[100, 0, 0\] in the module"),
         ({"mask": torch.full((32,), 100)}, "but holds 100"),
         ({"mask": torch.arange(31)}, "size 31 in the state_dict"),
         ({"projection.sizes_and_seed": torch.tensor([1, 32, 9, 1, 0])}, r"\(32, 9, 1\)"),

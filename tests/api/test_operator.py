@@ -36,7 +36,8 @@ def _fresh_compiler():
 @pytest.mark.parametrize("dim", [0, -1])
 def test_opcheck(device, dim):
     proj, _ = make("tables", D, K, C, device)
-    tables, spec, ops = (proj.rand_indices, proj.rand_signs), proj.sizes_and_seed, torch.ops.sjlt
+    spec, *tables = (buffer.clone() for buffer in proj.buffers())
+    ops = torch.ops.sjlt
     x, y = (normal(n, n, device=device).requires_grad_() for n in (D, K))
     for operator, arguments in [
         (ops.project, (x, K, dim, C, 0, spec, 0, False)),

@@ -1,14 +1,17 @@
 """Saving, loading, copying and moving a module keep its matrix and its form."""
 
 import copy
+import hashlib
 import io
 import pickle
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from support import integers, make, normal
 from torch.distributed import checkpoint
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from sjlt import GraSSProjection, SJLTProjection
 
@@ -73,8 +76,10 @@ def test_assigning_a_state_takes_on_its_device(device, form, target_form):
 
 def test_the_stored_layout_of_format_1():
     state = SJLTProjection(*SIZES, seed=2**64 - 2).state_dict()
+    digest = hashlib.sha256(np.array([1, 200, 24, 3, -2], "<i8").tobytes()).digest()
+    checksum = 2**54 + int(np.frombuffer(digest, "<u8")[0]) % 2**54 | 1
     assert {name: value.tolist() for name, value in state.items()} == {
-        "sizes_and_seed": [1, 200, 24, 3, -2]
+        "sizes_and_seed": [checksum, 200, 24, 3, -2]
     }
 
 
@@ -177,6 +182,51 @@ def test_functional_call_with_tables_leaves_a_seeded_modules_matrix(device, orde
     state = dict(order(other.state_dict().items()))
     other_matrix.project(x).check(torch.func.functional_call(proj, state, x))
     matrix.project(x).check(proj(x))
+
+
+def test_functional_call_never_leaves_anothers_tables_behind(device):
+    (proj, matrix), (other, _) = make("seeded", *SIZES, device), make("tables", *SIZES, device, 1)
+    with pytest.raises(RuntimeError, match="read rand_indices once"):
+        torch.func.functional_call(proj, dict(other.named_buffers()), normal(3, 200))
+    assert_is(proj, "seeded", matrix)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("store", [dict, saved_and_loaded])
+def test_functional_call_refuses_a_seed_for_tables(device, store, compiled):
+    (proj, _), (other, _) = (make(form, *SIZES, device) for form in ("tables", "seeded"))
+
+    def call(state, x):
+        return torch.func.functional_call(proj, state, x)
+
+    torch.compiler.reset()
+    call = torch.compile(call, backend="aot_eager") if compiled else call
+    with pytest.raises(ValueError, match="tables define its matrix"):
+        call(store(other.state_dict()), normal(3, 200, device=device))
+
+
+@pytest.mark.parametrize("factors", [(None, 2), (2, None), (2, 3)], ids=str)
+def test_functional_call_refuses_another_factor(device, form, factors):
+    proj, other = (make(form, *SIZES, device)[0] for _ in range(2))
+    for each, factor in zip((proj, other), factors, strict=True):
+        each.normalization_factor = factor or each.normalization_factor
+    with pytest.raises(ValueError, match="another normalization_factor"):
+        torch.func.functional_call(proj, other.state_dict(), normal(3, 200, device=device))
+
+
+def test_functional_call_on_the_cpu_refuses_a_rounded_seed():
+    proj = SJLTProjection(*SIZES, device="cpu")
+    with pytest.raises(ValueError, match="fails its checksum"):
+        state = {"sizes_and_seed": proj.sizes_and_seed.float().long()}
+        torch.func.functional_call(proj, state, normal(3, 200))
+
+
+def test_a_traced_state_stays_an_input(device, form):
+    (proj, _), (other, matrix) = (make(form, *SIZES, device, seed) for seed in (1, 2))
+    x = normal(3, 200, device=device)
+    trace = make_fx(lambda state, x: torch.func.functional_call(proj, state, x))
+    graph = trace(dict(proj.named_buffers()), x)
+    matrix.project(x).check(graph(dict(other.named_buffers()), x))
 
 
 def load_distributed_checkpoint(source, target, folder):
