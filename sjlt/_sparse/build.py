@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from sjlt._backend.extension import native
+from sjlt._sparse import torch_private
 from sjlt._sparse.pattern import Pattern
-from sjlt._sparse.torch_private import unchecked_coo
+
+LAYOUTS = (torch.sparse_csr, torch.sparse_csc, torch.sparse_coo)
 
 
 def csr_tensor(starts: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -16,11 +18,62 @@ def csr_tensor(starts: Tensor, columns: Tensor, values: Tensor, shape: tuple[int
 
 
 def coo_tensor(indices: Tensor, values: Tensor, shape: tuple[int, ...], coalesced: bool) -> Tensor:
-    return _with_values(values, lambda stored: unchecked_coo(indices, stored, shape, coalesced))
+    return _with_values(
+        values, lambda stored: torch_private.unchecked_coo(indices, stored, shape, coalesced)
+    )
+
+
+def values_of(x: Tensor) -> Tensor:
+    """`x.values()`, with derivatives of every order.
+
+    PyTorch's own drops the second derivative for CSR and CSC, and the third for COO, in silence.
+    """
+    with torch_private.as_plain_tensors():
+        values = x.values()
+        if values.grad_fn is not None and x.layout in LAYOUTS and not x.dense_dim():
+            values.grad_fn.register_hook(_attach_gradient)
+    return values
+
+
+def _attach_gradient(results: Any, gradients: Any) -> tuple[Tensor] | None:
+    (detached,), (values,) = results, gradients
+    if detached is None or not (torch.is_grad_enabled() and values.requires_grad):
+        return None
+    if detached.layout == torch.sparse_coo:
+        indices = torch_private.coo_indices(detached)
+        return (coo_tensor(indices, values, tuple(detached.shape), True),)
+    rows = detached if detached.layout == torch.sparse_csr else detached.mT
+    parts = rows.crow_indices(), rows.col_indices(), values.contiguous()
+    attached = csr_tensor(*parts, tuple(rows.shape))
+    return (attached if rows is detached else attached.mT,)
+
+
+class _Tracked(Tensor):
+    """A result with a gradient. Its `values()` are `values_of`, as are those of its own results."""
+
+    @classmethod
+    def adopt(cls, result: Any) -> Any:
+        if type(result) is Tensor and result.layout in LAYOUTS and result.grad_fn is not None:
+            result.__class__ = cls  # `as_subclass` refuses a sparse tensor
+        return result
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is Tensor.values:
+            return values_of(args[0])
+        with torch_private.as_plain_tensors():
+            return cls.adopt(function(*args, **kwargs or {}))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
 
 def _with_values(values: Tensor, build: Callable[[Tensor], Tensor]) -> Tensor:
-    result: Tensor = _Build.apply(values, build) if values.requires_grad else build(values)
+    if not values.requires_grad:
+        return build(values)
+    result: Tensor = _Tracked.adopt(_Build.apply(values, build))
     return result
 
 
@@ -41,7 +94,7 @@ class _Build(torch.autograd.Function):
             return gradient.take(wanted).view(ctx.shape), None
         if gradient.layout != torch.sparse_csr:
             gradient = gradient.to_sparse_coo().coalesce()
-        keys, values = Pattern.of(gradient).keys(), gradient.values().flatten()
+        keys, values = Pattern.of(gradient).keys(), values_of(gradient).flatten()
         if not keys.equal(wanted):
             distinct, slots = torch.cat([keys, wanted]).unique(return_inverse=True)
             totals = values.new_zeros(len(distinct)).index_add(0, slots[: len(keys)], values)

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from sjlt._backend.torch_private import never_compiled
-from sjlt._sparse.build import coo_tensor
+from sjlt._sparse.build import LAYOUTS, coo_tensor, values_of
 from sjlt._sparse.pattern import Pattern, check_pattern
 from sjlt._sparse.torch_private import coo_indices, stored_values
-
-LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
 @never_compiled
@@ -25,7 +23,7 @@ def flatten_samples(x: Tensor) -> Tensor:
     x = x.to_sparse_coo()
     if x.requires_grad and torch.is_grad_enabled():
         x = x.coalesce()  # only then are its values differentiable
-        values = x.values()
+        values = values_of(x)
     else:
         values = stored_values(x).detach()
     indices = coo_indices(x)
@@ -46,5 +44,5 @@ def sparse_columns(x: Tensor, columns: Tensor) -> Tensor:
     wanted = torch.arange(x.shape[0], device=x.device)[:, None] * x.shape[1] + columns
     slots = torch.searchsorted(keys, wanted)
     is_stored = torch.cat([keys, keys.new_full((1,), -1)])[slots] == wanted
-    values = x.values()
+    values = values_of(x)
     return torch.cat([values, values.new_zeros(1)])[slots.where(is_stored, len(keys))]

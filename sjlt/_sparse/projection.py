@@ -11,11 +11,9 @@ from sjlt._backend import fallback, operators, plain
 from sjlt._backend.extension import native
 from sjlt._backend.torch_private import never_compiled
 from sjlt._core.matrix import Matrix
-from sjlt._sparse.build import csr_tensor
+from sjlt._sparse.build import LAYOUTS, csr_tensor, values_of
 from sjlt._sparse.pattern import Pattern, call_kernel, check_pattern
 from sjlt._sparse.torch_private import stored_values
-
-LAYOUTS = (torch.sparse_csr, torch.sparse_csc, torch.sparse_coo)
 
 
 def check_sparse_input(x: Tensor, dim: SupportsIndex, to_csr: bool) -> int:
@@ -40,7 +38,7 @@ def project_sparse(x: Tensor, matrix: Matrix, dim: int, to_csr: bool, unrounded:
     if tracked and x.layout == torch.sparse_coo and not x.is_coalesced():
         check_pattern(x)
         x = x.coalesce()  # only then are its values differentiable
-    values = x.values() if tracked else stored_values(x)
+    values = values_of(x) if tracked else stored_values(x)
     samples_first = dim == x.dim() - 1
     samples_are_lines = samples_first != (x.layout == torch.sparse_csc)
     dtype = operators.result_dtype(values, unrounded)

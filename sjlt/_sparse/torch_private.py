@@ -10,6 +10,8 @@ Kind = TypeVar("Kind", bound=Tensor)
 
 # What the public `forward_ad.unpack_dual` shows to a subclass.
 unpack_dual = torch._unpack_dual
+# Calls a function without its subclasses' `__torch_function__`.
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 # Nothing public walks through nested arguments.
 map_instances = _pytree.tree_map_only
 

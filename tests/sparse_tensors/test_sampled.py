@@ -1,13 +1,15 @@
 """The sampled product against the dense one in float64."""
 
+import io
+
 import pytest
 import torch
-from reference import Expected
+from reference import Expected, Matrix
 from support import guarded, normal, sparse_matrix
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
-from sjlt import _C, sampled_matmul
+from sjlt import _C, project, sampled_matmul
 
 H100 = (132, 2048, 233472, 232448, 1980, 3352)
 
@@ -101,6 +103,72 @@ def small_problem(layout, batch, device):
     mask = (torch.rand(*batch, 12).argsort() < 5).view(*batch, 3, 4).to(device)
     a, b = (normal(*shape, dtype=torch.float64, device=device) for shape in ((3, 2), (2, 4)))
     return mask.cpu().to_sparse(layout=layout).to(device), mask, a, b
+
+
+def three_derivatives(call, a, b):
+    inputs, found = (a.clone().requires_grad_(), b.clone().requires_grad_()), []
+    loss = call(*inputs).sin().sum()
+    for _ in range(3):
+        found.append(torch.autograd.grad(loss, inputs, create_graph=True))
+        loss = sum(each.sin().sum() for each in found[-1])
+    return found
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo], ids=str)
+@pytest.mark.parametrize("batch", [(), (2,)], ids=str)
+def test_higher_derivatives_through_the_values(device, layout, batch):
+    pattern, mask, a, b = small_problem(layout, batch, device)
+    expected = three_derivatives(lambda a, b: a @ b * mask, a, b)
+    for read in (lambda result: result.values(), torch.Tensor.values):
+        found = three_derivatives(lambda a, b, f=read: f(sampled_matmul(pattern, a, b)), a, b)
+        assert_close(found, expected)
+
+
+@pytest.mark.parametrize("name", ["scaled", "transposed", "projected", "to CSR"])
+def test_higher_derivatives_through_later_operations(device, name):
+    pattern, mask, a, b = small_problem(torch.sparse_csr, (), device)
+    S = Matrix.seeded(4, 3, 2, 0).dense(device)
+    sparse, dense = {
+        "scaled": (lambda x: (x * 2).values(), lambda x: x * 2),
+        "transposed": (lambda x: x.t().values(), lambda x: x),
+        "projected": (lambda x: project(x, 3, 2, seed=0), lambda x: x @ S.T),
+        "to CSR": (
+            lambda x: project(x, 3, 2, seed=0, layout=torch.sparse_csr).values(),
+            lambda x: x @ S.T,
+        ),
+    }[name]
+    found = three_derivatives(lambda a, b: sparse(sampled_matmul(pattern, a, b)), a, b)
+    assert_close(found, three_derivatives(lambda a, b: dense(a @ b * mask), a, b))
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo], ids=str)
+def test_a_second_derivative_through_two_readers(device, layout):
+    pattern, _, a, b = small_problem(layout, (), device)
+
+    def call(a, b):
+        result = sampled_matmul(pattern, a, b)
+        return result.to_dense() * result.values().sum()
+
+    inputs = a.requires_grad_(), b.requires_grad_()
+    assert torch.autograd.gradgradcheck(call, inputs, nondet_tol=1e-13)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc, torch.sparse_coo], ids=str)
+def test_higher_derivatives_of_a_projection_of_the_callers_own_tensor(device, layout):
+    _, mask, a, b = small_problem(torch.sparse_csr, (), device)
+    S = Matrix.seeded(4, 3, 2, 0).dense(device)
+    found = three_derivatives(
+        lambda a, b: project((a @ b * mask).to_sparse(layout=layout), 3, 2, seed=0), a, b
+    )
+    assert_close(found, three_derivatives(lambda a, b: (a @ b * mask) @ S.T, a, b))
+
+
+def test_a_result_with_a_gradient_is_saved_as_a_plain_tensor(device):
+    pattern, mask, a, b = small_problem(torch.sparse_csr, (), device)
+    file = io.BytesIO()
+    torch.save(sampled_matmul(pattern, a.requires_grad_(), b), file)
+    file.seek(0)
+    check(torch.load(file, weights_only=True), mask.cpu(), a, b)
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo], ids=str)
