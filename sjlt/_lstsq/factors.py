@@ -98,7 +98,8 @@ def _reduce(left: Tensor, right: Tensor) -> Factor:
     n = left.shape[1]
     if right.shape[1] > n:
         orthogonal, triangle = torch.linalg.qr(left)
-        return Factor(triangle, orthogonal.T @ right)
+        # A product in float32 would be rounded to TF32, if the program allows that.
+        return Factor(triangle, orthogonal.double().T @ right.double())
     # With b beside A, one factorisation gives both R and Qᵀb.
     both = torch.linalg.qr(torch.cat([left, right], 1), mode="r").R[:n]
     return Factor(both[:, :n], both[:, n:])

@@ -29,6 +29,14 @@ def power_of_two(sizes: Tensor) -> Tensor:
     return torch.exp2(torch.where(sizes > 0, sizes, 1).log2().floor())
 
 
+def has_full_float32(device: torch.device) -> bool:
+    """False if the program lets float32 products round their operands, as TF32 does."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    # PyTorch 2.9 added these settings. Once they are used, the older function may raise.
+    precision = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
+    return (precision or torch.get_float32_matmul_precision()) in ("none", "ieee", "highest")
+
+
 def cross(left: Tensor, right: Tensor) -> Tensor:
     """leftᵀ right, for tall matrices."""
     rows = max(2048, 8 * right.shape[1])

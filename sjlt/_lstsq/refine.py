@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from sjlt._lstsq.problem import Problem
-from sjlt._lstsq.products import EPS64, lengths
+from sjlt._lstsq.products import EPS64, has_full_float32, lengths
 from sjlt._lstsq.start import Start
 
 _DEFAULT_TOL = {torch.float64: 1e-10, torch.float32: 1e-5}
@@ -31,7 +31,9 @@ class Refinement:
         # Errors in Aᵀr grow with the square of the condition number, and a plain sum makes larger
         # ones than QR does. float64 has digits to spare for float32 input.
         self.needs_exact_sums = problem.eps == EPS64 and is_ill_conditioned and self._is_within(900)
-        self.in_float32 = problem.matrix.A.dtype == torch.float32 and not self.is_direct
+        A = problem.matrix.A
+        may_narrow = A.dtype == torch.float32 and has_full_float32(A.device)
+        self.in_float32 = may_narrow and not self.is_direct
         self.in_float32 = self.in_float32 and self._reach() < 0.01 and self._is_within(50)
 
     def solve(self) -> Tensor:

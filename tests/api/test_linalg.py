@@ -201,3 +201,42 @@ def test_failures_are_reported(device, route, monkeypatch):
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         lstsq(**{"A": torch.eye(5, 2), "b": torch.ones(5)} | arguments)
+
+
+class ProductsInTF32(torch.overrides.TorchFunctionMode):
+    """Rounds the operands of float32 products to 11 bits, which only some processors would do."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        is_product = function.__name__ in ("matmul", "__matmul__", "mm", "bmm")
+        if is_product and args[0].dtype == torch.float32 and args[0].is_cpu:
+            args = [((x.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32) for x in args]
+        return function(*args, **kwargs or {})
+
+
+@pytest.fixture
+def _tf32():
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    with ProductsInTF32():
+        yield
+    assert torch.get_float32_matmul_precision() == "high"
+    torch.set_float32_matmul_precision(before)
+
+
+@pytest.mark.usefixtures("_tf32")
+@pytest.mark.parametrize("condition", [1, 100])
+@pytest.mark.parametrize("sides", [8, 80])
+def test_tf32_does_not_loosen_the_tolerance(device, route, condition, sides):
+    A, b = conditioned(20_000, 64, condition).float(), normal(20_000, sides)
+    exact = direct(A, b)
+    x = lstsq(A.to(device), b.to(device)).solution.cpu().double()
+    assert ((A.double() @ (x - exact)).norm(dim=0) <= 1e-5 * residuals(A, exact, b)).all()
+
+
+@pytest.mark.usefixtures("_tf32")
+def test_tf32_does_not_blur_the_sketched_solution(device):
+    A = conditioned(5000, 16, 1).float()
+    x = normal(16, 40, dtype=torch.float64)
+    found = lstsq(A.to(device), (A.double() @ x).float().to(device), method="sketch").solution
+    # With no noise it is exact, but for float32 sums of about 5000 · 8 / 512 terms and a QR.
+    assert ((found.cpu() - x).norm(dim=0) <= 80 * torch.finfo(A.dtype).eps * x.norm(dim=0)).all()
