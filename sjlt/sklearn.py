@@ -26,6 +26,7 @@ __all__ = ["SJLTRandomProjection"]
 _FLOATS = [np.float64, np.float32]  # any other dtype becomes the first
 # The validation leaves integers alone, since they are converted a block at a time.
 _DTYPES = [*_FLOATS, np.int64, np.int32, np.int16, np.int8, np.uint8, np.bool_]
+_DEFAULT_C = 4
 _FORMATS = ["csr", "csc"]
 _BLOCK_ELEMENTS = 2**18  # for each thread
 
@@ -46,35 +47,48 @@ class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         random_state: an integer gives the matrix of that `seed` in the rest of sjlt. Otherwise
             `fit` draws a seed, from the given `RandomState` or from NumPy's global one.
         device: where to compute. The results are always NumPy or SciPy arrays.
+        density: a number in (0, 1] sets c to the nearest whole share of k, and at least 1. With
+            "auto", `c` decides.
         eps: the distortion that "auto" allows.
         dense_output: whether sparse input gives a dense result too.
+        compute_inverse_components: whether `fit` stores the matrix's pseudo-inverse.
 
     Attributes:
         n_components_, c_, seed_: k, c and the seed, as fitted. They define the matrix.
+        inverse_components_: the dense pseudo-inverse, (n_features, n_components), if asked for.
     """
+
+    # Pickles of release 0.3 and earlier lack these.
+    density: float | str = "auto"
+    compute_inverse_components = False
+    _is_float32 = False
 
     def __init__(
         self,
         n_components: int | str = "auto",
-        c: int = 4,
+        c: int = _DEFAULT_C,
         random_state: int | np.random.RandomState | None = None,
         device: Device | None = "cpu",
         *,
+        density: float | str = "auto",
         eps: float = 0.1,
         dense_output: bool = False,
+        compute_inverse_components: bool = False,
     ) -> None:
         self.n_components = n_components
         self.c = c
         self.random_state = random_state
         self.device = device
+        self.density = density
         self.eps = eps
         self.dense_output = dense_output
+        self.compute_inverse_components = compute_inverse_components
 
     def fit(self, X: Any, y: Any = None) -> "SJLTRandomProjection":
-        """Fixes the matrix. Only the shape of X matters."""
+        """Fixes the matrix. Only the shape and dtype of X matter."""
         X = self._validate(X, reset=True)
         self._require_finite(X)
-        self._choose_matrix(*X.shape)
+        self._choose_matrix(X)
         return self
 
     def transform(self, X: Any) -> Any:
@@ -85,24 +99,38 @@ class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
     def fit_transform(self, X: Any, y: Any = None) -> Any:
         """The same as `fit(X).transform(X)`, but it converts and reads X only once."""
         X = self._validate(X, reset=True)
-        self._choose_matrix(*X.shape)
+        self._choose_matrix(X)
         return self._project(X)
 
     def inverse_transform(self, X: Any) -> NDArray[Any]:
         """Returns the shortest vectors whose transforms are nearest to the rows of X."""
-        S = self.components_
+        check_is_fitted(self, "seed_")
         X = check_array(X, accept_sparse=_FORMATS, dtype=_FLOATS)
         _checks.input_width(X.shape[1], "n_components", self.n_components_)
-        # The pseudo-inverse of S is Sᵀ (S Sᵀ)⁺, and only the small factor has to be dense.
-        restored = X @ scipy.linalg.pinvh((S @ S.T).toarray()) @ S
+        if hasattr(self, "inverse_components_"):
+            restored = X @ self.inverse_components_.T
+        elif self.n_features_in_ <= 2 * self.n_components_:
+            # S Sᵀ would square the condition number, which is large for a nearly square S.
+            restored = X @ self._pseudo_inverse().T
+        else:
+            # The pseudo-inverse of S is Sᵀ (S Sᵀ)⁺, and only the small factor has to be dense.
+            S = self._matrix(torch.float64)
+            restored = X @ scipy.linalg.pinvh((S @ S.T).toarray()) @ S
         return np.asarray(restored, dtype=X.dtype)
 
     @property
     def components_(self) -> Any:
         """S as a CSR matrix of shape (n_components, n_features). Each use builds it anew."""
         check_is_fitted(self, "seed_")
-        S = self._projection("cpu").to_sparse(torch.float64)
-        return scipy.sparse.csr_matrix((S.values().numpy(), S.indices().numpy()), shape=S.shape)
+        S = self._matrix(torch.float32 if self._is_float32 else torch.float64)
+        S.data.flags.writeable = False  # a write would never reach `transform`
+        return S
+
+    @property
+    def density_(self) -> float:
+        """The share of S that is not zero."""
+        check_is_fitted(self, "seed_")
+        return float(self.c_ / self.n_components_)
 
     @property
     def _n_features_out(self) -> int:
@@ -122,7 +150,8 @@ class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
     def _require_finite(self, X: Any) -> None:
         assert_all_finite(X, input_name="X", estimator_name=type(self).__name__)
 
-    def _choose_matrix(self, samples: int, features: int) -> None:
+    def _choose_matrix(self, X: Any) -> None:
+        samples, features = X.shape
         k: Any = self.n_components
         if k == "auto":
             k = johnson_lindenstrauss_min_dim(samples, eps=self.eps)
@@ -132,7 +161,9 @@ class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
                     f"{features} features. Give n_components, or another eps."
                 )
         k = _checks.in_range("n_components", k, 1, _checks.MAX_PROJ_DIM)
-        c = min(k, _checks.in_range("c", self.c, 1))
+        c = self._choose_c(k)
+        if not isinstance(inverts := self.compute_inverse_components, (bool, np.bool_)):
+            raise TypeError(f"compute_inverse_components must be a bool, but is {inverts!r}")
         if k > features:
             message = f"n_components is {k}, so it does not reduce the {features} features of X"
             warnings.warn(message, DataDimensionalityWarning, stacklevel=3)
@@ -140,7 +171,29 @@ class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         if not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(2**64, dtype=np.uint64)
         self.seed_ = _checks.signed_seed(seed) % 2**64
-        self.n_components_, self.c_ = k, c
+        self.n_components_, self.c_, self._is_float32 = k, c, X.dtype == np.float32
+        self.__dict__.pop("inverse_components_", None)  # that of an earlier fit
+        if inverts:
+            dtype = np.float32 if self._is_float32 else np.float64
+            self.inverse_components_ = self._pseudo_inverse().astype(dtype, copy=False)
+
+    def _choose_c(self, k: int) -> int:
+        c = _checks.in_range("c", self.c, 1)
+        density: Any = self.density
+        if isinstance(density, str) and density == "auto":
+            return min(k, c)
+        if not isinstance(density, numbers.Real) or not 0 < float(density) <= 1:
+            raise ValueError(f"density must be 'auto' or a number in (0, 1], but is {density!r}")
+        if c != _DEFAULT_C:
+            raise ValueError(f"give c or density, not both, but c is {c} and density is {density}")
+        return max(1, round(float(density) * k))
+
+    def _matrix(self, dtype: torch.dtype) -> Any:
+        S = self._projection("cpu").to_sparse(dtype)
+        return scipy.sparse.csr_matrix((S.values().numpy(), S.indices().numpy()), shape=S.shape)
+
+    def _pseudo_inverse(self) -> Any:
+        return scipy.linalg.pinv(self._matrix(torch.float64).toarray(), check_finite=False)
 
     def _projection(self, device: Device | None) -> SJLTProjection:
         sizes = self.n_features_in_, self.n_components_, self.c_

@@ -2,6 +2,8 @@
 
 import pickle
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -159,14 +161,61 @@ def test_auto_chooses_as_scikit_learn_does():
     assert fitted.n_components_ == SparseRandomProjection(eps=0.6).fit(FLOATS).n_components_
 
 
-@pytest.mark.parametrize("features", [20, 200])
-def test_the_inverse_is_the_pseudo_inverse(features):
-    fitted = SJLTRandomProjection(16, 3, 1).fit(FLOATS[:, :features])
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.DataDimensionalityWarning")
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("features", [5, 16, 20, 200])
+def test_the_inverse_is_the_pseudo_inverse(features, stored):
+    fitted = SJLTRandomProjection(16, 3, 1, compute_inverse_components=stored)
+    fitted.fit(FLOATS[:, :features])
     y = FLOATS[:, :16]
-    expected = y @ np.linalg.pinv(Matrix.seeded(features, 16, 3, 1).dense().numpy(), 1e-10).T
+    inverse = np.linalg.pinv(Matrix.seeded(features, 16, 3, 1).dense().numpy(), 1e-10)
     for given in (y, scipy.sparse.csr_matrix(y)):
-        np.testing.assert_allclose(fitted.inverse_transform(given), expected, atol=1e-9)
+        np.testing.assert_allclose(fitted.inverse_transform(given), y @ inverse.T, atol=1e-9)
     assert fitted.inverse_transform(y.astype(np.float32)).dtype == np.float32
+    assert hasattr(fitted, "inverse_components_") == stored
+    if stored:
+        np.testing.assert_allclose(fitted.inverse_components_, inverse, atol=1e-9)
+        fitted.set_params(compute_inverse_components=False).fit(FLOATS)
+        assert not hasattr(fitted, "inverse_components_")
+
+
+@pytest.mark.parametrize("name", ["float64", "float32", "float16", "uint8", "csr_array"])
+def test_the_components_have_scikit_learns_dtype(name):
+    own, peer = (
+        kind(16, compute_inverse_components=True).fit(INPUTS[name])
+        for kind in (SJLTRandomProjection, SparseRandomProjection)
+    )
+    assert own.components_.dtype == peer.components_.dtype
+    assert own.inverse_components_.dtype == peer.inverse_components_.dtype
+
+
+def test_a_write_to_the_components_is_not_lost():
+    with pytest.raises(ValueError, match="read-only"):
+        SJLTRandomProjection(16).fit(FLOATS).components_.data *= 2
+
+
+@pytest.mark.parametrize(("density", "c"), [("auto", 4), (1, 20), (0.1, 2), (1 / 3, 7), (1e-3, 1)])
+def test_the_density(device, density, c):
+    fitted = SJLTRandomProjection(20, random_state=1, device=device, density=density).fit(FLOATS)
+    assert fitted.density_ == c / 20 == fitted.components_.nnz / (20 * 200)
+    y = torch.tensor(fitted.transform(FLOATS))
+    Matrix.seeded(200, 20, c, 1).project(torch.tensor(FLOATS)).check(y)
+
+
+def test_scikit_learns_own_tests_pass_with_this_class_in_its_place(tmp_path):
+    script = """if True:
+        import sys, pytest, sjlt.sklearn, sklearn.random_projection
+        sklearn.random_projection.SparseRandomProjection = sjlt.sklearn.SJLTRandomProjection
+        sys.exit(pytest.main(sys.argv[1:]))
+    """
+    # One wants scikit-learn's wording. The other wants columns with no entry, at a tiny density.
+    left_out = "too_many_samples_to_find_a_safe_embedding or dimensions_embedding or Gaussian"
+    options = ["-q", "-p", "no:cacheprovider", f"--rootdir={tmp_path}", "-k", f"not ({left_out})"]
+    command = [sys.executable, "-c", script, *options, "--pyargs"]
+    folder = Path(sjlt.__file__).parents[1]
+    command.append("sklearn.tests.test_random_projection")
+    child = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert child.returncode == 0, child.stdout + child.stderr
 
 
 @pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array, scipy.sparse.csc_array])
@@ -188,6 +237,11 @@ def test_values_must_be_finite(device, kind, value, message):
         ({"n_components": 2.0}, TypeError, "n_components must be an integer"),
         ({"n_components": "auto"}, ValueError, "call for 2915 components, but X has 200"),
         ({"c": 0}, ValueError, "c must be at least 1"),
+        ({"density": 0}, ValueError, r"number in \(0, 1\], but is 0"),
+        ({"density": 1.1}, ValueError, "but is 1.1"),
+        ({"density": "low"}, ValueError, "but is 'low'"),
+        ({"density": 0.5, "c": 2}, ValueError, "give c or density, not both"),
+        ({"compute_inverse_components": "no"}, TypeError, "must be a bool"),
         ({"random_state": 2**64}, ValueError, r"below 2\*\*64"),
         ({"random_state": "x"}, ValueError, "cannot be used to seed"),
     ],
