@@ -3,7 +3,7 @@
 from sjlt.attribution import _old_pickles
 from sjlt.attribution._dataset import sketch_dataset
 from sjlt.attribution._losses import next_token_losses
-from sjlt.attribution._scores import SketchStore, scores
+from sjlt.attribution._scores import SketchStore, scores, self_scores
 from sjlt.attribution._sketcher import GradientSketcher
 from sjlt.attribution._to_store import sketch_to_store
 from sjlt.attribution._trak import TRAKProjector
@@ -14,6 +14,7 @@ __all__ = [
     "TRAKProjector",
     "next_token_losses",
     "scores",
+    "self_scores",
     "sketch_dataset",
     "sketch_to_store",
 ]

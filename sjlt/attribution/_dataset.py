@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils import data
 
-from sjlt.attribution._engine.batches import BatchSketcher
+from sjlt.attribution._description import mark, origin_now
 from sjlt.attribution._model import copy_to_host
 from sjlt.attribution._sketcher import GradientSketcher, State, internals
 
@@ -46,10 +46,10 @@ def sketch_dataset(
     with state.sketching_batches(loss) as sketching:
         shown = tqdm(batches, "Sketching", disable=not progress, unit="batch")
         rows = _Rows(int(shown.total or 1))
-        for piece in sketched(state, sketching, shown):
+        for piece in sketched(state, sketching.sketch, shown):
             rows.append(piece)
             del piece
-    return state.plan.as_sketch(rows.result())
+    return mark(state.plan.as_sketch(rows.result()), origin_now(state.model, state.plan))
 
 
 def _shuffles(loader: Any) -> bool:
@@ -75,12 +75,12 @@ def checked_state(sketcher: GradientSketcher) -> State:
     return state
 
 
-def sketched(state: State, sketching: BatchSketcher, batches: Iterable[Any]) -> Iterator[Tensor]:
-    """(layers, samples, k) on the host. Each comes once the GPU has the next batch to work on."""
+def sketched(state: State, sketch: Any, batches: Iterable[Any]) -> Iterator[Tensor]:
+    """Each `sketch(batch)` on the host. It comes once the GPU has the next batch to work on."""
     copies = []
     for batch in batches:
         state.sharding.start_batch()
-        copies.append(copy_to_host(sketching.sketch(batch)))
+        copies.append(copy_to_host(sketch(batch)))
         if copies[1:] or not state.plan.parameters[0].is_cuda:
             yield copies.pop(0)()
     if copies:

@@ -1,66 +1,158 @@
-"""What a store records of a sketcher, so that sketches of two kinds are never mixed."""
+"""Where sketches come from, so that sketches of two kinds are never mixed or compared."""
 
 import hashlib
 import uuid
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from sjlt.attribution._methods.plan import Plan
 from sjlt.attribution._ranks.sharding import whole
-from sjlt.attribution._sketcher import State
-from sjlt.attribution._store.checksums import checksum
-from sjlt.attribution._store.manifest import Manifest
+from sjlt.attribution._scoring.packed import MAX_DIRECTIONS
+from sjlt.attribution._store.checksums import checksum, start_checksum
+from sjlt.attribution._store.manifest import Manifest, listed
+
+# Sketches in memory carry the checksums of only some tensors, which keeps small calls quick.
+MAX_TENSORS, MAX_IN_TRAINING = 16, 2  # the first for trainable and for frozen ones
+WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module"
 
 
-def describe(state: State, samples: int, dtype: torch.dtype) -> Manifest:
-    plan = state.plan
-    matrix, method, per_layer, mask_size, rescale = plan.settings
-    is_masked = method in ("grass", "factgrass")
-    name_of = _names_without_wrappers(state.model)
+class Origin(NamedTuple):
+    settings: dict[str, Any]
+    shapes: list[list[int]]  # of the trainable parameters
+    weights: Mapping[str, str | Callable[[], str]]  # their checksums, which may not be ready
+    in_training: bool = False
+
+
+# By storage, so that slices keep their origin and whatever a user computes has none.
+_ORIGINS: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
+
+
+def mark(sketches: Any, origin: Origin) -> Any:
+    for each in sketches.values() if isinstance(sketches, dict) else [sketches]:
+        _ORIGINS[each.untyped_storage()] = origin
+    return sketches
+
+
+def origin_of(sketches: Any) -> Origin | None:
+    return _ORIGINS.get(sketches.untyped_storage()) if type(sketches) is Tensor else None
+
+
+def origin_of_store(manifest: Manifest) -> Origin:
+    return Origin(manifest.settings, [each[1] for each in manifest.parameters], manifest.weights)
+
+
+def origin_now(model: nn.Module, plan: Plan, in_training: bool = False) -> Origin:
+    """It does not wait for the GPU. Under FSDP2, all ranks must call it."""
+    name_of = _names_without_wrappers(model)
+    if in_training:
+        some = _spread(dict(zip(plan.names, plan.parameters, strict=True)), MAX_IN_TRAINING)
+        tensors = {name_of(name): each for name, each in some.items()}
+    else:
+        state, tensors = {name_of(name): x for name, x in _tensors_of(model).items()}, {}
+        for trains in (True, False):
+            names = (name_of(a) for a, b in model.named_parameters() if b.requires_grad == trains)
+            tensors |= _spread({name: state[name] for name in names if name in state}, MAX_TENSORS)
+    weights = {name: start_checksum(whole(each)) for name, each in tensors.items()}
+    return Origin(
+        _settings(plan), [[*each.shape] for each in plan.parameters], weights, in_training
+    )
+
+
+def check_comparable(name: str, own: Origin | None, train: Origin | None) -> None:
+    if own is None or train is None:
+        return
+    pairs = ((key, value, train.settings.get(key)) for key, value in own.settings.items())
+    found = [f"{key} is {a!r}, not {b!r}" for key, a, b in pairs if a != b]
+    if own.shapes != train.shapes:
+        found.append("the trainable parameters differ")
+    if found:
+        raise ValueError(
+            f"{name} and the training sketches were not made alike, so their scores would mean "
+            f"nothing. For the {name}, {listed(found)}"
+        )
+    # Sketches from a training run are meant to meet queries from its end.
+    for key in () if train.in_training else own.weights:
+        both = (own.weights[key], train.weights.get(key, own.weights[key]))
+        if len({each if isinstance(each, str) else each() for each in both}) > 1:
+            found.append(f"the weights differ in {key}")
+    if found:
+        raise ValueError(
+            f"{name} and the training sketches were made with other weights. For the {name}, "
+            f"{listed(found)}. To compare them on purpose, pass a copy: {name}.clone(), a dict of "
+            "clones, or store[:].clone()"
+        )
+
+
+def describe(
+    model: nn.Module, plan: Plan, samples: int, dtype: torch.dtype, bits: int | None
+) -> Manifest:
+    name_of, device = _names_without_wrappers(model), plan.devices[0]
     return Manifest(
         id=uuid.uuid4().hex,
         samples=samples,
         dtype=str(dtype).removeprefix("torch."),
-        settings={
-            "proj_dim": matrix.k,
-            "c": matrix.c,
-            "seed": matrix.seed % 2**64,
-            "method": method,
-            "per_layer": per_layer,
-            "mask_size": mask_size if is_masked else None,
-            "rescale": rescale if is_masked else None,
-        },
-        layers=plan.layer_names if per_layer else None,
+        settings=_settings(plan),
+        layers=plan.layer_names if plan.settings.per_layer else None,
         parameters=[
             [name_of(name), list(each.shape)]
             for name, each in zip(plan.names, plan.parameters, strict=True)
         ],
-        weights={
-            name_of(name): checksum(whole(each))
-            for name, each in state.model.state_dict().items()
-            if isinstance(each, Tensor) and not torch.nn.parameter.is_lazy(each)
-        },
-        optimizer=_optimizer_checksum(state),
+        weights={name_of(name): checksum(whole(x)) for name, x in _tensors_of(model).items()},
+        optimizer=_optimizer_checksum(plan),
+        bits=bits,
+        directions=min(MAX_DIRECTIONS, plan.settings.matrix.k // 4, samples) if bits else 0,
+        noise_seed=int(torch.randint(2**32, (), device="cpu")),
+        device=device_name(device),
     )
 
 
-def _names_without_wrappers(model: torch.nn.Module) -> Callable[[str], str]:
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    matrix, method, per_layer, mask_size, rescale = plan.settings
+    is_masked = method in ("grass", "factgrass")
+    return {
+        "proj_dim": matrix.k,
+        "c": matrix.c,
+        "seed": matrix.seed % 2**64,
+        "method": method,
+        "per_layer": per_layer,
+        "mask_size": mask_size if is_masked else None,
+        "rescale": rescale if is_masked else None,
+    }
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    items = model.state_dict().items()
+    return {a: b for a, b in items if isinstance(b, Tensor) and not nn.parameter.is_lazy(b)}
+
+
+def _spread(tensors: dict[str, Tensor], most: int) -> dict[str, Tensor]:
+    step = max(1, -(len(tensors) // -most))
+    return dict(list(tensors.items())[::-step])
+
+
+def _names_without_wrappers(model: nn.Module) -> Callable[[str], str]:
     """So that a store can be resumed with or without DDP, compiling or checkpoint wrappers."""
-    is_ddp = any(isinstance(each, DistributedDataParallel) for each in model.modules())
+    is_ddp = any(isinstance(each, DistributedDataParallel) for each in (model, *model.children()))
     prefix = "module." if is_ddp else ""
-    wrappers = ("_orig_mod", "_checkpoint_wrapped_module")
     return lambda name: ".".join(
-        part for part in name.split(".") if part not in wrappers
+        part for part in name.split(".") if part not in WRAPPERS
     ).removeprefix(prefix)
 
 
-def _optimizer_checksum(state: State) -> str | None:
-    if state.plan.adam is None:
+def _optimizer_checksum(plan: Plan) -> str | None:
+    if plan.adam is None:
         return None
     digest = hashlib.sha256()
-    for first, second, betas, eps in state.plan.adam.moments():
+    for first, second, betas, eps in plan.adam.moments():
         moments = [checksum(whole(each)) for each in (first, second) if each is not None]
         digest.update(" ".join([*moments, *map(repr, (*betas, eps))]).encode())
     return digest.hexdigest()[:16]

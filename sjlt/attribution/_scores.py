@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, SupportsIndex
 
 import numpy
@@ -11,62 +10,71 @@ from torch import Tensor
 
 from sjlt import _checks
 from sjlt._backend.torch_private import is_transforming
+from sjlt.attribution import _description
 from sjlt.attribution._scoring.scorer import Scorer
-from sjlt.attribution._scoring.tables import InMemory, Table
-from sjlt.attribution._scoring.top import highest
+from sjlt.attribution._scoring.tables import InMemory, Table, matching
+from sjlt.attribution._store.files import local_path
 from sjlt.attribution._store.reader import Reader
 
-# Training sketches are read this many numbers at a time, so they may be mapped from a file.
-NUMBERS_PER_PIECE = 2**22
-
 Sketches = Tensor | Mapping[str, Tensor]
+Folder = str | os.PathLike[str]
+Rows = slice | Sequence[int] | Sequence[bool] | Tensor
 
 
 class SketchStore:
     """The sketches that `sketch_to_store` wrote to a folder. They stay on the disk.
 
-    Opening checks the manifest and each shard's header and size. An incomplete store is an error.
+    Given a list of folders with the same settings and weights, it has their rows in that order.
+    An incomplete store is an error. Each read checks the bytes that it reads.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).absolute()
-        self._reader = Reader(self.path)
+    def __init__(self, path: Folder | Sequence[Folder]) -> None:
+        self.path: Any = (
+            local_path(path) if isinstance(path, (str, os.PathLike)) else [*map(local_path, path)]
+        )
+        self._reader = Reader(self.path if isinstance(self.path, list) else [self.path])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"path": self.path}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        SketchStore.__init__(self, state["path"])
 
     def __len__(self) -> int:
         return self._reader.samples
 
     def __repr__(self) -> str:
-        settings = self._reader.manifest.settings.items()
-        shown = "".join(f", {name}={value!r}" for name, value in settings if value is not None)
-        return f"SketchStore({str(self.path)!r}{shown})"
+        manifest = self._reader.manifest
+        shown = {"rows": len(self), **manifest.settings, "dtype": manifest.dtype}
+        shown["bits"] = manifest.bits
+        shown["optimizer"] = manifest.optimizer and f"Adam, in the state {manifest.optimizer}"
+        path = list(map(str, self.path)) if isinstance(self.path, list) else str(self.path)
+        return f"SketchStore({path!r}, {', '.join(f'{a}={b!r}' for a, b in shown.items())})"
 
-    def __getitem__(self, index: SupportsIndex | slice | Sequence[int] | Tensor) -> Any:
-        """Rows as stored, on the CPU: a tensor, or a dict of them if the store is per layer."""
-        reader = self._reader
-        if isinstance(index, slice):
-            index = range(len(self))[index]
-        if (
-            isinstance(index, range)
-            and index.step == 1
-            and 0 <= index.start <= index.stop <= len(self)
-        ):
-            rows = reader.rows(index.start, index.stop)
-        else:
-            numbers = _row_numbers(index, len(self))
-            rows = reader.gathered(numbers.flatten().tolist())
+    def __getitem__(self, index: SupportsIndex | Rows) -> Any:
+        """Rows on the CPU: a tensor, or a dict of them if the store is per layer."""
+        numbers, manifest = _row_numbers("a store's index", index, len(self)), self._reader.manifest
+        if (numbers.flatten().diff() > 0).all():
+            rows = self._reader.rows(numbers.flatten())
             rows = rows.view(*numbers.shape, rows.shape[1])
-        if (layers := reader.manifest.layers) is None:
+        else:
+            distinct, places = numbers.unique(return_inverse=True)
+            rows = self._reader.rows(distinct)[places]
+        _description.mark(rows, _description.origin_of_store(manifest))
+        if (layers := manifest.layers) is None:
             return rows
         return dict(zip(layers, rows.chunk(len(layers), -1), strict=True))
 
-    @torch.no_grad()
     def search(
         self,
         queries: "Sketches | SketchStore",
         top: SupportsIndex = 10,
         kind: str = "cosine",
-        damping: float = 0.1,
+        damping: float | None = None,
         *,
+        largest: bool = True,
+        rows: Rows | None = None,
+        curvature: "Sketches | SketchStore | None" = None,
         device: torch.device | str | int | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Finds the rows with the highest scores for each query, exactly and in bounded memory.
@@ -74,30 +82,25 @@ class SketchStore:
         A row with a NaN or an infinity is left out, with a warning.
 
         Args:
-            queries: (queries, k), a dict of those by layer, or another store. Sketch them with the
-                weights and settings that made this store. Only another store's can be checked.
-            top: the number of rows for each query. It gives all, if the store has fewer.
-            kind: as for `scores`. The first search by influence fits H, and this object keeps it.
+            queries: as for `scores`. Sketch them with the weights and settings of this store.
+            top: the number of rows for each query. It gives all, if there are fewer.
+            kind: as for `scores`. The first search by influence fits H, and a store keeps it.
             damping: as for `scores`.
+            largest: if false, it finds the lowest scores.
+            rows: indices or a boolean mask, to search only those. H is still that of all rows.
+            curvature: as for `scores`.
             device: where to compute. By default the queries' device, which for a store is the CPU.
 
         Returns:
-            The scores and the row numbers, each (queries, top), with the highest first. Of equal
+            The scores and the row numbers, each (queries, top), with the best first. Of equal
             scores, the lower row comes first.
         """
-        top = min(_checks.in_range("top", top, 1), len(self))
-        scorer = _scorer(queries, self, kind, damping, device, top)
-        values = scorer.empty(top)
-        indices = torch.empty_like(values, dtype=torch.int64)
-        for own, block in scorer.blocks():
-            if len(faulty := (~block.sum(1).isfinite()).nonzero()):
-                raise ValueError(
-                    f"queries must be finite, but row {own.start + int(faulty[0])} holds a NaN or "
-                    "an infinity"
-                )
-            values[own], indices[own] = highest(scorer.tiles(block), top)
-        found = len(self) - scorer.report_left_out("is left out", stacklevel=3)
-        return values[:, :found], indices[:, :found]
+        chosen = None if rows is None else _row_numbers("rows", rows, len(self)).unique()
+        top = min(_checks.in_range("top", top, 1), len(self if chosen is None else chosen))
+        table, scorer = _scorer(queries, self, kind, damping, curvature, device)
+        values, numbers = scorer.search(table, top, bool(largest), chosen)
+        scorer.report_left_out("is left out")
+        return (values[0], numbers[0]) if _is_one_row(queries) else (values, numbers)
 
 
 def scores(
@@ -105,49 +108,93 @@ def scores(
     train: Sketches | SketchStore,
     kind: str = "dot",
     *,
-    damping: float = 0.1,
+    damping: float | None = None,
+    curvature: Sketches | SketchStore | None = None,
 ) -> Tensor:
     """Scores every training sample for every query, on the queries' device.
 
     Args:
-        queries: (queries, k), a dict of those by layer, or a store.
-        train: (samples, k), a dict with the same keys, or a store. It may be on another device.
+        queries: (queries, k) or (k,), a dict of those for some or all layers, or a store.
+        train: (samples, k), a dict of those by layer, or a store. It may be on another device.
         kind: "dot", "cosine", or "influence", which is qᵀ (H + λ I)⁻¹ g with H the mean of g gᵀ
             over the training samples. Each layer of a dict has its own H.
-        damping: λ, as a multiple of the mean eigenvalue of H.
+        damping: λ, as a multiple of the mean eigenvalue of H. None chooses it from H's spectrum.
+        curvature: sketches or a store, from which H is made in place of `train`.
 
     Returns:
         (queries, samples), in at least float32. A high score means that training on the sample
         lowers the query's loss. A sample with a NaN or an infinity scores −∞, with a warning.
     """
-    scorer = _scorer(queries, train, kind, damping)
-    result = scorer.empty()
-    for own, block in scorer.blocks():
-        for columns, tile in scorer.tiles(block):
-            result[own, columns] = tile
-    # The warning depends on values, which neither a compiled graph nor vmap can branch on.
-    if not (torch.compiler.is_compiling() or is_transforming() or result.is_meta):
-        scorer.report_left_out("scores -inf", stacklevel=2)
+    table, scorer = _scorer(queries, train, kind, damping, curvature, None)
+    result = scorer.scores(table)
+    if not (_is_traced() or result.is_meta):
+        scorer.report_left_out("scores -inf")
+    return result[0] if _is_one_row(queries) else result
+
+
+def self_scores(
+    train: Sketches | SketchStore,
+    kind: str = "influence",
+    *,
+    damping: float | None = None,
+    curvature: Sketches | SketchStore | None = None,
+    device: torch.device | str | int | None = None,
+) -> Tensor:
+    """Each row's score against itself, as (rows,). Mislabelled samples tend to have high ones.
+
+    The arguments are those of `scores`. It computes on `device`, by default that of `train`.
+    """
+    _, scorer = _scorer(train, train, kind, damping, curvature, device)
+    result = scorer.self_scores()
+    scorer.report_left_out("scores -inf")
     return result
 
 
 def _scorer(
-    queries: Any, train: Any, kind: str, damping: float, device: Any = None, top: int = 0
-) -> Scorer:
-    left, right = _table("queries", queries), _table("train", train)
-    if (
-        isinstance(left, Reader)
-        and isinstance(right, Reader)
-        and (differences := left.manifest.differences(right.manifest, for_queries=True))
-    ):
-        raise ValueError(
-            f"the queries in {queries.path} were not sketched as {train.path} was. For the "
-            f"queries, {differences}"
-        )
-    if device is None:
-        device = left.device if isinstance(left, InMemory) else "cpu"
-    kept = right.curvatures if isinstance(right, Reader) else None
-    return Scorer(left, right, kind, damping, torch.device(device), NUMBERS_PER_PIECE, kept, top)
+    queries: Any, train: Any, kind: str, damping: float | None, curvature: Any, device: Any
+) -> tuple[Table, Scorer]:
+    if curvature is not None and kind != "influence":
+        raise ValueError(f"curvature is only for kind='influence', but kind is {kind!r}")
+    right = _table("train", train)
+    left = right if queries is train else _table("queries", _as_rows(queries))
+    basis = right if curvature is None else _table("curvature", curvature)
+    if not _is_traced():
+        for name, other in (("queries", queries), ("curvature", curvature)):
+            _description.check_comparable(name, _origin(other), _origin(train))
+    if curvature is not None and not basis.samples:
+        raise ValueError("curvature must hold at least one sketch, but is empty")
+    kept = basis.curvatures if isinstance(basis, Reader) else None
+    right = matching("train", right, "queries", left)
+    basis = right if curvature is None else matching("curvature", basis, "queries", left)
+    device = left.like.device if device is None else torch.device(device)
+    return left, Scorer(right, kind, damping, basis, kept, device)
+
+
+def _is_traced() -> bool:
+    """Neither a compiled graph nor vmap can branch on values, or see a tensor's storage."""
+    return torch.compiler.is_compiling() or is_transforming()
+
+
+def _first_layer(sketches: Any) -> Any:
+    return next(iter(sketches.values()), None) if isinstance(sketches, Mapping) else sketches
+
+
+def _is_one_row(queries: Any) -> bool:
+    return isinstance(first := _first_layer(queries), Tensor) and first.dim() == 1
+
+
+def _as_rows(queries: Any) -> Any:
+    if not _is_one_row(queries):
+        return queries
+    return (
+        queries[None] if isinstance(queries, Tensor) else {a: b[None] for a, b in queries.items()}
+    )
+
+
+def _origin(sketches: Any) -> _description.Origin | None:
+    if isinstance(sketches, SketchStore):
+        return _description.origin_of_store(reader_of(sketches).manifest)
+    return _description.origin_of(_first_layer(sketches))
 
 
 def _table(name: str, sketches: Sketches | SketchStore) -> Table:
@@ -158,18 +205,23 @@ def reader_of(store: SketchStore) -> Reader:
     return store._reader
 
 
-def _row_numbers(index: Any, samples: int) -> Tensor:
-    wanted = "a store's index must be an integer, a slice, or a list or tensor of integers"
+def _row_numbers(name: str, index: Any, samples: int) -> Tensor:
+    wanted = f"{name} must be an integer, a slice, or a list or tensor of integers or booleans"
     if isinstance(index, (tuple, str)) or index is None:
         raise TypeError(f"{wanted}, but is {index!r}")
+    if isinstance(index, slice):
+        own = range(samples)[index]
+        return own.start + own.step * torch.arange(len(own), device="cpu")
     # PyTorch refuses NumPy's reversed arrays and unsigned scalars, and wraps a large uint64.
-    if isinstance(index, (numpy.ndarray, numpy.generic)):
-        numbers = torch.as_tensor(index.tolist(), device="cpu")
-    else:
-        numbers = torch.as_tensor(index, device="cpu")
-    is_inexact = numbers.is_floating_point() or numbers.is_complex()
-    if numbers.numel() and (is_inexact or numbers.dtype == torch.bool):
+    if hasattr(index, "__array__") and not isinstance(index, Tensor):
+        index = numpy.asarray(index).tolist()
+    numbers = torch.as_tensor(index, device="cpu")
+    if numbers.numel() and (numbers.is_floating_point() or numbers.is_complex()):
         raise TypeError(f"{wanted}, but is a {type(index).__name__} of {numbers.dtype}")
+    if numbers.dtype == torch.bool:
+        if numbers.shape != (samples,):
+            raise IndexError(f"the store has {samples} rows, but the mask is {list(numbers.shape)}")
+        return numbers.nonzero()[:, 0]
     numbers = numbers.long()
     if len(outside := numbers[(numbers < -samples) | (numbers >= samples)]):
         raise IndexError(f"the store has {samples} rows, so there is no row {int(outside[0])}")

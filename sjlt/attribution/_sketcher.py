@@ -15,6 +15,7 @@ from sjlt._core.matrix import Matrix
 from sjlt.attribution._capture.checks import check_batch_norms, check_dropouts
 from sjlt.attribution._capture.mode import Capture
 from sjlt.attribution._capture.tapper import Tapper
+from sjlt.attribution._description import mark, origin_now
 from sjlt.attribution._engine.batches import BatchSketcher
 from sjlt.attribution._engine.recording import Recording
 from sjlt.attribution._methods.adam import Adam, unwrapped_adam
@@ -112,7 +113,7 @@ class GradientSketcher:
         for result in results:
             if isinstance(result, Exception):
                 raise result
-        return self._state.plan.as_sketch(torch.cat(results, 1))
+        return mark(self._state.plan.as_sketch(torch.cat(results, 1)), self._state.origin)
 
     def reset(self) -> None:
         """Forgets what has not been collected, as after a backward pass that failed."""
@@ -160,6 +161,8 @@ class State:
         check_batch_norms(dict(self.model.named_modules()))
         recording = Recording(self._recorder, self.model)
         losses = recording.run(loss, batch)
+        if not self.recordings:
+            self.origin = origin_now(self.model, self.plan, in_training=True)
         self.recordings.append(recording)
         return losses
 

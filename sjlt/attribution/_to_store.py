@@ -1,30 +1,39 @@
 """The loop over a data set that writes a store, on one process or many."""
 
+import collections
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, SupportsIndex
 
+import numpy
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from sjlt import _checks
 from sjlt.attribution._dataset import checked_state, sketched
-from sjlt.attribution._description import describe
+from sjlt.attribution._description import describe, device_name
+from sjlt.attribution._engine.batches import BatchSketcher
+from sjlt.attribution._engine.owners import tolerance
+from sjlt.attribution._job import stale
+from sjlt.attribution._job.batching import Batching, spread
+from sjlt.attribution._job.samples import Loaded, Samples, preserved_randomness
+from sjlt.attribution._model import copy_to_host
 from sjlt.attribution._ranks.group import Ranks
 from sjlt.attribution._ranks.torch_private import sync_ddp_buffers
 from sjlt.attribution._scores import SketchStore
+from sjlt.attribution._scoring.packed import FITTED_ROWS, STEPS, Quantizer, leading_directions
 from sjlt.attribution._sketcher import GradientSketcher, State
-from sjlt.attribution._store.folder import begin, finish
+from sjlt.attribution._store import folder as store_folder
+from sjlt.attribution._store.files import local_path
 from sjlt.attribution._store.manifest import DTYPES, MAX_SAMPLES, NAME, Manifest
-from sjlt.attribution._store.shards import Shards
+from sjlt.attribution._store.shards import RECORD, Array, Shards, cover
 from sjlt.attribution._store.writer import Writer
 
-# Each process gets about this many stretches of rows, as the data may be sorted by length.
-STRETCHES = 16
+COMPARED_ROWS = 1024  # between processes
 
 
 def sketch_to_store(
@@ -38,62 +47,143 @@ def sketch_to_store(
     dtype: torch.dtype = torch.float32,
     num_workers: SupportsIndex = 0,
     progress: bool = True,
+    lengths: Sequence[int] | Tensor | None = None,
+    max_tokens: SupportsIndex | None = None,
+    bits: SupportsIndex | None = None,
 ) -> SketchStore:
     """Sketches a data set into a folder, so that row i is the sketch of `dataset[i]`.
 
-    Run again, it sketches only the rows that are missing. Once torch.distributed is initialised,
-    all processes must call it, with a folder that they share. They then divide the rows.
+    Run again, it checks that the stored rows still hold, and sketches only those that are missing.
+    Once torch.distributed is initialised, all processes must call it, with a folder that they
+    share. They then divide the rows.
 
     Args:
         sketcher: of the model that `loss` calls.
         dataset: anything with a length that can be indexed by row.
         loss: takes a batch, and returns a vector with each sample's loss.
         path: a folder that is new or empty, or that holds this store already.
-        batch_size: for each process.
-        collate_fn: makes a batch from a list of samples, as in a DataLoader.
+        batch_size: the most samples in a batch, for each process.
+        collate_fn: makes a batch from a list of samples, and keeps their order.
         dtype: of the stored numbers: float32, bfloat16 or float16.
         num_workers: the processes that load batches, as in a DataLoader.
         progress: show a progress bar.
+        lengths: each sample's number of tokens. Samples of like length then share a batch.
+        max_tokens: the most tokens in a batch, padding included.
+        bits: store each number in 1, 2 or 4 bits. Rows are read back as float32.
     """
-    from tqdm.auto import tqdm  # in a notebook without widgets, importing it warns
-
-    state, folder = checked_state(sketcher), Path(path).absolute()
-    batch_size = _checks.in_range("batch_size", batch_size, 1)
+    state, folder, count = checked_state(sketcher), local_path(path), _length(dataset)
+    batching = Batching(count, batch_size, lengths, max_tokens)
     num_workers = _checks.in_range("num_workers", num_workers, 0)
-    samples = _length(dataset)
-    if dtype not in DTYPES.values():
-        raise TypeError(f"dtype must be torch.float32, bfloat16 or float16, but is {dtype!r}")
+    bits = _checked_bits(bits, dtype, state)
     state.check_parameters()
     with Ranks() as ranks, contextlib.ExitStack() as held:
         if ranks.count > 1:
             _check_independent(state)
             sync_ddp_buffers(state.model)
-        shards, gaps = _join(ranks, folder, describe(state, samples, dtype), held)
-        share = ranks.first(lambda: _shares(gaps, ranks.count, batch_size))[ranks.rank]
-        missing, own = sum(map(len, gaps)), sum(map(len, share))
-        batches = DataLoader(
-            dataset,
-            batch_sampler=map(list, _batches(share, batch_size)),
-            collate_fn=collate_fn,
-            num_workers=num_workers if share else 0,
-        )
-        is_shown = progress and ranks.rank == 0
-        options: Any = {"total": samples, "initial": samples - missing, "unit": "sample"}
+        own = describe(state.model, state.plan, count, dtype, bits)
+        held.enter_context(preserved_randomness(state.plan.devices))
+        samples = Samples(dataset, collate_fn, num_workers, ranks.first(lambda: own.noise_seed))
+        if ranks.count > 1:
+            _check_alike(ranks, own, samples)
+        manifest, stored = _join(ranks, folder, own, held)
+        samples.seed = manifest.noise_seed
+        job = _Job(state, loss, samples, batching, Shards(folder, manifest))
+        job.prepare(ranks, stored)
+        if manifest.shards != [[rows.start, rows.stop] for rows in stored]:
+            ranks.first(lambda: store_folder.reopen(folder, job.shards.manifest))
+        if gaps := cover(stored, count)[1]:
+            share = ranks.first(lambda: batching.shares(gaps, ranks.count))[ranks.rank]
+            job.write(share, sum(map(len, gaps)), progress and ranks.rank == 0)
+        ranks.wait_for_all()
+        ranks.first(lambda: store_folder.finish(folder))
+    return SketchStore(folder)
+
+
+@dataclasses.dataclass
+class _Job:
+    state: State
+    loss: Callable[[Any], Tensor]
+    samples: Samples
+    batching: Batching
+    shards: Shards
+
+    def prepare(self, ranks: Ranks, stored: list[range]) -> None:
+        """Checks the stored rows, or fits the basis that a new store with bits needs."""
+
+        def on_first_rank(work: Callable[[BatchSketcher], Any]) -> Any:
+            def run() -> Any:
+                with self.state.sketching_batches(self.loss) as sketching:  # FSDP2 needs them all
+                    return None if ranks.rank else work(sketching)
+
+            return ranks.each(run)[0]
+
+        if stored:
+            own = stored[ranks.rank :: ranks.count]
+            ranks.each(lambda: stale.check_samples(self.shards, own, self.samples))
+            on_first_rank(lambda sketching: self._check_sketches(sketching, stored))
+        elif self.shards.manifest.bits:
+            self.shards = Shards(self.shards.folder, on_first_rank(self._fit_basis))
+
+    def write(self, share: list[range], missing: int, is_shown: bool) -> None:
+        from tqdm.auto import tqdm  # in a notebook without widgets, importing it warns
+
+        manifest, own, done = self.shards.manifest, sum(map(len, share)), 0
+        quantizer = None
+        if manifest.bits:
+            basis = self.shards.read_basis().to(self.state.plan.devices[0])
+            quantizer = Quantizer(basis, manifest.bits)
+        loader = self.samples.loader((rows for _, rows in self.batching.batches(share)), True)
+        options: Any = {"total": manifest.samples, "initial": manifest.samples - missing}
         with (
-            tqdm(desc="Sketching", disable=not is_shown, **options) as bar,
-            state.sketching_batches(loss) as sketching,
-            Writer(shards) as writer,
+            tqdm(desc="Sketching", disable=not is_shown, unit="sample", **options) as bar,
+            self.state.sketching_batches(self.loss) as sketching,
+            Writer(self.shards) as writer,
         ):
-            done, pieces = 0, sketched(state, sketching, batches)
-            for rows, piece in zip(_batches(share, batch_size), pieces, strict=True):
-                _check_count(rows, piece.shape[1])
-                writer.add(rows.start, piece.transpose(0, 1))
+            results = self._sketched(sketching, loader, quantizer)
+            for (window, rows), result in zip(self.batching.batches(share), results, strict=True):
+                writer.add(window, rows, *result)
                 before, done = done, done + len(rows)
                 # The other processes are taken to be as far as this one.
                 bar.update(done * missing // own - before * missing // own)
-        ranks.wait_for_all()
-        ranks.first(lambda: finish(folder))
-    return SketchStore(folder)
+
+    def _check_sketches(self, sketching: BatchSketcher, stored: list[range]) -> None:
+        manifest = self.shards.manifest
+
+        def replay(rows: list[int], attempt: int) -> tuple[Array, float]:
+            if manifest.format == 1:  # its noise is not known, so we show that there is some
+                self.samples.seed = attempt
+            ((_, records),) = self._sketched(sketching, [self.samples.batch(rows)], None)
+            is_alike = manifest.device == device_name(self.state.plan.devices[0])
+            return records, tolerance(sketching.dtypes) if is_alike else stale.ON_OTHER_HARDWARE
+
+        stale.check_sketches(self.shards, stored, self.samples, self.batching.size, replay)
+
+    def _fit_basis(self, sketching: BatchSketcher) -> Manifest:
+        batches = self.batching.split(spread(self.shards.manifest.samples, FITTED_ROWS))
+        results = self._sketched(sketching, self.samples.loader(batches, True), None)
+        rows = torch.cat([sketches[:, 0].clone() for sketches, _ in results])
+        basis = leading_directions(rows, self.shards.manifest.directions)
+        return store_folder.add_basis(self.shards, basis)
+
+    def _sketched(
+        self, sketching: BatchSketcher, batches: Iterable[Loaded], quantizer: Quantizer | None
+    ) -> Iterator[tuple[Tensor, Array]]:
+        """Each batch's (samples, layers, k) sketches or packed rows, and its records."""
+        started: collections.deque[tuple[Array, Callable[[], Tensor]]] = collections.deque()
+
+        def sketch(loaded: Loaded) -> Tensor:
+            self.samples.reseed("loss", loaded.rows[0], self.state.plan.devices)
+            sketches = sketching.sketch(loaded.batch).transpose(0, 1)
+            _check_count(loaded.rows, len(sketches))
+            records = numpy.empty(len(sketches), RECORD)
+            records["digest"], records["batch"] = loaded.digests, loaded.rows[0]
+            started.append((records, copy_to_host(stale.sums_of(sketches))))
+            return quantizer.pack(sketches[:, 0])[:, None] if quantizer else sketches
+
+        for sketches in sketched(self.state, sketch, batches):
+            records, sums = started.popleft()
+            records["sums"] = sums().numpy()
+            yield sketches, records
 
 
 def _length(dataset: Any) -> int:
@@ -101,9 +191,23 @@ def _length(dataset: Any) -> int:
     if not is_indexed or isinstance(dataset, IterableDataset):
         raise TypeError(
             "dataset must have a length and give a sample for each index, but is a "
-            f"{type(dataset).__name__}"
+            f"{type(dataset).__name__}. Cut a stream into lists, and give each its own folder"
         )
     return _checks.in_range("the length of dataset", len(dataset), 1, MAX_SAMPLES)
+
+
+def _checked_bits(bits: SupportsIndex | None, dtype: torch.dtype, state: State) -> int | None:
+    if dtype not in DTYPES.values():
+        raise TypeError(f"dtype must be torch.float32, bfloat16 or float16, but is {dtype!r}")
+    if bits is None:
+        return None
+    if (bits := _checks.integer("bits", bits)) not in STEPS:
+        raise ValueError(f"bits must be 1, 2, 4 or None, but is {bits}. For 16, pass a dtype")
+    if dtype != torch.float32:
+        raise ValueError(f"pass bits or dtype, but not both: they are {bits} and {dtype}")
+    if state.plan.settings.per_layer:
+        raise ValueError("bits is for whole sketches, but the sketcher has per_layer=True")
+    return bits
 
 
 def _check_independent(state: State) -> None:
@@ -116,49 +220,45 @@ def _check_independent(state: State) -> None:
                 )
 
 
-def _check_count(rows: range, sketches: int) -> None:
+def _check_count(rows: list[int], sketches: int) -> None:
     if sketches != len(rows):
         raise ValueError(
-            f"the batch of samples {rows.start} to {rows.stop - 1} must give {len(rows)} sketches, "
-            f"but gave {sketches}: collate_fn must keep every sample, and loss should return one "
-            "value for each"
+            f"the batch that starts with sample {rows[0]} must give {len(rows)} sketches, but gave "
+            f"{sketches}: collate_fn must keep every sample, and loss should return one value for "
+            "each"
         )
+
+
+def _check_alike(ranks: Ranks, own: Manifest, samples: Samples) -> None:
+    rows = spread(own.samples, COMPARED_ROWS).tolist()
+    loaded: list[Loaded] = []
+    ranks.each(lambda: loaded.extend(samples.digests([row]) for row in rows))
+    first, digests = ranks.first(lambda: (own, [each.digests for each in loaded]))
+
+    def check() -> None:
+        if differences := own.differences(first):
+            raise ValueError(f"all processes must sketch as rank 0 does, but here {differences}")
+        for each, wanted in zip(loaded, digests, strict=True):
+            if (row := samples.first_change(each, wanted)) is not None:
+                raise ValueError(
+                    "all processes must hold the same samples in the same order, but here sample "
+                    f"{row} is not rank 0's"
+                )
+
+    ranks.each(check)
 
 
 def _join(
     ranks: Ranks, folder: Path, own: Manifest, held: contextlib.ExitStack
-) -> tuple[Shards, list[range]]:
-    """The store that all ranks agree on, and the rows that it lacks."""
-    first_folder, first = ranks.first(lambda: (folder, own))
-
-    def check_alike() -> None:
-        if differences := own.differences(first):
-            raise ValueError(f"all processes must sketch as rank 0 does, but here {differences}")
-
-    ranks.each(check_alike)
-    store_id, gaps = ranks.first(lambda: begin(folder, own, held))
+) -> tuple[Manifest, list[range]]:
+    """The store that all ranks share, and its shards."""
+    first, (manifest, stored) = ranks.first(lambda: (folder, store_folder.begin(folder, own, held)))
 
     def check_shared() -> None:
-        if not (folder / NAME).exists() or Manifest.read(folder).id != store_id:
+        if not (folder / NAME).exists() or Manifest.read(folder).id != manifest.id:
             raise ValueError(
-                f"all processes must share one folder, but {folder} is not rank 0's {first_folder}"
+                f"all processes must share one folder, but {folder} is not rank 0's {first}"
             )
 
     ranks.each(check_shared)
-    return Shards(folder, dataclasses.replace(own, id=store_id)), gaps
-
-
-def _shares(gaps: list[range], processes: int, batch_size: int) -> list[list[range]]:
-    length = batch_size * -(sum(map(len, gaps)) // -(processes * STRETCHES * batch_size))
-    shares: list[list[range]] = [[] for _ in range(processes)]
-    loads = [0] * processes
-    for stretch in _batches(gaps, length):
-        least = loads.index(min(loads))
-        shares[least].append(stretch)
-        loads[least] += len(stretch)
-    return shares
-
-
-def _batches(stretches: list[range], size: int) -> Iterator[range]:
-    for rows in stretches:
-        yield from (rows[first : first + size] for first in range(0, len(rows), size))
+    return manifest, stored

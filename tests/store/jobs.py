@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import traceback
 from unittest import mock
 
 import torch
@@ -48,15 +49,20 @@ def expected(samples):
     return Matrix.seeded(WIDTH, K, 1, SEED).project(inputs(samples)).value.float()
 
 
+def is_checking():
+    return any(frame.f_code.co_name == "check_sketches" for frame, _ in traceback.walk_stack(None))
+
+
 def run(
     path, samples=23, batch_size=3, seen=lambda rows: None, model=None, sketching=(), **options
 ):
-    """`seen` gets the row numbers of each batch."""
+    """`seen` gets the row numbers of each batch, but for those that are only checked."""
     model = model or linear()
     device = next(model.parameters()).device
 
     def loss(batch):
-        seen(batch[0].tolist())
+        if not is_checking():
+            seen(batch[0].tolist())
         return model(batch[1].to(device))[:, 0]
 
     dataset = list(enumerate(inputs(samples)))
@@ -65,7 +71,7 @@ def run(
         return sketch_to_store(sketcher, dataset, loss, path, **options)
 
 
-def store_of(path, sketches, dtype=torch.float32, **options):
+def store_of(path, sketches, dtype=torch.float32, bits=None, **options):
     """A store with these very rows."""
     layers = sketches if isinstance(sketches, dict) else {"": sketches}
     samples, k = next(iter(layers.values())).shape
@@ -87,7 +93,7 @@ def store_of(path, sketches, dtype=torch.float32, **options):
     options = {"seed": SEED, "per_layer": isinstance(sketches, dict)} | options
     with GradientSketcher(model, k, **options) as sketcher:
         return sketch_to_store(
-            sketcher, x, loss, path, batch_size=samples, dtype=dtype, progress=False
+            sketcher, x, loss, path, batch_size=samples, dtype=dtype, progress=False, bits=bits
         )
 
 

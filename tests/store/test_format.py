@@ -1,4 +1,4 @@
-"""The format that docs/store.md defines. The stores in store_format1 must never be written anew."""
+"""The formats that docs/store-format.md defines. The frozen stores must never be written anew."""
 
 import hashlib
 import shutil
@@ -29,7 +29,8 @@ def test_the_frozen_stores_open_and_resume(tmp_path, device, name, options):
     assert torch.equal(rows(SketchStore(FROZEN / name)), jobs.expected(23))
     copy, seen = shutil.copytree(FROZEN / name, tmp_path / name), []
     min(copy.glob("*.safetensors")).unlink()
-    store = run(copy, seen=seen.extend, model=jobs.linear(device), **options)
+    with pytest.warns(UserWarning, match="format 1 has no digests"):
+        store = run(copy, batch_size=5, seen=seen.extend, model=jobs.linear(device), **options)
     assert seen == list(range(10))
     assert torch.equal(rows(store), jobs.expected(23))
     assert contents(FROZEN / name).items() <= contents(copy).items()
@@ -46,6 +47,7 @@ def job_with_adam(device):
     return {"model": model, "dtype": torch.float16, "sketching": sketching}
 
 
+@pytest.mark.filterwarnings("ignore:a store of format 1")
 def test_the_frozen_store_of_adams_steps(tmp_path, device):
     x = jobs.inputs(23).double()
     g = torch.cat([x, x.sum(1, keepdim=True)], 1)

@@ -1,23 +1,26 @@
 """Real kills, failed writes, and two jobs on one folder."""
 
 import errno
+import fcntl
 import itertools
 import os
 import random
 import resource
 import shutil
 import signal
+import stat
 import sys
 import threading
 import time
+from pathlib import Path
 
 import jobs
 import pytest
 import torch
 from jobs import contents, exit_codes, expected, rows_on_disk, run
 
-from sjlt.attribution import SketchStore, _to_store
-from sjlt.attribution._store import writer
+from sjlt.attribution import SketchStore
+from sjlt.attribution._store import folder, writer
 
 
 def check_and_resume(path, samples):
@@ -35,7 +38,7 @@ def check_and_resume(path, samples):
     return len(done)
 
 
-def die_at_a_step(path, step):
+def die_at_a_step(path, step, bits):
     """The steps are the lines of the function that writes each file, in any thread."""
     steps = itertools.count()
 
@@ -52,18 +55,28 @@ def die_at_a_step(path, step):
 
     jobs.with_shards_of(4)
     threading.settrace(trace)
-    begin, _to_store.begin = _to_store.begin, tracing
-    run(path, 6)
+    begin, folder.begin = folder.begin, tracing
+    run(path, 6, 2, bits=bits)
 
 
-def test_a_kill_at_every_step_of_writing(tmp_path):
+def kills_at_every_step(path, bits):
     codes = []
     while 0 not in codes:
         steps = range(len(codes), len(codes) + 4)
-        codes += exit_codes(*[(die_at_a_step, tmp_path / str(step), step) for step in steps])
+        codes += exit_codes(*[(die_at_a_step, path / str(step), step, bits) for step in steps])
         assert set(codes) <= {0, -signal.SIGKILL}
     assert codes.index(0) > 40  # two manifests and two shards
-    assert {check_and_resume(tmp_path / str(step), 6) for step in range(len(codes))} == {0, 4, 6}
+    return [path / str(step) for step in range(len(codes))]
+
+
+def test_a_kill_at_every_step_of_writing(tmp_path):
+    assert {check_and_resume(path, 6) for path in kills_at_every_step(tmp_path, None)} == {0, 4, 6}
+
+
+def test_a_kill_at_every_step_of_writing_bits(tmp_path):
+    wanted = run(tmp_path / "whole", 6, bits=4)[:]
+    for path in kills_at_every_step(tmp_path, 4):
+        torch.testing.assert_close(run(path, 6, bits=4)[:], wanted)
 
 
 def run_and_tell(path, batch_size, has_begun):
@@ -118,7 +131,7 @@ def test_a_disk_that_stays_full(tmp_path, monkeypatch, failing):
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
         patch.setattr(writer, "SHARD_BYTES", 4 * jobs.K * 4)
         patch.setattr(os, "fsync", fsync_until_full)
-        run(tmp_path, 8)
+        run(tmp_path, 8, 2)
     assert check_and_resume(tmp_path, 8) == [0, 0, 4, 8][failing]
 
 
@@ -162,9 +175,43 @@ def test_shards_from_a_process_that_outlived_its_job(tmp_path, monkeypatch):
     shutil.copytree(first, second)
     for path, rows in ((first, 5), (second, 7)):
         monkeypatch.setattr(writer, "SHARD_BYTES", rows * jobs.K * 4)
-        run(path)
+        run(path, batch_size=1)
     (first / "000000000010-000000000015.safetensors").unlink()
     shutil.copy(second / "000000000007-000000000014.safetensors", first)
     seen = []
     assert torch.equal(run(first, seen=seen.extend)[:], expected(23))
     assert seen == [14]
+
+
+def failing(number):
+    def fail(*arguments):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+def test_a_file_system_with_no_flock(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
+    with pytest.raises(OSError, match=r"cannot lock .*\.sjlt-lock, which needs writing and flock"):
+        run(tmp_path / "refused")
+    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOSYS))
+    (tmp_path / "store").mkdir()
+    (tmp_path / "store" / ".sjlt-lock").write_text("12345\nanother-node\n")
+    with pytest.raises((RuntimeError, OSError), match=r"flock.*\.sjlt-lock|\.sjlt-lock.*flock"):
+        run(tmp_path / "store")
+
+
+def test_a_file_system_with_no_rename(tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "replace", failing(errno.ENOSYS))
+    with pytest.raises(OSError, match="a call of rename"):
+        run(tmp_path)
+    assert set(contents(tmp_path)) <= {".sjlt-lock"}
+
+
+def test_a_file_system_that_syncs_no_folders(tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            failing(errno.EINVAL)()
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert torch.equal(run(tmp_path)[:], expected(23))

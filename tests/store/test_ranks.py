@@ -173,7 +173,8 @@ def test_replicated_ddp_and_fsdp2_over_gloo(tmp_path, count):
         before = SketchStore(tmp_path / name)[:]
         min((tmp_path / name).glob("*.safetensors")).unlink()
         with GradientSketcher(model, K, seed=SEED) as sketcher:
-            store = sketch_to_store(sketcher, ids, model, tmp_path / name, batch_size=2)
+            job = range(SAMPLES), lambda rows: model(ids[rows]), tmp_path / name
+            store = sketch_to_store(sketcher, *job, batch_size=2)
         torch.testing.assert_close(store[:], before)
 
 
@@ -228,6 +229,46 @@ def test_a_killed_rank(tmp_path, count, victim, is_sharded, next_count):
     assert on_ranks(next_count, resume, tmp_path) == [0] * next_count
 
 
+def sketcher_of(model):
+    return GradientSketcher(model, jobs.K, seed=jobs.SEED)
+
+
+def with_bits_and_lengths(folder, is_sharded):
+    def job(**options):
+        model = jobs.linear()
+        if is_sharded:
+            fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        lengths = [row % 7 for row in range(40)]
+        return run(folder / "store", 40, model=model, bits=4, lengths=lengths, **options)
+
+    rows = job()[:]
+    distributed.barrier()
+    if distributed.get_rank() == 0:
+        min((folder / "store").glob("0*.safetensors")).unlink()
+    distributed.barrier()
+    torch.testing.assert_close(job(max_tokens=12)[:], rows)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_bits_on_many_ranks(tmp_path, is_sharded):
+    assert on_ranks(2, with_bits_and_lengths, tmp_path, is_sharded) == [0, 0]
+    torch.testing.assert_close(
+        SketchStore(tmp_path / "store")[:], run(tmp_path / "a", 40, bits=4)[:]
+    )
+
+
+def finish_late(folder):
+    """Rank 0 takes longer than a group waits by default."""
+    distributed.distributed_c10d.default_pg_timeout = datetime.timedelta(seconds=2)
+    delays = [3] * (distributed.get_rank() == 0)
+    store = run(folder / "store", seen=lambda rows: delays and time.sleep(delays.pop()))
+    assert torch.equal(store[:], expected(23))
+
+
+def test_a_rank_waits_for_a_late_one(tmp_path):
+    assert on_ranks(2, finish_late, tmp_path) == [0, 0]
+
+
 def disagree(folder):
     rank, model = distributed.get_rank(), jobs.linear()
     with pytest.raises(ValueError, match="as rank 0 does, but here seed is 1, not 0"):
@@ -235,6 +276,9 @@ def disagree(folder):
     model.weight.data += rank
     with pytest.raises(ValueError, match="the weights differ in weight"):
         run(folder / "store", model=model)
+    data = jobs.inputs(23)[[0, 1, 2, 3 + rank, 4 - rank]]
+    with pytest.raises(ValueError, match="same order, but here sample 3 is not rank 0's"):
+        sketch_to_store(sketcher_of(jobs.linear()), data, None, folder / "store", batch_size=2)
     assert not (folder / "store").exists()
     with pytest.raises(ValueError, match="must share one folder"):
         run(folder / str(rank))

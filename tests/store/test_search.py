@@ -12,9 +12,10 @@ from jobs import store_of
 from support import normal, peak_bytes
 from torch.nn.functional import normalize
 
-from sjlt.attribution import SketchStore, _scores, scores
-from sjlt.attribution._scoring import influence, scorer, top
-from sjlt.attribution._store import reader, writer
+from sjlt.attribution import SketchStore, scores, self_scores
+from sjlt.attribution._scoring import estimates, influence, scorer, tables, top
+from sjlt.attribution._scoring.pieces import Piece
+from sjlt.attribution._store import reader, shards, writer
 
 KINDS = ["dot", "cosine", "influence"]
 
@@ -24,18 +25,38 @@ def _small_pieces(monkeypatch):
     """Shards, pieces, reads and blocks of queries all end in different places."""
     monkeypatch.setattr(writer, "SHARD_BYTES", 4400)
     monkeypatch.setattr(reader, "MIN_READ_BYTES", 1000)
-    monkeypatch.setattr(scorer, "MAX_ROWS", 192)
+    monkeypatch.setattr(tables, "MAX_ROWS", 192)
     monkeypatch.setattr(scorer, "MAX_QUERIES", 4)
     monkeypatch.setattr(influence, "NUMBERS_PER_PASS", 300)
 
 
-def truth(queries, train, kind, damping=0.1):
-    layers = [each if isinstance(each, dict) else {"": each} for each in (queries, train)]
-    left, right = ([own[name].cpu().double() for name in layers[1]] for own in layers)
+@pytest.fixture(params=["exact", "estimated"])
+def _products(request, monkeypatch, device):
+    """In float64 alone, or after estimates, which a CPU computes in place of tensor cores."""
+    monkeypatch.setattr(estimates, "has_tensor_cores", lambda _: request.param == "estimated")
+    monkeypatch.setattr(estimates, "COLUMNS", 8)
+    monkeypatch.setattr(top, "MAX_SHARE", 0.5)
+    if device.type == "cpu":
+        monkeypatch.setattr(
+            estimates, "add_product", lambda total, a, b: total.addmm_(a.float(), b.float())
+        )
+
+
+def damped(rows, damping):
+    """H + λI, with λ as the manual defines it."""
+    (count, k), H = rows.shape, rows.T @ rows / len(rows)
+    values = torch.linalg.eigvalsh(H)[-min(count, k) :]
+    typical = (values + 0.01 * values.mean()).log().mean().exp() - 0.01 * values.mean()
+    automatic = 0.3 * values.mean() + 8 * min(1, count / k) * typical
+    return H + (damping * H.diag().mean() if damping else automatic) * torch.eye(k).double()
+
+
+def truth(queries, train, kind, damping=None, curvature=None):
+    given = queries, train, train if curvature is None else curvature
+    layers = [each if isinstance(each, dict) else {"": each} for each in given]
+    left, right, basis = ([own[name].cpu().double() for name in layers[0]] for own in layers)
     if kind == "influence":
-        moments = [g.T @ g / len(g) for g in right]
-        damped = [H + damping * H.diag().mean() * torch.eye(len(H)).double() for H in moments]
-        left = [q @ H.inverse() for q, H in zip(left, damped, strict=True)]
+        left = [q @ damped(g, damping).inverse() for q, g in zip(left, basis, strict=True)]
     left, right = torch.cat(left, 1), torch.cat(right, 1)
     if kind == "cosine":
         left, right = normalize(left, eps=1e-300), normalize(right, eps=1e-300)
@@ -49,7 +70,7 @@ def check(found, wanted, count):
     torch.testing.assert_close(found[0].cpu(), values[:, :count].float(), rtol=2**-22, atol=1e-12)
 
 
-@pytest.mark.usefixtures("_small_pieces")
+@pytest.mark.usefixtures("_small_pieces", "_products")
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(("samples", "layers"), [(1300, ""), (1300, "abc"), (7, ""), (7, "abc")])
 def test_search_and_scores(tmp_path, device, stored, samples, layers):
@@ -65,7 +86,7 @@ def test_search_and_scores(tmp_path, device, stored, samples, layers):
     )
     moved = {k: each.to(device) for k, each in queries.items()} if layers else queries.to(device)
     for kind in KINDS:
-        for count, damping in ((2, 0.1), (250, 1e-3), (5000, 1e-3)):
+        for count, damping in ((2, None), (3, 0.1), (250, 1e-3), (5000, 1e-3)):
             wanted = truth(queries, store[:], kind, damping)
             found = store.search(moved, count, kind, damping)
             assert found[0].device == found[1].device == device
@@ -80,12 +101,14 @@ def test_the_highest_of_any_tiles_with_ties(data):
     width = data.draw(strategies.sampled_from([1, 7, 64, 256, 320]))
     samples, count, levels = (data.draw(strategies.integers(1, high)) for high in (700, 9, 300))
     whole = torch.randint(levels, (3, samples)).double()
-    starts = range(0, samples, width)
-    tiles = ((slice(start, None), whole[:, start : start + width]) for start in starts)
-    values, indices = top.highest(tiles, count)
+    best = top.Top(torch.eye(3).double(), min(count, samples), is_cosine=False)
+    for rows in whole.T.split(width):
+        best.add(Piece(rows))
+    values, indices = best.result()
     check((values.float(), indices), whole, count)
 
 
+@pytest.mark.usefixtures("_products")
 def test_scores_that_float32_cannot_tell_apart(tmp_path, device):
     rows = torch.stack([torch.ones(300), torch.randperm(300) * 2.0**-40], 1)
     store, precision = store_of(tmp_path, rows), torch.get_float32_matmul_precision()
@@ -98,6 +121,7 @@ def test_scores_that_float32_cannot_tell_apart(tmp_path, device):
     assert (indices.cpu() == rows[:, 1].topk(5).indices).all()
 
 
+@pytest.mark.usefixtures("_products")
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 def test_any_scale_gives_the_same_order(tmp_path, device, scale):
     rows, queries = normal(50, 8), normal(3, 8)
@@ -105,6 +129,109 @@ def test_any_scale_gives_the_same_order(tmp_path, device, scale):
     for kind in KINDS:
         _, indices = store.search(queries.to(device) * scale, 5, kind)
         assert torch.equal(indices.cpu(), truth(queries, rows, kind).topk(5).indices)
+
+
+@pytest.mark.usefixtures("_small_pieces", "_products")
+@pytest.mark.parametrize("bits", [None, 1])
+def test_equal_rows_come_in_order(tmp_path, device, bits):
+    distinct, queries = normal(40, 300), normal(50, 300, device=device)
+    store = store_of(tmp_path, distinct.repeat(26, 1)[:1001], bits=bits)
+    for kind in KINDS:
+        _, rows = store.search(queries, 5, kind)
+        assert (rows[:, 0] < 40).all() and (rows.diff() == 40).all()
+        for number in (0, 17):
+            assert torch.equal(store.search(queries[number], 5, kind)[1], rows[number])
+
+
+@pytest.mark.usefixtures("_small_pieces", "_products")
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_lowest_scores_and_some_rows(tmp_path, device, kind, monkeypatch):
+    store, queries = store_of(tmp_path, normal(900, 8)), normal(5, 8, device=device)
+    wanted = truth(queries, store[:], kind)
+    values, rows = store.search(queries, 4, kind, largest=False)
+    check((-values, rows), -wanted, 4)
+    for skipped in (0, 2**16):
+        monkeypatch.setattr(shards, "MAX_SKIPPED_BYTES", skipped)
+        for chosen in (torch.rand(900) < 0.3, [7, -1, 7, 3], np.arange(500, 800), []):
+            own = torch.full_like(wanted, -math.inf)
+            own[:, chosen] = wanted[:, chosen]
+            count = min(4, int(own[0].isfinite().sum()))
+            check(store.search(queries, 4, kind, rows=chosen), own, count)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_query_and_some_layers(tmp_path, kind):
+    store = store_of(tmp_path, {name: normal(30, 8) for name in "abcd"})
+    for names in ("abcd", "db", "c"):
+        queries = {name: store[:3][name] for name in names}
+        check(store.search(queries, 5, kind), truth(queries, store[:], kind), 5)
+    one, among_others = store.search(store[3], 5, kind), store.search(store[3:5], 5, kind)
+    torch.testing.assert_close(one, tuple(each[0] for each in among_others))
+    torch.testing.assert_close(scores(store[3], store, kind), scores(store[3:5], store, kind)[0])
+
+
+@pytest.mark.usefixtures("_small_pieces")
+@pytest.mark.parametrize(
+    ("samples", "layers"), [(5, ""), (28, ""), (500, ""), (5, "ab"), (50, "ab")]
+)
+def test_curvature_and_self_scores(tmp_path, device, samples, layers):
+    def sketches(count, names=layers):
+        own = {name: normal(count, 32) * torch.linspace(0.1, 2, 32) for name in names or "a"}
+        return own if layers else own["a"]
+
+    store, queries = store_of(tmp_path / "train", sketches(40)), sketches(6)
+    other = store_of(tmp_path / "other", sketches(samples))
+    for damping in (None, 1e-4):
+        for curvature in (other, other[:], None):
+            rows = None if curvature is None else other[:]
+            wanted = truth(queries, store[:], "influence", damping, rows)
+            options = {"damping": damping, "curvature": curvature}
+            check(store.search(queries, 3, "influence", device=device, **options), wanted, 3)
+            torch.testing.assert_close(
+                scores(queries, store[:], "influence", **options), wanted.float()
+            )
+            wanted = truth(store[:], store[:], "influence", damping, rows).diag().float()
+            for train in (store, store[:]):
+                torch.testing.assert_close(
+                    self_scores(train, device=device, **options).cpu(), wanted
+                )
+    for kind in KINDS:
+        torch.testing.assert_close(
+            self_scores(other, kind), truth(other[:], other[:], kind).diag().float()
+        )
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_an_h_too_large_to_be_exact(device, scale, monkeypatch):
+    """Its eigenvalues after the first few are equal, so the leading directions lose nothing."""
+    monkeypatch.setattr(influence, "MAX_EXACT", 16)
+    monkeypatch.setattr(influence, "MAX_RANK", 8)
+    monkeypatch.setattr(influence, "NUMBERS_PER_PASS", 300)
+    left, right = (torch.linalg.qr(normal(n, 40, dtype=torch.float64)).Q for n in (300, 40))
+    train = left * torch.tensor([100, 70, 50, 30] + [1] * 36) @ right * scale
+    queries = normal(3, 40, dtype=torch.float64, device=device) * scale
+    for damping in (None, 0.01):
+        wanted = truth(queries, train, "influence", damping)
+        with torch.autocast(device.type):
+            result = scores(queries, train, "influence", damping=damping).cpu()
+        # The directions are in float32, and H's condition number is 10⁴.
+        assert (result - wanted).norm() < 2**-23 * 1e4 * wanted.norm()
+    with pytest.raises(ValueError, match="has no gradient"):
+        scores(queries, train.requires_grad_(), "influence")
+
+
+def test_estimates_bound_the_scores(device, monkeypatch):
+    """With terms of one sign, whose errors add up, and with entries of all sizes."""
+    if not estimates.has_tensor_cores(device):
+        monkeypatch.setattr(
+            estimates, "add_product", lambda total, a, b: total.addmm_(a.float(), b.float())
+        )
+    x = torch.cat([normal(8, 20_000).abs(), normal(8, 20_000) ** 9, torch.ones(8, 20_000)])
+    queries, piece = x.to(device).double(), Piece(x.to(device))
+    estimator = estimates.Estimator([queries], queries.norm(dim=1))
+    upper, left, right = estimator.upper_bounds(piece.halves(), 1 / piece.norms)
+    excess = upper - normalize(queries) @ normalize(queries).T
+    assert (excess >= 0).all() and (excess <= 2 * left @ right).all() and excess.max() < 4e-3
 
 
 def test_queries_as_users_hold_them(tmp_path, device, dtype):
@@ -170,6 +297,7 @@ def test_the_settings_of_two_stores_are_compared(tmp_path):
                 call(queries)
 
 
+@pytest.mark.usefixtures("_products")
 @pytest.mark.parametrize(("samples", "per_pass"), [(6, 1000), (6, 1), (60, 1000), (60, 1)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_rows_that_are_not_finite(tmp_path, device, kind, samples, per_pass, monkeypatch):
@@ -184,6 +312,10 @@ def test_rows_that_are_not_finite(tmp_path, device, kind, samples, per_pass, mon
         store = store_of(tmp_path, rows)
     with pytest.warns(UserWarning, match="is left out: rows 1, 4$") as caught:
         check(store.search(queries, samples, kind), wanted, samples - 2)
+    with pytest.warns(UserWarning, match="is left out: row 4$"):
+        check(store.search(queries, 2, kind, rows=torch.arange(samples) != 1), wanted, 2)
+    with pytest.warns(UserWarning, match="scores -inf: rows 1, 4$"):
+        assert torch.equal(self_scores(store, kind).isfinite(), is_kept)
     assert [each.filename for each in caught] == [__file__]
     for train in (rows, store):
         with pytest.warns(UserWarning, match="scores -inf: rows 1, 4$"):
@@ -193,7 +325,7 @@ def test_rows_that_are_not_finite(tmp_path, device, kind, samples, per_pass, mon
 @pytest.mark.parametrize("samples", [3, 7])
 @pytest.mark.parametrize("kind", KINDS)
 def test_scores_have_gradients(kind, samples, monkeypatch):
-    monkeypatch.setattr(_scores, "NUMBERS_PER_PIECE", 1)
+    monkeypatch.setattr(tables, "NUMBERS_PER_PIECE", 1)
     both = [normal(count, 4, dtype=torch.float64).requires_grad_() for count in (2, samples)]
     assert torch.autograd.gradcheck(lambda *own: scores(*own, kind), both, fast_mode=True)
 
@@ -227,7 +359,7 @@ def test_scores_take_their_result_and_a_bounded_piece(device, kind):
 
 
 def test_the_memory_of_a_search_does_not_follow_the_store(tmp_path, device, monkeypatch):
-    monkeypatch.setattr(scorer, "MAX_ROWS", 1024)
+    monkeypatch.setattr(tables, "MAX_ROWS", 1024)
     queries, peaks = normal(200, 4, device=device), []
     for samples in (10_240, 40_960):
         store = store_of(tmp_path / str(samples), normal(samples, 4))
@@ -240,7 +372,11 @@ def test_the_memory_of_a_search_does_not_follow_the_store(tmp_path, device, monk
     ("arguments", "error", "message"),
     [
         ({"queries": torch.ones(2, 5)}, ValueError, r"but are \[2, 5\] and \[23, 4\]"),
-        ({"queries": torch.ones(4)}, ValueError, r"must be \(samples, k\).* but is \[4\]"),
+        ({"queries": torch.ones(1, 2, 4)}, ValueError, r"must be \(samples, k\).* \[1, 2, 4\]"),
+        ({"rows": [23]}, IndexError, "there is no row 23"),
+        ({"curvature": torch.ones(2, 4)}, ValueError, "only for kind='influence'"),
+        ({"curvature": torch.ones(2, 5), "kind": "influence"}, ValueError, "the same k"),
+        ({"curvature": torch.ones(0, 4), "kind": "influence"}, ValueError, "is empty"),
         ({"queries": {"a": torch.ones(2, 4)}}, ValueError, "the same layers"),
         ({"queries": torch.ones(2, 4).numpy()}, TypeError, "but is ndarray"),
         ({"queries": torch.eye(4).log()}, ValueError, "must be finite, but row 0"),

@@ -2,6 +2,7 @@
 
 import json
 import weakref
+from pathlib import Path
 
 import jobs
 import numpy as np
@@ -19,7 +20,7 @@ from sjlt.attribution._store import checksums, writer
 
 @pytest.fixture(autouse=True)
 def _small_shards(monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_BYTES", 5 * jobs.K * 4)
+    monkeypatch.setattr(writer, "SHARD_BYTES", 6 * jobs.K * 4)
 
 
 def interrupt(path, at_row=12, **options):
@@ -73,7 +74,12 @@ def test_indexing(tmp_path):
     for index in (23, -24, [0, 23]):
         with pytest.raises(IndexError, match="has 23 rows"):
             store[index]
-    for index in (1.0, (0, 1), torch.ones(23, dtype=torch.bool), "a", None):
+    mask = torch.arange(23) % 3 == 1
+    for index in (mask, mask.numpy(), mask.tolist(), mask & False):
+        assert torch.equal(store[index], rows[index])
+    with pytest.raises(IndexError, match=r"has 23 rows, but the mask is \[22\]"):
+        store[mask[1:]]
+    for index in (1.0, (0, 1), "a", None):
         with pytest.raises(TypeError, match="index must be an integer"):
             store[index]
 
@@ -101,10 +107,10 @@ def test_workers_keep_the_order(tmp_path):
 def test_no_batch_is_kept(tmp_path, monkeypatch):
     add, pieces, alive = writer.Writer.add, [], []
 
-    def watched(self, start, sketches):
+    def watched(self, window, rows, sketches, records):
         pieces.append(weakref.ref(sketches.untyped_storage()))
         alive.append(sum(each() is not None for each in pieces))
-        add(self, start, sketches)
+        add(self, window, rows, sketches, records)
 
     monkeypatch.setattr(writer.Writer, "add", watched)
     run(tmp_path, samples=60)
@@ -140,10 +146,10 @@ def test_slow_batches_are_saved_within_a_minute(tmp_path, monkeypatch):
 
 def test_a_lost_shard_is_made_again(tmp_path):
     run(tmp_path)
-    (tmp_path / "000000000005-000000000010.safetensors").unlink()
+    (tmp_path / "000000000006-000000000012.safetensors").unlink()
     seen = []
     assert torch.equal(run(tmp_path, seen=seen.extend)[:], expected(23))
-    assert seen == [5, 6, 7, 8, 9]
+    assert seen == list(range(6, 12))
 
 
 def nudged():
@@ -162,6 +168,7 @@ def nudged():
         ({"sketching": {"per_layer": True}}, "per_layer is False, not True"),
         ({"samples": 24}, "length is 23, not 24"),
         ({"dtype": torch.float16}, "dtype is 'float32', not 'float16'"),
+        ({"bits": 2}, "bits is None, not 2"),
         ({"model": nudged()}, "the weights differ in weight"),
         ({"model": nn.Linear(jobs.WIDTH, 1)}, r"parameter 1 is absent, not \['bias', \[1\]\]"),
     ],
@@ -280,6 +287,15 @@ class Stream(IterableDataset):
         ({"batch_size": 0}, ValueError, "batch_size must be at least 1"),
         ({"num_workers": -1}, ValueError, "num_workers must be at least 0"),
         ({"dtype": torch.float64}, TypeError, "but is torch.float64"),
+        ({"bits": 8}, ValueError, "bits must be 1, 2, 4 or None"),
+        ({"bits": 1, "dtype": torch.float16}, ValueError, "bits or dtype"),
+        ({"max_tokens": 9}, ValueError, "max_tokens needs lengths"),
+        ({"lengths": [1, 2]}, ValueError, r"must be 5 integers.* but is \[2\]"),
+        ({"lengths": [1.5] * 5}, ValueError, "of float64"),
+        ({"lengths": [1, -2, 3, 4, 5]}, ValueError, "that of sample 1"),
+        ({"lengths": [1, 2, 9, 4, 5], "max_tokens": 8}, ValueError, "sample 2 has 9"),
+        ({"path": "s3://bucket/x"}, ValueError, "is a URL"),
+        ({"path": Path("gs://bucket/x")}, ValueError, "is a URL"),
         ({"sketcher": None}, TypeError, "must be a GradientSketcher"),
         (
             {"collate_fn": lambda x: torch.stack(x[1:])},

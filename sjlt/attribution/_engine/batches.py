@@ -23,6 +23,7 @@ class BatchSketcher:
         self._loss, self._plain_graphs = loss, plain_graphs
         self._is_cautious = False  # run uncompiled, and measure what checkpoints hide
         self._warned: set[bool] = set()
+        self.dtypes: set[torch.dtype] = {each.dtype for each in self._plan.parameters}  # so far
 
     def sketch(self, batch: Any) -> Tensor:
         rewind = random_rewinder(self._plan.devices)
@@ -37,6 +38,7 @@ class BatchSketcher:
 
     def _sketch_quickly(self, batch: Any, rewind: Callable[[], None]) -> Tensor:
         step = Step(self._capture, self._loss, batch)
+        self.dtypes |= step.graph.dtypes
         if step.graph.is_compiled and step.samples:
             key = step.graph.signature(), step.samples, *(each[0] for each in step.shapes)
             if key not in self._plain_graphs:

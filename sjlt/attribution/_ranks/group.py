@@ -21,7 +21,7 @@ class Ranks:
         self._group: Any = None
         self.rank, self.count = 0, 1
         if distributed.is_available() and distributed.is_initialized():
-            self._group = distributed.new_group(backend="gloo")
+            self._group = distributed.new_group(backend="gloo", timeout=PATIENCE)
             self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
 
     def __enter__(self) -> "Ranks":
@@ -54,25 +54,25 @@ class Ranks:
 
     def exchange(self, number: int) -> list[int]:
         numbers = torch.empty(self.count, dtype=torch.int64, device="cpu")
-        with _naming_a_loss():
+        with _reporting_dead_peer():
             distributed.all_gather_into_tensor(numbers, numbers.new_tensor([number]), self._group)
         return numbers.tolist()
 
     def wait_for_all(self) -> None:
         if self._group is not None:
-            with _naming_a_loss():
+            with _reporting_dead_peer():
                 distributed.monitored_barrier(self._group, PATIENCE)
 
     def _gather(self, value: Any) -> list[Any]:
         values = [value] * self.count
         if self._group is not None:
-            with _naming_a_loss():
+            with _reporting_dead_peer():
                 distributed.all_gather_object(values, value, self._group)
         return values
 
 
 @contextlib.contextmanager
-def _naming_a_loss() -> Iterator[None]:
+def _reporting_dead_peer() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

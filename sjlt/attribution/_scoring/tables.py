@@ -7,61 +7,92 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
+from sjlt.attribution._scoring.pieces import Piece
+
+# Rows are read this many numbers at a time. On a GPU it is more, as each piece costs launches.
+NUMBERS_PER_PIECE, GPU_FACTOR = 2**22, 8
+MIN_ROWS_ON_CPU, MAX_ROWS = 32, 2**13  # with too few, a product waits for memory
 
 
 class Table(Protocol):
     samples: int
-    dtype: torch.dtype
     widths: dict[str, int]  # by layer, with "" for a whole model
+    bits: int  # of a number, or 32 for any floating-point type
+    like: Tensor  # has the rows' dtype and device. What is made from it is batched under vmap.
 
-    def rows(self, start: int, stop: int) -> Tensor: ...
-
-    def pieces(self, rows: int, device: torch.device) -> Iterator[Tensor]:
-        """All rows in order, in float64. A piece must not be changed, or kept beyond the next."""
+    def pieces(
+        self, size: int, device: torch.device, rows: Tensor | None = None
+    ) -> Iterator[Piece]:
+        """Of at most `size` rows, in order. `rows` picks some, and must rise. Never change one."""
 
     def part(self, layers: list[str]) -> "Table":
-        """Of some layers that follow each other."""
+        """Of some layers, in the table's own order."""
 
 
 class InMemory:
+    bits = 32
+
     def __init__(self, name: str, sketches: Tensor | Mapping[str, Tensor]) -> None:
-        layers = sketches if isinstance(sketches, Mapping) else {"": sketches}
+        self._layers = layers = dict(sketches) if isinstance(sketches, Mapping) else {"": sketches}
         if not layers:
             raise ValueError(f"{name} must hold at least one layer, but is empty")
-        self._layers = list(layers.values())
-        first = self._layers[0]
-        for each in self._layers:
+        self.like = first = next(iter(layers.values()))
+        for each in layers.values():
             _checks.dense_input(name, each, -1)
             if each.dim() != 2 or len(each) != len(first):
                 raise ValueError(
                     f"{name} must be (samples, k), with as many samples in every layer, but is "
                     f"{list(each.shape)}"
                 )
-        self.samples, self.dtype, self.device = len(first), first.dtype, first.device
+        self.samples = len(first)
         self.widths = {layer: each.shape[1] for layer, each in layers.items()}
 
-    def rows(self, start: int, stop: int) -> Tensor:
-        parts = [each[start:stop].to(self.device) for each in self._layers]
-        return torch.cat(parts, 1) if parts[1:] else parts[0]
-
-    def pieces(self, rows: int, device: torch.device) -> Iterator[Tensor]:
-        for start in range(0, self.samples, rows):
-            yield self.rows(start, start + rows).to(device).double()
+    def pieces(
+        self, size: int, device: torch.device, rows: Tensor | None = None
+    ) -> Iterator[Piece]:
+        for start in range(0, self.samples if rows is None else len(rows), size):
+            own = slice(start, start + size) if rows is None else rows[start : start + size]
+            parts = [each[own].to(device) for each in self._layers.values()]
+            yield Piece(torch.cat(parts, 1) if parts[1:] else parts[0])
 
     def part(self, layers: list[str]) -> "InMemory":
-        by_name = dict(zip(self.widths, self._layers, strict=True))
-        return InMemory("a part", {name: by_name[name] for name in layers})
+        return InMemory("a part", {name: self._layers[name] for name in layers})
 
 
-def check_alike(queries: Table, train: Table) -> None:
-    if differing := queries.widths.keys() ^ train.widths.keys():
+def width_of(table: Table) -> int:
+    return max(1, sum(table.widths.values()))
+
+
+def by_layer(rows: Tensor, table: Table) -> tuple[Tensor, ...]:
+    return rows.split_with_sizes(list(table.widths.values()), 1)
+
+
+def piece_size(width: int, device: torch.device, most: int | None = None) -> int:
+    """The rows of a piece, if each has `width` numbers or gets as many scores."""
+    size = min(most or MAX_ROWS, GPU_FACTOR * NUMBERS_PER_PIECE // width)
+    if device.type == "cpu":
+        size = min(size, max(MIN_ROWS_ON_CPU, NUMBERS_PER_PIECE // width))
+    return size - size % 8 or max(1, size)
+
+
+def values_of(table: Table, device: torch.device, rows: Tensor | None = None) -> Iterator[Tensor]:
+    """The rows in float64, a piece at a time."""
+    size = piece_size(width_of(table), device)
+    return (piece.values() for piece in table.pieces(size, device, rows))
+
+
+def matching(name: str, table: Table, other_name: str, other: Table) -> Table:
+    """`table`, cut down to the layers that `other` has."""
+    if missing := other.widths.keys() - table.widths.keys():
         raise ValueError(
-            "queries and train must both be whole, or both have the same layers, "
-            f"but differ in {sorted(differing)}"
+            f"{other_name} and {name} must both be whole, or {name} must have the same layers or "
+            f"more, but it lacks {sorted(missing)}"
         )
-    for layer, k in queries.widths.items():
-        if k != train.widths[layer]:
+    for layer, k in other.widths.items():
+        if k != table.widths[layer]:
             raise ValueError(
-                "queries and train must be (queries, k) and (samples, k) in every layer, but are "
-                f"{[queries.samples, k]} and {[train.samples, train.widths[layer]]}"
+                f"{other_name} and {name} must have the same k in every layer, but are "
+                f"{[other.samples, k]} and {[table.samples, table.widths[layer]]}"
             )
+    layers = [layer for layer in table.widths if layer in other.widths]
+    return table if len(layers) == len(table.widths) else table.part(layers)

@@ -1,41 +1,115 @@
-"""The highest scores of each query, from tiles that come in the order of their rows."""
+"""The highest scores of each query, from pieces that come in the order of their rows.
 
-from collections.abc import Iterable
+On a GPU, estimates rule out nearly all rows, and only the others are scored in float64.
+"""
+
+import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-GROUP = 32
+from sjlt.attribution._scoring import estimates
+from sjlt.attribution._scoring.pieces import Piece, or_one
+from sjlt.attribution._scoring.tables import piece_size
 
-Best = tuple[Tensor, Tensor]  # (queries, n) scores, and their rows
-
-
-def highest(tiles: Iterable[tuple[slice, Tensor]], top: int) -> Best:
-    """In falling order. Equal scores stay in the order of their rows, as every sort is stable."""
-    held: list[Best] = []
-    count = 0
-    for columns, tile in tiles:
-        values, positions = _candidates(tile, top)
-        held.append((values, positions + columns.start))
-        count += values.shape[1]
-        if count >= max(2 * top, tile.shape[1] // 4):
-            held, count = [_merged(held, top)], top
-    return _merged(held, top)
+# With more candidates than this share of a tile, one product scores them sooner than pair by pair.
+MAX_SHARE = 1 / 64
 
 
-def _candidates(tile: Tensor, top: int) -> Best:
-    """The best scores lie in the groups with the best maxima, so one pass drops most of a tile."""
-    queries, width = tile.shape
-    positions = torch.arange(width, device=tile.device)
-    if width % GROUP or width < 2 * top * GROUP:
-        return tile, positions.expand(queries, -1)
-    maxima = tile.view(queries, -1, GROUP).amax(2)
-    groups = maxima.argsort(dim=1, descending=True, stable=True)[:, :top].sort(1).values
-    positions = positions.view(-1, GROUP)[groups].flatten(1)
-    return tile.gather(1, positions), positions
+class Top:
+    """The order of a sum can change a score by its slack. Within that, scores count as equal."""
 
+    def __init__(self, queries: Tensor, top: int, is_cosine: bool) -> None:
+        self._queries, self._top, self._is_cosine = queries, top, is_cosine
+        self._norms = queries.norm(dim=1, keepdim=True)
+        self._slacks = self._norms * (8 + queries.shape[1] ** 0.5) * 2**-52
+        self._size = piece_size(max(queries.shape), queries.device)
+        self._prepared: list[Tensor] = []
+        self._space: object = self
+        self._estimator: estimates.Estimator | None = None
+        # Each is (queries, n, 3): the scores, their slacks, and their places among all rows.
+        self._held = [queries.new_tensor([-math.inf, 0, 0]).expand(len(queries), top, 3)]
+        self._seen = 0
 
-def _merged(held: list[Best], top: int) -> Best:
-    values, rows = (torch.cat(each, 1) for each in zip(*held, strict=True))
-    order = values.argsort(dim=1, descending=True, stable=True)[:, :top]
-    return values.gather(1, order), rows.gather(1, order)
+    def add(self, piece: Piece) -> None:
+        if piece.space is not self._space:
+            self._prepared, self._estimator = [], None  # frees them first
+            self._space, self._prepared = piece.space, piece.prepared(self._queries)
+            if estimates.has_tensor_cores(self._queries.device):
+                self._estimator = estimates.Estimator(self._prepared, self._norms[:, 0])
+        if not self._add_by_estimates(piece):
+            for first in range(0, len(piece), self._size):
+                is_whole = len(piece) <= self._size
+                self._add_exactly(
+                    piece if is_whole else piece.take(slice(first, first + self._size))
+                )
+
+    def result(self) -> tuple[Tensor, Tensor]:
+        """The scores in falling order, and their places. Of equal scores, the lower comes first."""
+        self._merge()
+        return self._held[0][..., 0].cummin(1).values, self._held[0][..., 2].long()
+
+    def _factors(self, piece: Piece) -> Tensor:
+        """For a row that is not finite it is NaN, which passes no comparison."""
+        return 1 / or_one(piece.norms) + 0 * piece.norms if self._is_cosine else 1 + 0 * piece.norms
+
+    def _add_by_estimates(self, piece: Piece) -> bool:
+        most = MAX_SHARE * len(piece)
+        if self._estimator is None or self._top * len(piece) / (self._seen + len(piece)) > most:
+            return False
+        factors = self._factors(piece)
+        upper, left, right = self._estimator.upper_bounds(piece.halves(), factors)
+        least = self._held[0][:, -1:, 0] / or_one(self._norms)
+        pairs = self._candidates(upper, least, lambda: torch.addmm(upper, left, right, alpha=-2))
+        if len(pairs) > most * len(upper):
+            return False
+        products = [
+            piece.take(own[:, 1]).paired_products([each[own[:, 0]] for each in self._prepared])
+            for own in pairs.split(2 * self._size)
+        ]
+        self._hold(pairs, torch.cat(products) * factors[pairs[:, 1]], piece.norms * factors)
+        return True
+
+    def _add_exactly(self, piece: Piece) -> None:
+        factors = self._factors(piece)
+        tile, norms = piece.products(self._prepared).mul_(factors), piece.norms * factors
+        pairs = self._candidates(
+            tile, self._held[0][:, -1:, 0], lambda: tile.addcmul(self._slacks, norms, value=-1)
+        )
+        self._hold(pairs, tile[pairs[:, 0], pairs[:, 1]], norms)
+
+    def _candidates(self, upper: Tensor, least: Tensor, lower: Callable[[], Tensor]) -> Tensor:
+        """The pairs of a query and a row that may beat `least`, and be among the piece's best."""
+        are_candidates = upper > least
+        if self._seen or upper.shape[1] <= self._top:
+            pairs = are_candidates.nonzero()
+            if len(pairs) <= 4 * self._top * len(upper):
+                return pairs
+        best = lower().nan_to_num_(-math.inf).topk(self._top, sorted=False).values
+        return (are_candidates & (upper >= best.amin(1, keepdim=True))).nonzero()
+
+    def _hold(self, pairs: Tensor, scores: Tensor, norms: Tensor) -> None:
+        if len(pairs):
+            queries, rows = pairs.T.contiguous()
+            places = torch.arange(len(pairs), device=pairs.device)
+            places -= torch.searchsorted(queries, queries)
+            found = scores.new_zeros(len(self._queries), int(places.max()) + 1, 3)
+            found[..., 0] = -math.inf
+            slacks = self._slacks[queries, 0] * norms[rows]
+            found[queries, places] = torch.stack([scores, slacks, (rows + self._seen).double()], 1)
+            self._held.append(found)
+        self._seen += len(norms)
+        if 4 * sum(each.shape[1] for each in self._held[1:]) >= self._top:
+            self._merge()
+
+    def _merge(self) -> None:
+        def ordered(held: Tensor, keys: Tensor, count: int | None = None) -> Tensor:
+            return held.gather(1, keys.argsort(dim=1)[:, :count, None].expand(-1, -1, 3))
+
+        held = torch.cat(self._held, 1)
+        held = ordered(held, -held[..., 0])
+        scores, slacks, places = held.unbind(2)
+        are_apart = scores.roll(1, 1) - scores > slacks.minimum(slacks.roll(1, 1))
+        keys = are_apart.cumsum(1) * self._seen + places.long()
+        self._held = [ordered(held, keys, self._top)]

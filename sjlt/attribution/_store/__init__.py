@@ -1,1 +1,1 @@
-"""The folder of a store. docs/store.md defines it."""
+"""The folder of a store. docs/store-format.md defines it."""

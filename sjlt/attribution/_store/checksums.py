@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,15 +15,24 @@ BLOCKS_ON_CPU, BLOCKS_ON_GPU = 4, 256
 
 def checksum(tensor: Tensor) -> str:
     """Of its dtype, shape and bits. Integer sums do not depend on their order, as floats would."""
-    digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
+    return start_checksum(tensor)()
+
+
+def start_checksum(tensor: Tensor) -> Callable[[], str]:
+    """Of the tensor as it is now. Only the function waits for the GPU."""
+    kind, sums = f"{tensor.dtype} {list(tensor.shape)}".encode(), []
     for part in _dense_parts(tensor.detach()):
         flat = part.resolve_conj().resolve_neg().contiguous()
         # A single element counts as contiguous with any stride, which view() would refuse.
         data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
         at_once = BLOCKS_ON_CPU if data.is_cpu else BLOCKS_ON_GPU
-        sums = [_block_sums(piece) for piece in data.split(4 * WORDS_PER_BLOCK * at_once)]
-        digest.update(torch.cat(sums).cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
+        sums += [_block_sums(piece) for piece in data.split(4 * WORDS_PER_BLOCK * at_once)]
+
+    def result() -> str:
+        data = torch.cat(sums).cpu().numpy().tobytes() if sums else b""
+        return hashlib.sha256(kind + data).hexdigest()[:16]
+
+    return result
 
 
 def _dense_parts(tensor: Tensor) -> list[Tensor]:

@@ -1,8 +1,9 @@
-"""Writing a file whole or not at all, and opening one without leaving the folder."""
+"""Finding a folder, writing a file whole or not at all, and opening one."""
 
 import contextlib
 import errno
 import os
+import re
 import stat
 import uuid
 from collections.abc import Iterator
@@ -12,35 +13,46 @@ from typing import Any
 PARTIAL = ".sjlt-{}.partial"
 
 
+def local_path(path: str | os.PathLike[str]) -> Path:
+    # pathlib has already made one slash of a URL's two.
+    if re.match(r"[A-Za-z][\w+.-]+:/", text := str(path)):
+        raise ValueError(
+            f"a store must be a folder on a file system, but {text} is a URL: mount it, or copy "
+            "the folder"
+        )
+    return Path(path).expanduser().absolute()
+
+
 def write_whole(path: Path, *parts: Any) -> None:
-    """The file gets its name only once its bytes are on the disk."""
-    partial = path.with_name(PARTIAL.format(uuid.uuid4().hex))
+    """The file gets its name only once its bytes are on the disk. That replaces any link."""
+    partial, step = path.with_name(PARTIAL.format(uuid.uuid4().hex)), "write"
     try:
         with partial.open("xb") as file:
             file.writelines(parts)
             file.flush()
+            step = "fsync"
             os.fsync(file.fileno())
+        step = "rename"
         partial.replace(path)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
+        problem = f"{error.strerror}, in a call of {step} that the store needs"
+        raise OSError(error.errno, problem, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # which says that folders need no syncing here
+            raise
     finally:
         os.close(folder)
 
 
 @contextlib.contextmanager
 def open_plain(path: Path) -> Iterator[tuple[int, int]]:
-    """Its descriptor and size. A link could lead out of the folder, and a pipe could block."""
-    try:
-        file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    except OSError as error:
-        if error.errno == errno.ELOOP:
-            raise ValueError(f"{path} must be a regular file, not a link") from None
-        raise
+    """Its descriptor and size. A pipe could block."""
+    file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         status = os.fstat(file)
         if not stat.S_ISREG(status.st_mode):

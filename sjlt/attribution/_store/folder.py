@@ -3,8 +3,11 @@
 import contextlib
 import dataclasses
 import os
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+from torch import Tensor
 
 from sjlt.attribution._store.files import PARTIAL
 from sjlt.attribution._store.manifest import NAME, Manifest
@@ -13,24 +16,40 @@ from sjlt.attribution._store.shards import Shards, cover
 LOCK = ".sjlt-lock"
 
 
-def begin(folder: Path, wanted: Manifest, held: contextlib.ExitStack) -> tuple[str, list[range]]:
-    """The store's id, and the rows that it lacks. If there is work, `held` gets the lock."""
+def begin(
+    folder: Path, wanted: Manifest, held: contextlib.ExitStack
+) -> tuple[Manifest, list[range]]:
+    """The store's manifest and shards. If there is work, `held` gets the lock.
+
+    It does not change a store that has rows, as they may yet turn out to be stale.
+    """
     found = _matching_manifest(folder, wanted)
     if found and found.shards:
-        shards = Shards(folder, found)
-        listed = [range(*each) for each in found.shards]
+        shards, listed = Shards(folder, found), [range(*each) for each in found.shards]
         if set(listed) <= set(shards.present()):  # so a finished store may be read-only
-            return found.id, []
+            return found, open_complete(folder)[1]
     folder.mkdir(parents=True, exist_ok=True)
     held.enter_context(_locked(folder))
-    found = _matching_manifest(folder, wanted)  # another job may have come and gone
-    manifest = dataclasses.replace(found or wanted, shards=None)
-    _, gaps = _checked_cover(Shards(folder, manifest))
+    if found := _matching_manifest(folder, wanted):  # another job may have come and gone
+        return found, _checked_cover(Shards(folder, found))[0]
+    wanted.write(folder)
+    return wanted, []
+
+
+def reopen(folder: Path, manifest: Manifest) -> None:
+    """Marks the store as incomplete, and clears away what a killed job left."""
     for partial in folder.glob(PARTIAL.format("*")):
         partial.unlink(missing_ok=True)
-    if manifest != found:
-        manifest.write(folder)
-    return manifest.id, gaps
+    if manifest.shards:
+        dataclasses.replace(manifest, shards=None).write(folder)
+
+
+def add_basis(shards: Shards, basis: Tensor) -> Manifest:
+    """The new id ties the shards to this basis."""
+    checksum = shards.write_basis(basis)
+    manifest = dataclasses.replace(shards.manifest, id=uuid.uuid4().hex, basis=checksum)
+    manifest.write(shards.folder)
+    return manifest
 
 
 def finish(folder: Path) -> None:
@@ -85,6 +104,8 @@ def _matching_manifest(folder: Path, wanted: Manifest) -> Manifest | None:
         return None
     found = Manifest.read(folder)
     if differences := found.differences(wanted):
+        if not (found.shards or Shards(folder, found).present()):  # its job failed at once
+            return None
         raise ValueError(
             f"{folder} was made in another way, so it cannot be resumed. There, {differences}. "
             "Choose another folder, or delete this one"
@@ -104,14 +125,20 @@ def _locked(folder: Path) -> Iterator[None]:
     """The system releases the lock when its process dies."""
     import filelock  # it takes long to import, and most users write no store
 
-    lock = filelock.FileLock(folder / LOCK)
+    path = folder / LOCK
+    if path.is_symlink():  # as in a downloaded copy
+        path.unlink()
+    lock = filelock.FileLock(path)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
         raise RuntimeError(
             f"another job is writing to {folder}. The processes of one job must call "
-            "torch.distributed.init_process_group() first"
+            "torch.distributed.init_process_group() first. If the file system has no flock, a job "
+            f"that was killed leaves its lock behind: if none is running, delete {path}"
         ) from None
+    except (OSError, NotImplementedError) as error:
+        raise OSError(f"cannot lock {path}, which needs writing and flock: {error}") from error
     try:
         yield
     finally:

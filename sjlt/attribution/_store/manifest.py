@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from zlib_ng.zlib_ng import crc32
 
+from sjlt.attribution._scoring.packed import STEPS, packed_bytes
 from sjlt.attribution._store.files import open_plain, write_whole
 
 NAME = "manifest.json"
-KIND, FORMAT = "sjlt sketch store", 1
+KIND, FORMAT = "sjlt sketch store", 2
 MAX_BYTES = 2**28  # of a manifest with some ten million shards
 MAX_SAMPLES = 10**12 - 1  # a shard's name has twelve digits for a row
 MAX_NAMED = 5
@@ -32,19 +34,30 @@ class Manifest:
     weights: dict[str, str]  # checksums
     optimizer: str | None  # the checksum of its state
     shards: list[Any] | None = None  # the start and stop of each, once the store is complete
+    format: int = FORMAT
+    # Format 1 has none of the rest.
+    bits: int | None = None
+    directions: int = 0  # in the basis of a store with bits
+    basis: int | None = None  # its checksum, once it is fitted
+    noise_seed: int = 0  # from which the random numbers for samples and losses come
+    device: str = ""  # on which the store was begun
 
     @property
     def row_shape(self) -> tuple[int, int]:
         return len(self.layers or [""]), self.settings["proj_dim"]
 
     @property
-    def row_bytes(self) -> int:
-        return self.row_shape[0] * self.row_shape[1] * DTYPES[self.dtype].itemsize
+    def cell_bytes(self) -> int:
+        """Of one layer of one row."""
+        if self.bits:
+            return packed_bytes(self.row_shape[1], self.bits, self.directions)
+        return self.row_shape[1] * DTYPES[self.dtype].itemsize
 
     def write(self, folder: Path) -> None:
-        fields = {"kind": KIND, "format": FORMAT, **vars(self)}
+        fields = {"kind": KIND} | {key: getattr(self, key) for key in _VALID[self.format]}
         lines = ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in fields.items())
-        write_whole(folder / NAME, f"{{\n{lines}\n}}\n".encode())
+        end = f',\n "checksum": {_checksum(fields)}' if self.format > 1 else ""
+        write_whole(folder / NAME, f"{{\n{lines}{end}\n}}\n".encode())
 
     @staticmethod
     def read(folder: Path) -> "Manifest":
@@ -58,29 +71,31 @@ class Manifest:
                 raise ValueError(f"{path} is not valid JSON: {error}") from None
         if not isinstance(fields, dict) or fields.get("kind") != KIND:
             raise ValueError(f"{path} is not the manifest of a sketch store")
-        if _is_count(fields.get("format")) and fields["format"] > FORMAT:
+        version: Any = fields.get("format")
+        if _is_count(version) and version > FORMAT:
             raise ValueError(
-                f"{path} has format {fields['format']}, but this sjlt reads only format {FORMAT}: "
+                f"{path} has format {version}, but this sjlt reads only formats up to {FORMAT}: "
                 "install a newer sjlt"
             )
-        for key, is_valid in _VALID.items():
+        valid = _VALID[version if _is_count(version) else FORMAT]
+        for key, is_valid in valid.items():
             if key not in fields or not is_valid(fields[key]):
                 raise ValueError(f"{path} is damaged: its {key!r} is missing or not valid")
-        return Manifest(**{each.name: fields[each.name] for each in dataclasses.fields(Manifest)})
+        stated = fields.pop("checksum", None)
+        if (version > 1 or stated is not None) and stated != _checksum(fields):
+            raise ValueError(f"{path} is damaged or was edited: it does not match its checksum")
+        return Manifest(**{key: fields[key] for key in valid})
 
-    def differences(self, other: "Manifest", for_queries: bool = False) -> str:
-        """Each as "this, not other". Queries are other samples, and LESS takes their gradients."""
-        found = list(self._differences(other, for_queries))
-        rest = [f"and {len(found) - MAX_NAMED} more differences"] if found[MAX_NAMED:] else []
-        return "; ".join(found[:MAX_NAMED] + rest)
+    def differences(self, other: "Manifest", has_same_rows: bool = True) -> str:
+        """Each as "this, not other"."""
+        return listed(list(self._differences(other, has_same_rows)))
 
-    def _differences(self, other: "Manifest", for_queries: bool) -> Iterator[str]:
+    def _differences(self, other: "Manifest", has_same_rows: bool) -> Iterator[str]:
         values = [(key, own, other.settings.get(key)) for key, own in self.settings.items()]
-        if not for_queries:
-            values.append(("the data set's length", self.samples, other.samples))
-            values.append(("dtype", self.dtype, other.dtype))
+        values += [("the data set's length", self.samples, other.samples)] * has_same_rows
+        values += [("dtype", self.dtype, other.dtype), ("bits", self.bits, other.bits)]
         yield from (f"{key} is {a!r}, not {b!r}" for key, a, b in values if a != b)
-        if not for_queries and self.optimizer != other.optimizer:
+        if self.optimizer != other.optimizer:
             both = self.optimizer and other.optimizer
             yield "the optimizer's state differs" if both else "only one has an optimizer"
         lists = [("trainable parameter", self.parameters, other.parameters)]
@@ -96,6 +111,15 @@ class Manifest:
                 yield f"the weights differ in {name}"
 
 
+def listed(differences: list[str]) -> str:
+    rest = len(differences) - MAX_NAMED
+    return "; ".join(differences[:MAX_NAMED] + [f"and {rest} more differences"] * (rest > 0))
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    return crc32(json.dumps(fields, sort_keys=True).encode())
+
+
 def _is_count(value: Any, low: int = 1) -> bool:
     return type(value) is int and low <= value <= MAX_SAMPLES
 
@@ -109,7 +133,7 @@ def _is_range(value: Any) -> bool:
     return is_pair and bool(value[0] < value[1])
 
 
-_VALID: dict[str, Callable[[Any], bool]] = {
+_FIRST_KEYS: dict[str, Callable[[Any], bool]] = {
     "format": _is_count,
     "id": lambda value: isinstance(value, str) and bool(re.fullmatch("[0-9a-f]{32}", value)),
     "samples": _is_count,
@@ -119,8 +143,18 @@ _VALID: dict[str, Callable[[Any], bool]] = {
         value is None
         or (_is_list(value, lambda each: isinstance(each, str)) and len(set(value)) == len(value))
     ),
-    "parameters": lambda value: _is_list(value, lambda each: isinstance(each, list)),
+    "parameters": lambda value: _is_list(
+        value, lambda each: isinstance(each, list) and each[1:] != []
+    ),
     "weights": lambda value: isinstance(value, dict),
     "optimizer": lambda value: value is None or isinstance(value, str),
     "shards": lambda value: value is None or _is_list(value, _is_range),
 }
+_LATER_KEYS: dict[str, Callable[[Any], bool]] = {
+    "bits": lambda value: value is None or (_is_count(value) and value in STEPS),
+    "directions": lambda value: _is_count(value, 0),
+    "basis": lambda value: value is None or _is_count(value, 0),
+    "noise_seed": lambda value: _is_count(value, 0),
+    "device": lambda value: isinstance(value, str),
+}
+_VALID = {1: _FIRST_KEYS, 2: _FIRST_KEYS | _LATER_KEYS}  # by format

@@ -4,25 +4,25 @@ import time
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy
 import torch
 from torch import Tensor
 
 from sjlt.attribution._store.manifest import DTYPES
-from sjlt.attribution._store.shards import Shards
+from sjlt.attribution._store.shards import RECORD, Array, Shards, bytes_of
 
 # A shard ends at whichever comes first. The time bounds the work that a kill can undo.
 SHARD_BYTES, SHARD_SECONDS = 2**25, 30.0
 
 
 class Writer:
+    """A shard holds whole windows, so that any of its batches can be run again."""
+
     def __init__(self, shards: Shards) -> None:
-        manifest = shards.manifest
-        self._shards, self._dtype = shards, DTYPES[manifest.dtype]
-        rows = min(max(1, SHARD_BYTES // manifest.row_bytes), manifest.samples)
-        self._filling, self._spare = torch.empty(
-            2, rows, *manifest.row_shape, dtype=self._dtype, device="cpu"
-        )
-        self._start = self._count = 0
+        self._shards, self._dtype = shards, DTYPES[shards.manifest.dtype]
+        self._row_shape = shards.manifest.row_shape[0], shards.manifest.cell_bytes
+        self._rows, self._parts, self._records = range(0), list[Array](), list[Array]()
+        self._lacking = 0  # of the last window's rows
         self._due = time.monotonic() + SHARD_SECONDS
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -34,33 +34,36 @@ class Writer:
     def __exit__(self, *error: object) -> None:
         """Also after an exception, so that the finished rows are kept."""
         with self._thread:
+            if self._lacking:
+                del self._parts[-1], self._records[-1]
             self._end_shard()
             self._wait()
 
-    def add(self, start: int, sketches: Tensor) -> None:
-        """Takes (samples, layers, k)."""
-        stored = self._converted(start, sketches)
-        if start != self._start + self._count:
-            self._end_shard()
-            self._start = start
-        while len(stored):
-            room = self._filling[self._count :][: len(stored)]
-            room.copy_(stored[: len(room)])
-            self._count, stored = self._count + len(room), stored[len(room) :]
-            if self._count == len(self._filling):
+    def add(self, window: range, rows: list[int], sketches: Tensor, records: Array) -> None:
+        """Takes one batch of a window, as (samples, layers, k), or packed."""
+        if not self._lacking:
+            if window.start != self._rows.stop:
                 self._end_shard()
-        if time.monotonic() >= self._due:
+                self._rows = range(window.start, window.start)
+            self._parts.append(numpy.empty((len(window), *self._row_shape), "u1"))
+            self._records.append(numpy.empty(len(window), RECORD))
+            self._rows, self._lacking = range(self._rows.start, window.stop), len(window)
+        places = numpy.array(rows) - window.start
+        self._parts[-1][places] = bytes_of(self._converted(rows, sketches).contiguous())
+        self._records[-1][places] = records
+        self._lacking -= len(rows)
+        is_full = len(self._rows) * self._parts[0][0].size >= SHARD_BYTES
+        if not self._lacking and (is_full or time.monotonic() >= self._due):
             self._end_shard()
         elif self._writing and self._writing.done():
             self._wait()  # to report a full disk at once
 
     def _end_shard(self) -> None:
         self._wait()
-        if self._count:
-            start, rows = self._start, self._filling[: self._count]
-            self._start, self._count = start + self._count, 0
-            self._filling, self._spare = self._spare, self._filling
-            self._writing = self._thread.submit(self._shards.write, start, rows)
+        if self._parts:
+            shard = self._rows.start, self._parts, numpy.concatenate(self._records)
+            self._rows, self._parts, self._records = self._rows[len(self._rows) :], [], []
+            self._writing = self._thread.submit(self._shards.write, *shard)
         self._due = time.monotonic() + SHARD_SECONDS
 
     def _wait(self) -> None:
@@ -68,17 +71,25 @@ class Writer:
         if writing:
             writing.result()
 
-    def _converted(self, start: int, sketches: Tensor) -> Tensor:
-        stored, limits = sketches.to(self._dtype), torch.finfo(self._dtype)
+    def _converted(self, rows: list[int], sketches: Tensor) -> Tensor:
+        is_packed = sketches.dtype == torch.uint8
+        stored, limits = (
+            sketches if is_packed else sketches.to(self._dtype),
+            torch.finfo(self._dtype),
+        )
+        if is_packed:  # the norms stand for the rows
+            sketches = sketches.view(torch.float64)[..., :1]
         sizes = torch.maximum(sketches.amax(2), -sketches.amin(2))
         # Influence weighs each layer by its own scale, so a small layer needs its digits too.
         are_small = ((sizes > 0) & (sizes < limits.tiny)).any(1).tolist()
         for number, size in enumerate(sizes.amax(1).tolist()):
             if size <= limits.max and not are_small[number]:
                 continue
-            sketch, name = f"the sketch of sample {start + number}", self._shards.manifest.dtype
+            sketch, name = f"the sketch of sample {rows[number]}", self._shards.manifest.dtype
             # A sketch that was not finite to begin with is no fault of the dtype.
-            if sketches[number].isfinite().all() and stored[number].isinf().any():
+            if not sketches[number].isfinite().all():
+                self._warn_once(sketch, "holds a NaN or an infinity, so searches will leave it out")
+            elif sketches[number].to(self._dtype).isinf().any():
                 raise OverflowError(
                     f"{sketch} reaches {size:.3g}, but {name} ends at {limits.max:.3g}: scale the "
                     "loss down, or in place of float16 choose dtype=torch.bfloat16"
@@ -88,8 +99,6 @@ class Writer:
                 self._warn_once(
                     sketch, f"is so small{where} that {name} loses some or all of its digits"
                 )
-            if not stored[number].isfinite().all():
-                self._warn_once(sketch, "holds a NaN or an infinity, so searches will leave it out")
         return stored
 
     def _warn_once(self, sketch: str, problem: str) -> None:

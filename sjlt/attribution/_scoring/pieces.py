@@ -1,0 +1,67 @@
+"""A piece: some rows of a table, on the device that scores them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+HALF_SCALE = 2.0**14  # a unit vector times this uses float16's whole range
+
+
+class Half(NamedTuple):
+    """Some columns of a piece in float16, for the tensor cores. Each row has a scale and a norm."""
+
+    columns: Callable[[slice], Tensor]
+    scales: Tensor
+    norms: Tensor
+    rounding: float  # the relative error of a row
+
+
+class Piece:
+    """Rows of floating-point numbers. The results are in float64."""
+
+    space: Any = None  # pieces with the same one take the same prepared queries
+
+    def __init__(self, data: Tensor) -> None:
+        self.data = data
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def take(self, rows: Tensor | slice) -> "Piece":
+        return Piece(self.data[rows])
+
+    def values(self) -> Tensor:
+        return self.data.double()
+
+    @functools.cached_property
+    def norms(self) -> Tensor:
+        """Not finite for a row that holds a NaN or an infinity."""
+        norms: Tensor = torch.linalg.vector_norm(self.data, dim=1, dtype=torch.float64)
+        return norms
+
+    def prepared(self, queries: Tensor) -> list[Tensor]:
+        """The queries as the next three methods take them, with one part for each `Half`."""
+        return [queries]
+
+    def products(self, queries: list[Tensor]) -> Tensor:
+        return queries[0] @ self.values().T
+
+    def paired_products(self, queries: list[Tensor]) -> Tensor:
+        """Of each query with the row in its place. It may write over the queries."""
+        return queries[0].mul_(self.data).sum(1)
+
+    def halves(self) -> list[Half]:
+        return [half_of(self.data, self.norms)]
+
+
+def half_of(rows: Tensor, norms: Tensor) -> Half:
+    scales = or_one(norms) / HALF_SCALE
+    rounded = torch.div(rows, scales[:, None], out=torch.empty_like(rows, dtype=torch.float16))
+    return Half(lambda own: rounded[:, own], scales, norms, 2**-11)
+
+
+def or_one(norms: Tensor) -> Tensor:
+    return norms.where(norms != 0, 1)

@@ -1,0 +1,98 @@
+"""Stores in 1, 2 and 4 bits."""
+
+import hashlib
+import json
+import math
+
+import jobs
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from jobs import store_of
+from support import normal
+from test_search import KINDS, _products, _small_pieces, truth  # noqa: F401 (fixtures)
+
+from sjlt.attribution import scores, self_scores
+from sjlt.attribution._scoring import packed
+
+# The variance that each quantiser adds to a standard normal variable, once it is unbiased.
+NOISE = {1: math.pi / 2 - 1, 2: 0.135, 4: 0.0117}
+
+
+def decoded(path):
+    """As docs/store-format.md says, in NumPy."""
+    manifest = json.loads((path / "manifest.json").read_text())
+    k, bits = manifest["settings"]["proj_dim"], manifest["bits"]
+    basis = safetensors.torch.load_file(path / "basis.safetensors")["basis"].double().numpy()
+    shards = [safetensors.torch.load_file(each) for each in sorted(path.glob("0*.safetensors"))]
+    data = torch.cat([each["sketches"][:, 0] for each in shards])
+    scales = data[:, 8:12].contiguous().numpy().view("<f4")
+    weights = data.view(torch.bfloat16)[:, 8 : 8 + len(basis)].double().numpy()
+    digits = np.unpackbits(data[:, 16 + 2 * len(basis) :].numpy(), 1, k * bits, "little")
+    levels = 2 * (digits.reshape(-1, k, bits) @ 2.0 ** np.arange(bits)) + 1 - 2**bits
+    angles = 2 * np.pi * np.outer(np.arange(k), np.arange(k)) / k
+    stream = np.frombuffer(hashlib.shake_128(b"sjlt").digest(k), np.uint8)
+    signs = 1 - 2.0 * np.unpackbits(stream, count=k, bitorder="little")
+    rotated = scales * levels + weights @ basis
+    return torch.tensor(rotated @ (np.cos(angles) + np.sin(angles)) * signs / k**0.5)
+
+
+@pytest.mark.usefixtures("_small_pieces", "_products")
+@pytest.mark.parametrize(("bits", "k"), [(1, 37), (2, 64), (4, 21), (1, 3)])
+def test_scores_are_those_of_the_stored_rows(tmp_path, device, bits, k):
+    store = store_of(tmp_path, normal(700, k) * torch.linspace(0.1, 3, k), bits=bits)
+    rows, queries = decoded(tmp_path), normal(6, k, device=device)
+    assert store[5].dtype == torch.float32
+    torch.testing.assert_close(store[:], rows.float())
+    for kind in KINDS:
+        wanted = truth(queries, rows, kind)
+        torch.testing.assert_close(scores(queries, store, kind).cpu(), wanted.float())
+        torch.testing.assert_close(self_scores(store, kind), truth(rows, rows, kind).diag().float())
+        values, found = (each.cpu() for each in store.search(queries, 4, kind))
+        torch.testing.assert_close(values, wanted.topk(4).values.float())
+        torch.testing.assert_close(wanted.gather(1, found), wanted.topk(4).values)
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4])
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_the_error_follows_what_the_leading_directions_leave(device, bits, scale):
+    """The rest is sparse, and the rows are sorted by the strong direction that they have."""
+    k, directions = 1024, torch.linalg.qr(normal(1024, 10)).Q.T
+    rest = normal(2000, k) * (torch.rand(2000, k) < 0.05)
+    rows = ((directions.repeat_interleave(200, 0) * 100 + rest) * scale).to(device)
+    quantizer = packed.Quantizer(packed.leading_directions(rows[::4], 10), bits)
+    errors = packed.PackedPiece(quantizer.pack(rows), quantizer).values().cpu() - rows.cpu()
+    assert (errors / scale).square().sum() < 1.1 * NOISE[bits] * rest.square().sum()
+    assert abs((errors / scale * rest).sum()) < 0.02 * rest.square().sum()  # so it is unbiased
+
+
+def test_the_basis_is_fitted_on_the_whole_of_sorted_data(tmp_path):
+    rows = torch.eye(64)[:8].repeat_interleave(300, 0) * 100 + normal(2400, 64)
+    errors = store_of(tmp_path, rows, bits=1)[:] - rows
+    assert errors.norm(dim=1).max() < 12
+
+
+def test_rows_of_zeros_and_of_nans(tmp_path):
+    rows = normal(9, 16)
+    rows[2], rows[4, 1] = 0, torch.inf
+    with pytest.warns(UserWarning, match="sample 4 holds a NaN"):
+        store = store_of(tmp_path, rows, bits=2)
+    assert not store[2].any() and store[:].isfinite().all(1).tolist() == [n != 4 for n in range(9)]
+    with pytest.warns(UserWarning, match="is left out: row 4"):
+        assert store.search(rows[:1])[1].shape == (1, 8)
+
+
+def test_the_size_and_resuming(tmp_path, device):
+    options = {"bits": 1, "sketching": {"proj_dim": 8192}, "model": jobs.linear(device)}
+    rows = jobs.run(tmp_path, 300, 100, **options)[:]
+    (shard,) = tmp_path.glob("0*.safetensors")
+    assert shard.stat().st_size < 300 * (8192 // 8 + 512 + 80)
+    shard.unlink()
+    torch.testing.assert_close(jobs.run(tmp_path, 300, 7, **options)[:], rows, atol=0.1, rtol=0)
+
+
+def test_bits_are_not_for_layers(tmp_path):
+    with pytest.raises(ValueError, match="per_layer=True"):
+        jobs.run(tmp_path / "a", bits=1, sketching={"per_layer": True})
+    assert not (tmp_path / "a").exists()

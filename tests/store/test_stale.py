@@ -1,0 +1,322 @@
+"""A second run never returns or mixes stale rows, and queries must match the store."""
+
+import copy
+import dataclasses
+import datetime
+import random
+import shutil
+import threading
+import types
+import warnings
+from pathlib import Path
+
+import jobs
+import numpy as np
+import pytest
+import torch
+from jobs import contents
+from torch import nn
+from torch.nn.functional import cross_entropy, pad
+from torch.nn.utils.rnn import pad_sequence
+
+from sjlt.attribution import GradientSketcher, scores, sketch_dataset, sketch_to_store
+from sjlt.attribution._job.digests import digest_of
+from sjlt.attribution._store import writer
+
+
+@pytest.fixture(autouse=True)
+def _small_shards(monkeypatch):
+    monkeypatch.setattr(writer, "SHARD_BYTES", 1000)
+
+
+class Job:
+    def __init__(self, path, device="cpu", samples=90):
+        self.path, self.device, self.seen = path, device, []
+        self.model = nn.Sequential(nn.Linear(5, 9), nn.ReLU(), nn.Linear(9, 3)).to(device)
+        self.x, self.labels = torch.randn(samples, 5), torch.randint(3, (samples,))
+        self.augment = self.noise = lambda x: x
+        self.smoothing = 0.0
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, row):
+        return {"x": self.augment(self.x[row]), "label": self.labels[row]}
+
+    def loss(self, batch):
+        x, labels = batch["x"].to(self.device), batch["label"].to(self.device)
+        self.seen.append(len(x))
+        logits = self.model(self.noise(x))
+        return cross_entropy(logits, labels, reduction="none", label_smoothing=self.smoothing)
+
+    def sketcher(self, **options):
+        return GradientSketcher(self.model, 16, **{"seed": 0} | options)
+
+    def run(self, **options):
+        options = {"batch_size": 20, "progress": False} | options
+        return sketch_to_store(self.sketcher(), self, self.loss, self.path, **options)
+
+    def lose_a_shard(self):
+        max(self.path.glob("0*.safetensors")).unlink()
+
+
+CHANGES = {
+    "label": (lambda job: job.labels[37].add_(1).remainder_(3), "sample 37 is not"),
+    "order": (lambda job: [x.copy_(x.flip(0)) for x in (job.x, job.labels)], "sample 0 is not"),
+    "loss": (lambda job: setattr(job, "smoothing", 0.05), "the loss"),
+    "activation": (lambda job: job.model.__setitem__(1, nn.GELU()), "the model's code"),
+}
+OWN = np.random.default_rng(0)
+NOISES = {
+    "none": lambda x: x,
+    "torch": lambda x: x + torch.randn_like(x),
+    "numpy": lambda x: x * np.random.rand(),
+    "python": lambda x: -x if random.random() < 0.5 else x,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    ("is_complete", "bits", "noise"),
+    [(True, None, "none"), (False, 1, "none"), (False, None, "torch")],
+)
+def test_a_change_is_refused(tmp_path, device, change, is_complete, bits, noise):
+    job, (apply, message) = Job(tmp_path, device), CHANGES[change]
+    job.augment = job.noise = NOISES[noise]
+    job.run(bits=bits)
+    if not is_complete:
+        job.lose_a_shard()
+    before = contents(tmp_path)
+    apply(job)
+    with pytest.raises(ValueError, match=message):
+        job.run(bits=bits)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("place", ["augment", "noise"])
+@pytest.mark.parametrize("noise", ["torch", "numpy", "python"])
+def test_random_samples_and_losses_resume(tmp_path, device, place, noise):
+    job = Job(tmp_path, device)
+    job.x[:], job.labels[:] = job.x[0].clone(), 0
+    setattr(job, place, NOISES[noise])
+    rows = job.run()[:]
+    assert len(rows[::20].unique(dim=0)) > 1 or noise == "python"
+    job.lose_a_shard()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        torch.testing.assert_close(job.run()[:], rows)
+        job.lose_a_shard()
+        torch.testing.assert_close(job.run(batch_size=3)[:80], rows[:80])
+
+
+def test_the_noise_follows_the_users_seed_and_leaves_it_running(tmp_path):
+    job, rows, draws = Job(tmp_path), [], []
+    job.augment = NOISES["torch"]
+    for number, seed in enumerate([1, 1, 2]):
+        torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
+        job.path = tmp_path / str(number)
+        rows.append(job.run(num_workers=number % 2)[:])
+        draws.append((random.random(), np.random.rand()))
+    assert torch.equal(rows[0], rows[1]) and not torch.equal(rows[0], rows[2])
+    assert draws[2] == (random.Random(2).random(), np.random.RandomState(2).rand())
+
+
+@pytest.mark.parametrize("place", ["augment", "noise"])
+def test_noise_from_a_generator_of_its_own(tmp_path, place):
+    job = Job(tmp_path)
+    noises = {
+        "augment": lambda x: -x if OWN.random() < 0.3 else x,
+        "noise": lambda x: x * OWN.random(),
+    }
+    setattr(job, place, noises[place])
+    job.run()
+    job.lose_a_shard()
+    with pytest.warns(UserWarning, match="may go unnoticed") as caught:
+        assert len(job.run()) == 90
+    assert len(caught) == 1
+    CHANGES["label"][0](job)
+    with pytest.raises(ValueError, match="sample 37 is not"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        job.run()
+
+
+def test_a_finished_store_takes_few_passes(tmp_path):
+    job = Job(tmp_path, samples=2000)
+    job.run(batch_size=500)
+    job.seen.clear()
+    job.run(batch_size=500)
+    assert 0 < sum(job.seen) <= 32
+
+
+def test_a_changed_loss_shows_in_format_1(tmp_path):
+    path = shutil.copytree(Path(__file__).parents[1] / "store_format1" / "whole", tmp_path / "a")
+    model, before = jobs.linear(), contents(path)
+    sketcher = GradientSketcher(model, jobs.K, seed=jobs.SEED)
+
+    def resume(loss):
+        with pytest.warns(UserWarning, match="has no digests"):
+            return sketch_to_store(sketcher, jobs.inputs(23), loss, path, batch_size=4)
+
+    with pytest.raises(ValueError, match="the loss"):
+        resume(lambda x: 2 * model(x)[:, 0])
+    assert len(resume(lambda x: model(x + torch.randn_like(x) * 9)[:, 0])) == 23
+    assert contents(path) == before
+
+
+def test_a_job_that_wrote_nothing_leaves_its_folder_free(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        jobs.run(tmp_path, seen=lambda rows: 1 / 0, sketching={"seed": 1})
+    assert torch.equal(jobs.run(tmp_path)[:], jobs.expected(23))
+
+
+def test_a_sample_that_cannot_be_digested(tmp_path):
+    model, data = jobs.linear(), [(x, threading.Lock()) for x in jobs.inputs(9)]
+    sketcher = GradientSketcher(model, 4, seed=0)
+
+    def run():
+        options = {"batch_size": 2, "collate_fn": lambda own: torch.stack([x for x, _ in own])}
+        sketch_to_store(sketcher, data, lambda x: model(x)[:, 0], tmp_path, **options)
+
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="cannot be digested.*lock") as caught:
+            run()
+        assert len(caught) == 1
+
+
+@dataclasses.dataclass
+class Example:
+    value: object
+
+
+class Slotted:
+    __slots__ = ["value"]
+
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: n,
+        lambda n: "é\ud800" * n,
+        lambda n: bytes(n),
+        lambda n: [0] * 99 + [n],
+        lambda n: {"a": {"b": [None, float(n)]}, 3: 4},
+        lambda n: torch.eye(3).T[n],
+        lambda n: torch.tensor(n).bfloat16(),
+        lambda n: torch.ones(n, 2 // n, requires_grad=True),
+        lambda n: (torch.eye(3) * n).to_sparse(),
+        lambda n: np.float32(n),
+        lambda n: np.array(["a", n], object),
+        lambda n: {"a", "b", str(n)},
+        lambda n: Path(str(n)),
+        lambda n: datetime.date(2020, n, 1),
+        lambda n: Example([Example(torch.tensor([n]))]),
+        lambda n: Slotted(n),
+        lambda n: types.SimpleNamespace(a=np.arange(n)),
+        lambda n: pytest.importorskip("PIL.Image").new("RGB", (2, 2), n),
+        lambda n: pytest.importorskip("pandas").Series({"a": "text", "b": n}),
+    ],
+)
+def test_a_digest_follows_the_value(make):
+    first, again, other = (digest_of(make(n)) for n in (1, 1, 2))
+    assert first == again != other
+    assert first[1] == ""
+
+
+def by_length(samples):
+    return sorted(samples, key=len, reverse=True)
+
+
+def padded(samples):
+    return torch.stack([pad(each, (0, 6 - len(each))) for each in samples])
+
+
+def packed(samples):
+    return torch.cat(samples)[None], torch.cat([torch.arange(len(x)) for x in samples])[None]
+
+
+def unpacked(batch):
+    starts = (batch[1][0] == 0).nonzero()[1:, 0]
+    return padded(batch[0][0].tensor_split(starts))
+
+
+def with_offsets(samples):
+    return torch.cat(samples), torch.tensor([0, *map(len, samples[:-1])]).cumsum(0)
+
+
+def noisy(samples):
+    return padded(samples), torch.rand(len(samples)) < 0.5, torch.arange(len(samples))
+
+
+# A collate_fn that keeps the order, and a function from its batch to padded rows.
+COLLATORS = {
+    "padded": (padded, lambda x: x),
+    "tokens first": (lambda x: {"x": pad_sequence(x)}, lambda x: padded(x["x"].T)),
+    "list": (list, padded),
+    "packed": (packed, unpacked),
+    "offsets": (with_offsets, lambda x: padded(x[0].tensor_split(x[1][1:]))),
+    "noisy": (noisy, lambda x: x[0]),
+    "object": (lambda x: Example(padded(x).numpy()), lambda x: torch.tensor(x.value)),
+}
+
+
+@pytest.mark.parametrize("name", COLLATORS)
+@pytest.mark.parametrize(
+    "reorder", [None, by_length, lambda x: x[::-1]], ids=["kept", "sorted", "reversed"]
+)
+def test_a_collate_fn_that_reorders(tmp_path, name, reorder):
+    """The first batch has equal lengths, and the second is sorted already."""
+    lengths = [3, 3, 3, 3, 5, 4, 2, 1, 2, 6, 3, 5, 2, 2]
+    data = [x[:length] for x, length in zip(jobs.inputs(14), lengths, strict=True)]
+    (collate, restore), model = COLLATORS[name], jobs.linear()
+
+    def run():
+        return sketch_to_store(
+            GradientSketcher(model, jobs.K, seed=jobs.SEED),
+            data,
+            lambda batch: model(restore(batch))[:, 0],
+            tmp_path,
+            batch_size=4,
+            collate_fn=lambda samples: collate((reorder or list)(samples)),
+        )
+
+    if reorder:
+        with pytest.raises(ValueError, match="collate_fn must keep the order"):
+            run()
+        assert set(jobs.rows_on_disk(tmp_path)) <= set(range(8) if reorder is by_length else ())
+    else:
+        wanted = jobs.Matrix.seeded(6, jobs.K, 1, jobs.SEED).project(padded(data)).value.float()
+        assert torch.equal(run()[:], wanted)
+
+
+def test_queries_straight_from_another_sketcher(tmp_path, device):
+    job = Job(tmp_path, device)
+    store, batch = job.run(), {"x": job.x[:4], "label": job.labels[:4]}
+
+    def both(**options):
+        sketcher = job.sketcher(**options)
+        sketcher.record(job.loss, batch).sum().backward()
+        return sketch_dataset(sketcher, [batch], job.loss, progress=False), sketcher.collect()
+
+    def check(all_queries, message):
+        for queries in all_queries:
+            for use in (store.search, lambda x: scores(x[1:], store), lambda x: scores(x, own[0])):
+                with pytest.raises(ValueError, match=message):
+                    use(queries)
+            with pytest.raises(ValueError, match="For the curvature"):
+                store.search(own[0], kind="influence", curvature=queries)
+            store.search(queries.clone())
+
+    own, weights = both(), copy.deepcopy(job.model.state_dict())
+    check(both(seed=1), "seed is 1, not 0")
+    check(both(method="twosided"), "method is 'twosided', not 'exact'")
+    for each in job.model.parameters():
+        each.data += 0.01
+    later = both()
+    job.model.load_state_dict(weights)
+    check(later, r"the weights differ in .* on purpose, pass a copy: queries.clone\(\)")
+    for queries in own:
+        assert store.search(queries, 1)[1][:, 0].tolist() == [0, 1, 2, 3]
+    assert scores(later[0], own[1]).shape == (4, 4)  # sketches from a training run meet later ones
