@@ -16,6 +16,8 @@ Result = TypeVar("Result")
 outside_transforms = torch._C._DisableFuncTorch
 # What `torch.jit.is_tracing` calls, which has no annotations.
 is_tracing = torch._C._is_tracing
+# Raises on the CPU, and stops a GPU, without making the host wait for it.
+assert_async = torch._assert_async
 
 
 def is_transforming() -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
@@ -11,11 +11,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import Placement
 
+from sjlt._backend.torch_private import assert_async
 from sjlt._core.matrix import Matrix
 from sjlt._inputs.lists import Pieces
 
 # The most numbers of a shard that are copied at once, unless one row of it has more.
 NUMBERS_PER_COPY = 2**24
+# Reading all of the tables could take longer than projecting a shard.
+COMPARED_COLUMNS = 4096
 
 
 class _Placed(NamedTuple):
@@ -49,12 +52,38 @@ def project(pieces: Pieces, matrix: Matrix) -> Tensor:
         # Offloaded shards are on the CPU, where the mesh's back end may be unable to add them.
         sums = own.result()
         sums = sums if sums.device.type == mesh.device_type else sums.to(mesh.device_type)
-        for group in groups:
-            distributed.all_reduce(sums, group=group)
-        total.sums += sums.to(device)
+        total.sums += _add_over_ranks(sums, groups, matrix).to(device)
     for tensor, start in whole:
         total.add(tensor, start)
     return total.result()
+
+
+def _add_over_ranks(sums: Tensor, groups: list[Any], matrix: Matrix) -> Tensor:
+    """The matrix's fingerprint travels with the sums, since FSDP2 leaves each rank its own seed."""
+    if not groups:
+        return sums
+    shifts = torch.arange(64, device=sums.device)
+    bits = (_fingerprint(matrix, sums.device) >> shifts & 1).to(sums.dtype)
+    message = torch.cat([sums.flatten(), bits])
+    for group in groups:
+        distributed.all_reduce(message, group=group)
+    ranks = math.prod(distributed.get_world_size(group) for group in groups)
+    assert_async(
+        (message[-64:] == ranks * bits).all(),
+        "sjlt: the ranks have different matrices. Give them all the same seed or tables.",
+    )
+    return message[:-64].view(sums.shape)
+
+
+def _fingerprint(matrix: Matrix, device: torch.device) -> Tensor:
+    """The seed, or a sum over the tables' first columns, as one int64."""
+    if matrix.tables is not None:
+        rows, signs = (table[:COMPARED_COLUMNS].flatten() for table in matrix.tables)
+        places = torch.arange(1, len(rows) + 1, device=rows.device)
+        return ((rows + 1) * signs * places).sum().to(device)
+    if matrix.seed_tensor is not None:
+        return matrix.seed_tensor[-1].to(device)
+    return torch.full((), matrix.seed, device=device)
 
 
 class _Sums:

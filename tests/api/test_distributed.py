@@ -129,6 +129,14 @@ def check_two_meshes(mesh):
     check_same_as_whole(grads, wholes, "cpu")
 
 
+def check_different_matrices(rank, mesh):
+    grads, seed = [placed(integers(2, 30), mesh, *[Shard(1)] * mesh.ndim)], 7 + (rank == 1)
+    calls = [make(form, 30, 8, 3, "cpu", seed)[0] for form in ("seeded", "tables")]
+    for call in (*calls, lambda grads: sjlt.project(grads, 8, seed=seed)):
+        with pytest.raises(RuntimeError, match="the ranks have different matrices"):
+            call(grads)
+
+
 def project_on_one_rank(rank, store, shape):
     join(rank, store, torch.Size(shape).numel())
     torch.manual_seed(0)
@@ -142,6 +150,7 @@ def project_on_one_rank(rank, store, shape):
         mesh = init_device_mesh(device, shape)
         check_placements(mesh, device)
         check_other_placements(mesh, device)
+    check_different_matrices(rank, init_device_mesh("cpu", shape))
     if len(shape) == 2:
         check_two_meshes(init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")))
     leave()
