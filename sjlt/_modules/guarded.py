@@ -47,9 +47,9 @@ class Guarded(Tensor):
             result = function(*args, **kwargs)
             if is_compiling() or not args or not isinstance(args[0], cls) or is_transforming():
                 return result
-            if type(result) is Tensor and torch_private.is_alias(result, args[0]):
-                return guard(result, args[0].screen)
-        return result
+            if type(result) is tuple:  # as from split
+                return tuple(_guard_if_view(each, args[0]) for each in result)
+            return _guard_if_view(result, args[0])
 
     def set_(self, *arguments: Any, **options: Any) -> Any:
         """PyTorch does not show this method to `__torch_function__`."""
@@ -71,14 +71,20 @@ ForkingPickler.register(Guarded, lambda tensor: reduce_tensor(tensor.unguarded))
 torch_private.let_compiler_trace(Guarded)
 
 
+def _guard_if_view(result: Any, source: Guarded) -> Any:
+    is_view = type(result) is Tensor and torch_private.is_alias(result, source)
+    return guard(result, source.screen) if is_view else result
+
+
 @never_compiled
 def _write(function: Any, name: str, targets: Any, args: Any, kwargs: Any) -> Any:
     if name == "_foreach_copy_":
         for target, source in zip(*args[:2], strict=True):
             target.copy_(source)
         return targets
-    if name == "_foreach_addcdiv_":  # AveragedModel's way on a GPU, which fails for integers
-        for target, difference, count in zip(*args[:3], strict=True):
+    # AveragedModel's way on a GPU, which PyTorch refuses for integers.
+    if name == "_foreach_addcdiv_" and len(args) == 3 and not kwargs:
+        for target, difference, count in zip(*args, strict=True):
             target.copy_(target + difference / count)
         return targets
 
@@ -176,6 +182,10 @@ class GuardedModule(torch.nn.Module):
         if has_values(vector := self._buffers[next(iter(self._screens()))]):
             old_saves.seal_unpickled(unguarded(vector))
         self._hold(self._buffers)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._hold(self._buffers)  # PyTorch may be set to swap tensors, and with them their classes
 
     def _hold(self, buffers: Mapping[str, Any]) -> None:
         """Other threads see all of them or none."""

@@ -66,6 +66,7 @@ WRITES = {
     "[:] =": lambda target, value: target.__setitem__(slice(None), value),
     "foreach": lambda target, value: torch._foreach_copy_([target], [value]),
     "a view": lambda target, value: target.view(-1).copy_(value.view(-1)),
+    "a chunk": lambda target, value: target.chunk(1)[0].copy_(value),
     "by keyword": lambda target, value: target.copy_(other=value),
 }
 
@@ -172,6 +173,19 @@ def test_no_write_makes_a_third_seed(device, write):
         write(proj.sizes_and_seed, other.sizes_and_seed)
     x = integers(2, 30, device=device)
     Matrix.seeded(30, 8, 1, 2).project(x).check(proj(x))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_load_that_swaps_tensors_keeps_the_guard(model, assign):
+    average, state = copy.deepcopy(model), model.state_dict()
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        average.load_state_dict({key: each.clone() for key, each in state.items()}, assign=assign)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    for buffer in average.buffers():
+        buffer.copy_(blend(buffer, buffer))
+    assert_same_matrix(model, average)
 
 
 def test_a_compiled_average(model):
