@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from sjlt import _checks
+from sjlt._backend.torch_private import is_tracing
 from sjlt._core.matrix import Matrix
 from sjlt._modules import old_saves, seal
 from sjlt._modules.guarded import Guarded, has_values, unguarded
+from sjlt._modules.torch_private import count_modes
 
 # The seed tensor: (checksum, d, k, c, seed), with the bits of an assigned normalization_factor
 # before the seed. In a state_dict, sorted or not, it follows the tables.
@@ -33,20 +35,25 @@ def matrix_in(buffers: Mapping[str, Any], k: int, c: int, factor: float) -> Matr
     seed_tensor = seed_tensor_in(buffers, c, factor)
     if "rand_indices" not in buffers:
         return Matrix(k, c, 0, seed_tensor)
-    indices, signs = buffers["rand_indices"], buffers["rand_signs"]
+    held, indices, signs = buffers[SEED_TENSOR], buffers["rand_indices"], buffers["rand_signs"]
+    is_with_tables = getattr(held, "screen", None) is screen_unused_seed
+    is_eager = not (is_dynamo_compiling() or count_modes() or is_tracing())
+    if is_eager and is_with_tables and type(indices) is type(signs) is Guarded:  # the usual call
+        return Matrix(k, c, 0, seed_tensor, (indices.unguarded, signs.unguarded))
     matrix = Matrix(k, c, 0, seed_tensor, (unguarded(indices), unguarded(signs)))
-    has_other_seed = getattr(buffers[SEED_TENSOR], "screen", None) is not screen_unused_seed
-    if has_other_seed and type(indices) is Guarded:
+    if not is_with_tables and type(indices) is Guarded:
         _check_seed_fits(matrix)
     return matrix
 
 
 def seed_tensor_in(buffers: Mapping[str, Any], c: int, factor: float) -> Tensor:
-    seed_tensor = buffers[SEED_TENSOR]
-    if is_dynamo_compiling() or type(seed_tensor) is not Guarded or seed_tensor.home != id(buffers):
+    held = buffers[SEED_TENSOR]
+    if is_dynamo_compiling() or type(held) is not Guarded or held.home != id(buffers):
         _check_swapped(buffers, c, factor)
-    plain: Tensor = unguarded(seed_tensor)
-    return plain
+    elif not (count_modes() or is_tracing()):  # as `unguarded`, without the time of its calls
+        return held.unguarded
+    seed_tensor: Tensor = unguarded(held)
+    return seed_tensor
 
 
 def _check_swapped(buffers: Mapping[str, Any], c: int, factor: float) -> None:

@@ -20,7 +20,8 @@ is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 # Nothing public walks through nested arguments.
 map_instances = _pytree.tree_map_only
-_count_modes = torch._C._len_torch_dispatch_stack
+# How many dispatch modes are on, of which make_fx is one.
+count_modes = torch._C._len_torch_dispatch_stack
 
 
 def as_class(kind: type[Kind], tensor: Tensor) -> Kind:
@@ -33,7 +34,7 @@ def is_traced_input(tensor: Tensor) -> bool:
     if is_dynamo_compiling():
         # The compiler takes the public is_exporting() to be true. PyTorch 2.6 has neither.
         return getattr(torch.compiler, "_is_exporting_flag", True)
-    if _count_modes():
+    if count_modes():
         from torch.fx.experimental import proxy_tensor
 
         mode = proxy_tensor.get_proxy_mode()
