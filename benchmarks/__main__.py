@@ -21,6 +21,7 @@ from benchmarks.workloads import (
     model_kinds,
     models,
     scikit_learn,
+    search,
     sparse,
     store,
 )
@@ -35,11 +36,13 @@ COMPARISONS = {
     "compiled": models.compiled,
     "models": models.other_models,
     "kinds": model_kinds.model_kinds,
-    "store": store.store,
+    "store": store.writing,
+    "search": search.searching,
     "sparse": sparse.sparse_input,
     "sampled": sparse.sampled_product,
     "lstsq": least_squares.least_squares,
     "lstsq-routes": least_squares.crossover,
+    "cpu-store": store.resuming,
     "cpu-sparse": sparse.sparse_input,
     "cpu-tall": sparse.tall_sketches,
     "cpu-lists": gradients.cpu_lists,
@@ -116,7 +119,7 @@ def main() -> None:
         if suite in COMPARISONS:
             records = list(COMPARISONS[suite](device))
             table = models.table if "peak_bytes" in records[0] else comparisons.table
-            text = (store.table if suite == "store" else table)(records)
+            text = (store.table if suite in ("store", "search", "cpu-store") else table)(records)
         else:
             records = [
                 measure(case, device, suite, not arguments.no_peers) for case in SUITES[suite]

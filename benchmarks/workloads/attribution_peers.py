@@ -38,7 +38,7 @@ def training_only(model: nn.Module, *modules: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def bergson(
-    model: Any, loss: Callable[[Tensor], Tensor], only_adapters: bool = False
+    model: Any, loss: Callable[[Tensor], Tensor], only_adapters: bool = False, side: int = SIDE
 ) -> Iterator[Step]:
     """As `bergson build` runs it, without its wait for the GPU after each batch."""
     from bergson import GradientCollector, GradientProcessor, IndexConfig
@@ -47,8 +47,8 @@ def bergson(
     with training_only(model, model.get_input_embeddings()):
         collector = GradientCollector(
             model=model.base_model,
-            cfg=IndexConfig(run_path="unused", projection_dim=SIDE),
-            processor=GradientProcessor(projection_dim=SIDE, projection_type="rademacher"),
+            cfg=IndexConfig(run_path="unused", projection_dim=side),
+            processor=GradientProcessor(projection_dim=side, projection_type="rademacher"),
             data=[None],
             skip_index=True,
             target_modules=adapters if only_adapters else None,

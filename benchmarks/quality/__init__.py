@@ -1,0 +1,1 @@
+"""How well scores predict retraining, against the bytes that each sample takes."""
