@@ -88,7 +88,9 @@ def main() -> None:
     for seed in range(SEEDS):
         for name, project in projections(gradients.shape[1], seed).items():
             sketches = project(gradients)
-            influence = scores(sketches[TRAIN:], sketches[:TRAIN], "influence") * slopes
+            influence = (
+                scores(sketches[TRAIN:], sketches[:TRAIN], "influence", damping=0.1) * slopes
+            )
             predicted = influence.T[halves].sum(1)
             results.setdefault(name, []).append(rank_correlation(predicted, actual).mean())
 

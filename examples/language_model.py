@@ -1,19 +1,21 @@
-"""Teaches distilgpt2 some made-up facts, and finds the training texts behind its predictions.
+"""Fine-tunes distilgpt2 on some texts, and finds the ones behind its answers.
 
-It needs the transformers package, and downloads the model (350 MB) unless given a folder.
+The texts are made-up facts, and paragraphs of Python's language reference. It needs the
+transformers package, and downloads the model (350 MB) unless given a folder.
 """
 
 import argparse
 import random
+import tempfile
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sjlt.attribution import GradientSketcher, next_token_losses, scores, sketch_dataset
+from sjlt.attribution import GradientSketcher, next_token_losses, sketch_dataset, sketch_to_store
 
-MODEL = "distilbert/distilgpt2"
 PLANETS = ["Zorvath", "Quillon", "Brevix", "Taldora", "Myrrik", "Osperon", "Velunia", "Draxmoor"]
 # Two planets share each answer, so the answer alone does not give the text away.
 TOPICS = {
@@ -22,16 +24,7 @@ TOPICS = {
     "The farmers of {} grow": ["rice", "wheat", "corn", "beans"],
     "The rivers of {} are full of": ["fish", "mud", "oil", "sand"],
 }
-
-Batch = dict[str, Tensor]
-
-
-def load(name: str) -> tuple[Any, Any]:
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    tokenizer.pad_token = tokenizer.eos_token
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(name).to(device).eval()  # without dropout
-    return model, tokenizer
+PARAGRAPHS = 32
 
 
 def made_up_facts() -> list[str]:
@@ -43,71 +36,67 @@ def made_up_facts() -> list[str]:
     ]
 
 
-def batches(tokenizer: Any, texts: list[str]) -> list[Batch]:
-    """All of one length. Only the answer, which is a text's last token, has a label."""
-    encoded = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt")
-    ids, last = encoded["input_ids"], encoded["attention_mask"].sum(1, keepdim=True) - 1
-    labels = ids.where(torch.arange(ids.shape[1]) == last, -100)
-    return [{"ids": i, "labels": j} for i, j in zip(ids.split(8), labels.split(8), strict=True)]
+def prose() -> list[str]:
+    paragraphs = (each.split() for text in topics.values() for each in text.split("\n\n"))
+    starts = sorted({" ".join(words[:12]) for words in paragraphs if len(words) > 40})
+    return random.Random(0).sample(starts, PARAGRAPHS)
 
 
-def losses(model: Any, batch: Batch) -> Tensor:
-    """A causal model needs no attention mask for padding on the right."""
-    logits = model(batch["ids"].to(model.device), use_cache=False).logits
-    return next_token_losses(logits, batch["labels"])
+class LanguageModel:
+    def __init__(self, name: str) -> None:
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        self.tokenizer.pad_token = self.tokenizer.eos_token
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.model: Any = AutoModelForCausalLM.from_pretrained(name).to(device).eval()
 
+    def losses(self, texts: list[str], sample: bool = False, last_only: bool = False) -> Tensor:
+        batch = self.tokenizer(texts, padding=True, padding_side="right", return_tensors="pt")
+        logits = self.model(**batch.to(self.model.device), use_cache=False).logits
+        labels, mask = batch.input_ids, batch.attention_mask
+        if last_only:
+            labels = labels.where(mask.cumsum(1) == mask.sum(1, keepdim=True), -100)
+        return next_token_losses(logits, labels, attention_mask=mask, sample=sample)
 
-def fine_tune(model: Any, tokenizer: Any, texts: list[str]) -> None:
-    shuffler = random.Random(0)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    for _ in range(20):
-        for batch in batches(tokenizer, shuffler.sample(texts, len(texts))):
-            losses(model, batch).mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
+    def fine_tune(self, texts: list[str]) -> None:
+        torch.manual_seed(0)
+        optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4)
+        for _ in range(20):
+            for batch in torch.utils.data.DataLoader(texts, 8, shuffle=True):
+                self.losses(batch).mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
 
-
-def prefixed(fact: str) -> str:
-    """A prompt for the fact's last word."""
-    return f"As everyone knows, t{fact[1:].rsplit(' ', 1)[0]}"
-
-
-@torch.no_grad()
-def continued(model: Any, tokenizer: Any, prompt: str) -> str:
-    logits = model(**tokenizer(prompt, return_tensors="pt").to(model.device)).logits
-    return prompt + tokenizer.decode(logits[0, -1].argmax())
-
-
-def recalled(facts: list[str], predictions: list[str]) -> list[int]:
-    return [i for i, fact in enumerate(facts) if predictions[i].split()[-1] == fact.split()[-1]]
+    @torch.no_grad()
+    def continued(self, prompt: str) -> str:
+        logits = self.model(**self.tokenizer(prompt, return_tensors="pt").to(self.model.device))[0]
+        return prompt + self.tokenizer.decode(logits[0, -1].argmax())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL, help="a name or a folder")
-    parser.add_argument("--compile", action="store_true", help="sketch under torch.compile")
-    arguments = parser.parse_args()
-    model, tokenizer = load(arguments.model)
-    facts = made_up_facts()
-    fine_tune(model, tokenizer, facts)
-    predictions = [continued(model, tokenizer, prefixed(fact)) for fact in facts]
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+    lm, facts = LanguageModel(parser.parse_args().model), made_up_facts()
+    texts = facts + prose()
+    lm.fine_tune(texts)
+    answers = [lm.continued(f"As everyone knows, t{x[1:].rsplit(' ', 1)[0]}") for x in facts]
 
-    def loss(batch: Batch) -> Tensor:
-        return losses(model, batch)
-
-    if arguments.compile:  # every batch has the same shape, so this compiles once
-        loss = torch.compile(loss, fullgraph=True)
-    with GradientSketcher(model, 4096, seed=0, method="twosided") as sketcher:
-        sketches = sketch_dataset(sketcher, batches(tokenizer, facts + predictions), loss)
-    train, queries = sketches.split(len(facts))
-    best = scores(queries, train, "cosine").topk(3)
+    sketcher = GradientSketcher(lm.model, 65_536, seed=0, method="twosided")
+    lengths = [len(ids) for ids in lm.tokenizer(texts).input_ids]
+    with tempfile.TemporaryDirectory() as folder:
+        options: Any = {"batch_size": 16, "bits": 1}
+        store = sketch_to_store(sketcher, texts, lm.losses, folder, lengths=lengths, **options)
+        # H comes from labels that the model draws itself. Each pass draws others.
+        batches = torch.utils.data.DataLoader(4 * texts, 16)
+        curvature = sketch_dataset(sketcher, batches, lambda own: lm.losses(own, sample=True))
+        queries = sketch_dataset(sketcher, [answers], lambda own: lm.losses(own, last_only=True))
+        values, rows = store.search(queries, top=3, kind="influence", curvature=curvature)
 
     for number in range(0, len(facts), 9):
-        print(f"\n{predictions[number]}")
-        for score, index in zip(best.values[number], best.indices[number], strict=True):
-            print(f"{score:10.2f}  {facts[index]}")
-    learnt = recalled(facts, predictions)
-    found = sum(int(best.indices[i, 0]) == i for i in learnt)
+        print(f"\n{answers[number]}")
+        for value, row in zip(values[number], rows[number], strict=True):
+            print(f"{value:10.3g}  {texts[row]}")
+    learnt = [n for n, fact in enumerate(facts) if answers[n].split()[-1] == fact.split()[-1]]
+    found = sum(int(rows[n, 0]) == n for n in learnt)
     print(f"\nThe model recalls {len(learnt)} of {len(facts)} facts.")
     print(f"For {found} of those, the text that states the fact has the highest score.")
 

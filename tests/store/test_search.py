@@ -47,7 +47,8 @@ def damped(rows, damping):
     (count, k), H = rows.shape, rows.T @ rows / len(rows)
     values = torch.linalg.eigvalsh(H)[-min(count, k) :]
     typical = (values + 0.01 * values.mean()).log().mean().exp() - 0.01 * values.mean()
-    automatic = 0.3 * values.mean() + 8 * min(1, count / k) * typical
+    automatic = 0.3 * values.mean() * (1 + 0.01 * values.mean() / typical)
+    automatic += 8 * min(count / k, k / count) * typical
     return H + (damping * H.diag().mean() if damping else automatic) * torch.eye(k).double()
 
 

@@ -13,7 +13,6 @@ NUMBERS_PER_PASS = 2**26  # of H, or of rows, that one pass over the sketches ho
 MAX_RANK, MAX_RANK_NUMBERS, MAX_FITTED_ROWS, FITTED_RUN = 1024, 2**28, 2**16, 32
 POWER_ITERATIONS = 2
 # The automatic λ, in means and in typical values of the eigenvalues that H's shape allows.
-# A projection adds noise to H, which the second term drowns. It is less if k exceeds the rows.
 DAMPING_IN_MEANS, DAMPING_IN_TYPICAL_VALUES = 0.3, 8.0
 SMALLEST_SHARE = 0.01  # of the mean. It keeps eigenvalues of zero from ruling the typical one.
 
@@ -63,11 +62,13 @@ class Curvature:
         if damping is not None:
             return damping * trace / self._k
         # The geometric mean is about the median, and takes no eigenvalues to compute.
-        smallest = SMALLEST_SHARE * trace / rank
-        typical = mean_log(smallest).exp() - smallest
-        return (
-            DAMPING_IN_MEANS * trace / rank + DAMPING_IN_TYPICAL_VALUES * typical * rank / self._k
-        )
+        mean = trace / rank
+        shifted = mean_log(SMALLEST_SHARE * mean).exp()
+        typical = (shifted - SMALLEST_SHARE * mean).maximum(1e-9 * mean)
+        # If most eigenvalues are about zero, the mean understates the ones that matter.
+        base = DAMPING_IN_MEANS * mean * shifted / typical
+        # The small eigenvalues are mostly noise if there are about as many rows as k.
+        return base + DAMPING_IN_TYPICAL_VALUES * typical * rank / max(self._count, self._k)
 
 
 class _OfFewRows(Curvature):
