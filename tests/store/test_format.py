@@ -1,18 +1,23 @@
 """The formats that docs/store-format.md defines. The frozen stores must never be written anew."""
 
 import hashlib
+import random
 import shutil
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import jobs
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from jobs import contents, run
 from reference import Matrix
 from torch import nn
 
-from sjlt.attribution import SketchStore
+from sjlt.attribution import GradientSketcher, SketchStore, sketch_to_store
+from sjlt.attribution._store import writer
 from sjlt.attribution._store.checksums import checksum
 
 FROZEN = Path(__file__).parents[1] / "store_format1"
@@ -34,6 +39,46 @@ def test_the_frozen_stores_open_and_resume(tmp_path, device, name, options):
     assert seen == list(range(10))
     assert torch.equal(rows(store), jobs.expected(23))
     assert contents(FROZEN / name).items() <= contents(copy).items()
+
+
+def frozen_job(path, device="cpu", **options):
+    """With samples of many kinds and noise in each place, so that digests and seeds must stay."""
+    model, x = jobs.linear(device), jobs.inputs(23)
+
+    class Samples:
+        def __len__(self):
+            return 23
+
+        def __getitem__(self, row):
+            text = {"text": "é" * row, "ids": [row] * 20, "array": x[row].numpy(), "bytes": b"a"}
+            return x[row] + random.randrange(3), text, x[row].bfloat16(), {row}, Path("a"), 0.5
+
+    def collate(samples):
+        return torch.stack([each[0] for each in samples]) + random.randrange(3)
+
+    def loss(batch):
+        return model(batch.to(device) + random.randrange(3))[:, 0]
+
+    sketcher = GradientSketcher(model, 12, seed=jobs.SEED, per_layer="bits" not in options)
+    with warnings.catch_warnings(), mock.patch.object(writer, "SHARD_BYTES", 280):
+        warnings.simplefilter("error", UserWarning)
+        return sketch_to_store(
+            sketcher, Samples(), loss, path, batch_size=6, collate_fn=collate, **options
+        )
+
+
+SECOND = {"layers": {"dtype": torch.bfloat16}} | {f"bits{n}": {"bits": n} for n in (1, 2, 4)}
+
+
+@pytest.mark.parametrize("name", SECOND)
+def test_the_frozen_stores_of_format_2(tmp_path, device, name):
+    frozen = FROZEN.with_name("store_format2")
+    wanted = safetensors.torch.load_file(frozen / "rows.safetensors")[name]
+    wanted = {"": wanted} if name == "layers" else wanted
+    torch.testing.assert_close(SketchStore(frozen / name)[:], wanted)
+    copy = shutil.copytree(frozen / name, tmp_path / name)
+    min(copy.glob("0*.safetensors")).unlink()
+    torch.testing.assert_close(frozen_job(copy, device, **SECOND[name])[:], wanted)
 
 
 def job_with_adam(device):
