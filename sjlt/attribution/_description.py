@@ -17,13 +17,13 @@ from sjlt.attribution._store.checksums import checksum, start_checksum
 from sjlt.attribution._store.manifest import Manifest, listed
 
 # Sketches in memory carry the checksums of only some tensors, which keeps small calls quick.
-MAX_TENSORS, MAX_IN_TRAINING = 16, 2  # the first for trainable and for frozen ones
+MAX_TENSORS, MAX_IN_TRAINING = 16, 2  # the first for each of trainable, frozen and buffers
 WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module"
 
 
 class Origin(NamedTuple):
     settings: dict[str, Any]
-    shapes: list[list[int]]  # of the trainable parameters
+    parameters: list[Any]  # the names and shapes of the trainable ones
     weights: Mapping[str, str | Callable[[], str]]  # their checksums, which may not be ready
     in_training: bool = False
 
@@ -43,7 +43,7 @@ def origin_of(sketches: Any) -> Origin | None:
 
 
 def origin_of_store(manifest: Manifest) -> Origin:
-    return Origin(manifest.settings, [each[1] for each in manifest.parameters], manifest.weights)
+    return Origin(manifest.settings, manifest.parameters, manifest.weights)
 
 
 def origin_now(model: nn.Module, plan: Plan, in_training: bool = False) -> Origin:
@@ -57,10 +57,10 @@ def origin_now(model: nn.Module, plan: Plan, in_training: bool = False) -> Origi
         for trains in (True, False):
             names = (name_of(a) for a, b in model.named_parameters() if b.requires_grad == trains)
             tensors |= _spread({name: state[name] for name in names if name in state}, MAX_TENSORS)
+        buffers = (name_of(name) for name, _ in model.named_buffers())
+        tensors |= _spread({name: state[name] for name in buffers if name in state}, MAX_TENSORS)
     weights = {name: start_checksum(whole(each)) for name, each in tensors.items()}
-    return Origin(
-        _settings(plan), [[*each.shape] for each in plan.parameters], weights, in_training
-    )
+    return Origin(_settings(plan), _parameters(plan, name_of), weights, in_training)
 
 
 def check_comparable(name: str, own: Origin | None, train: Origin | None) -> None:
@@ -68,7 +68,16 @@ def check_comparable(name: str, own: Origin | None, train: Origin | None) -> Non
         return
     pairs = ((key, value, train.settings.get(key)) for key, value in own.settings.items())
     found = [f"{key} is {a!r}, not {b!r}" for key, a, b in pairs if a != b]
-    if own.shapes != train.shapes:
+    # A module around the model adds a prefix to each name.
+    firsts = [each.parameters[0][0] for each in (own, train)]
+    prefixes = [
+        a.removesuffix(b) if f".{a}".endswith(f".{b}") else "" for a, b in (firsts, firsts[::-1])
+    ]
+
+    def in_train(key: str) -> str:
+        return str(prefixes[1] + key.removeprefix(prefixes[0]))
+
+    if [[in_train(key), shape] for key, shape in own.parameters] != train.parameters:
         found.append("the trainable parameters differ")
     if found:
         raise ValueError(
@@ -77,7 +86,7 @@ def check_comparable(name: str, own: Origin | None, train: Origin | None) -> Non
         )
     # Sketches from a training run are meant to meet queries from its end.
     for key in () if train.in_training else own.weights:
-        both = (own.weights[key], train.weights.get(key, own.weights[key]))
+        both = (own.weights[key], train.weights.get(in_train(key), own.weights[key]))
         if len({each if isinstance(each, str) else each() for each in both}) > 1:
             found.append(f"the weights differ in {key}")
     if found:
@@ -98,10 +107,7 @@ def describe(
         dtype=str(dtype).removeprefix("torch."),
         settings=_settings(plan),
         layers=plan.layer_names if plan.settings.per_layer else None,
-        parameters=[
-            [name_of(name), list(each.shape)]
-            for name, each in zip(plan.names, plan.parameters, strict=True)
-        ],
+        parameters=_parameters(plan, name_of),
         weights={name_of(name): checksum(whole(x)) for name, x in _tensors_of(model).items()},
         optimizer=_optimizer_checksum(plan),
         bits=bits,
@@ -127,6 +133,10 @@ def _settings(plan: Plan) -> dict[str, Any]:
         "mask_size": mask_size if is_masked else None,
         "rescale": rescale if is_masked else None,
     }
+
+
+def _parameters(plan: Plan, name_of: Callable[[str], str]) -> list[Any]:
+    return [[name_of(a), [*b.shape]] for a, b in zip(plan.names, plan.parameters, strict=True)]
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:

@@ -163,7 +163,9 @@ def _scorer(
             _description.check_comparable(name, _origin(other), _origin(train))
     if curvature is not None and not basis.samples:
         raise ValueError("curvature must hold at least one sketch, but is empty")
-    kept = basis.curvatures if isinstance(basis, Reader) else None
+    kept = (
+        basis.curvatures[torch.is_inference_mode_enabled()] if isinstance(basis, Reader) else None
+    )
     right = matching("train", right, "queries", left)
     basis = right if curvature is None else matching("curvature", basis, "queries", left)
     device = left.like.device if device is None else torch.device(device)
@@ -207,7 +209,7 @@ def reader_of(store: SketchStore) -> Reader:
 
 def _row_numbers(name: str, index: Any, samples: int) -> Tensor:
     wanted = f"{name} must be an integer, a slice, or a list or tensor of integers or booleans"
-    if isinstance(index, (tuple, str)) or index is None:
+    if isinstance(index, (tuple, str, set)) or index is None:
         raise TypeError(f"{wanted}, but is {index!r}")
     if isinstance(index, slice):
         own = range(samples)[index]
@@ -218,6 +220,8 @@ def _row_numbers(name: str, index: Any, samples: int) -> Tensor:
     numbers = torch.as_tensor(index, device="cpu")
     if numbers.numel() and (numbers.is_floating_point() or numbers.is_complex()):
         raise TypeError(f"{wanted}, but is a {type(index).__name__} of {numbers.dtype}")
+    if numbers.dtype == torch.uint8 and numbers.shape == (samples,):
+        raise TypeError(f"{name} in uint8 could be a mask or indices: call .bool() or .long()")
     if numbers.dtype == torch.bool:
         if numbers.shape != (samples,):
             raise IndexError(f"the store has {samples} rows, but the mask is {list(numbers.shape)}")

@@ -181,8 +181,8 @@ class State:
         modules = dict(self.model.named_modules())
         check_batch_norms(modules)
         check_dropouts(modules)
-        tapper = Tapper(self.plan, keeps_gradients=False)
-        with contextlib.ExitStack() as stack:
+        with torch.inference_mode(False), contextlib.ExitStack() as stack:  # it ends no_grad too
+            tapper = Tapper(self.plan, keeps_gradients=False)
             if self.plan.adam:
                 stack.enter_context(self.plan.adam.fixed(whole))
             for module in modules.values():
@@ -190,7 +190,6 @@ class State:
                     # cuDNN has no backward pass in eval mode. This computes the same.
                     stack.enter_context(mock.patch.multiple(module, training=True, dropout=0.0))
             stack.enter_context(ddp_without_collectives())
-            stack.enter_context(torch.enable_grad())
             stack.enter_context(tapper.watching(self.model))
             in_lockstep = stack.enter_context(self.sharding.in_lockstep(loss))
             yield BatchSketcher(Capture(tapper), in_lockstep, self._plain_graphs)

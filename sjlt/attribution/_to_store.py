@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, SupportsIndex
 
@@ -86,7 +86,7 @@ def sketch_to_store(
         if ranks.count > 1:
             _check_alike(ranks, own, samples)
         manifest, stored = _join(ranks, folder, own, held)
-        samples.seed = manifest.noise_seed
+        samples.seed = manifest.noise_seed if manifest.format > 1 else None
         job = _Job(state, loss, samples, batching, Shards(folder, manifest))
         job.prepare(ranks, stored)
         if manifest.shards != [[rows.start, rows.stop] for rows in stored]:
@@ -147,14 +147,12 @@ class _Job:
                 bar.update(done * missing // own - before * missing // own)
 
     def _check_sketches(self, sketching: BatchSketcher, stored: list[range]) -> None:
-        manifest = self.shards.manifest
+        is_alike = self.shards.manifest.device == device_name(self.state.plan.devices[0])
 
-        def replay(rows: list[int], attempt: int) -> tuple[Array, float]:
-            if manifest.format == 1:  # its noise is not known, so we show that there is some
-                self.samples.seed = attempt
-            ((_, records),) = self._sketched(sketching, [self.samples.batch(rows)], None)
-            is_alike = manifest.device == device_name(self.state.plan.devices[0])
-            return records, tolerance(sketching.dtypes) if is_alike else stale.ON_OTHER_HARDWARE
+        def replay(batches: list[list[int]]) -> Generator[tuple[Array, float], None, None]:
+            for loaded in self.samples.loader(batches, True, in_turn=True):
+                ((_, records),) = self._sketched(sketching, [loaded], None)
+                yield records, tolerance(sketching.dtypes) if is_alike else stale.ON_OTHER_HARDWARE
 
         stale.check_sketches(self.shards, stored, self.samples, self.batching.size, replay)
 
@@ -230,9 +228,9 @@ def _check_count(rows: list[int], sketches: int) -> None:
 
 
 def _check_alike(ranks: Ranks, own: Manifest, samples: Samples) -> None:
-    rows = spread(own.samples, COMPARED_ROWS).tolist()
+    rows = spread(own.samples, COMPARED_ROWS)[:, None].tolist()
     loaded: list[Loaded] = []
-    ranks.each(lambda: loaded.extend(samples.digests([row]) for row in rows))
+    ranks.each(lambda: loaded.extend(samples.loader(rows, False)))
     first, digests = ranks.first(lambda: (own, [each.digests for each in loaded]))
 
     def check() -> None:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import datetime
+import os
 import random
 import shutil
 import threading
@@ -17,7 +18,7 @@ import torch
 from jobs import contents
 from torch import nn
 from torch.nn.functional import cross_entropy, pad
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
 
 from sjlt.attribution import GradientSketcher, scores, sketch_dataset, sketch_to_store
 from sjlt.attribution._job.digests import digest_of
@@ -289,6 +290,129 @@ def test_a_collate_fn_that_reorders(tmp_path, name, reorder):
     else:
         wanted = jobs.Matrix.seeded(6, jobs.K, 1, jobs.SEED).project(padded(data)).value.float()
         assert torch.equal(run()[:], wanted)
+
+
+def mixed(samples):
+    x, partners = padded(samples), torch.randperm(len(samples))
+    assert len(samples) % 2 == 0
+    return 0.7 * x + 0.3 * x.flip(0), x[:, 0], x[partners, 0], x.flip(0)
+
+
+def masked(samples):
+    return padded(samples) * (torch.rand(len(samples), 6) < 0.8)
+
+
+@pytest.mark.parametrize(
+    ("collate", "is_refused"),
+    [
+        (mixed, False),
+        (masked, False),
+        (lambda x: (pack_sequence(x, enforce_sorted=False), padded(x)[:, 0]), False),
+        (lambda x: masked(by_length(x)), True),
+        (lambda x: pack_sequence(by_length(x)), True),
+        (lambda x: padded(by_length(x)).repeat(2, 1), True),
+        (lambda x: (padded(by_length(x)), [len(each) for each in x]), True),
+    ],
+)
+def test_collators_that_mix_mask_or_interleave(tmp_path, collate, is_refused):
+    data, model = [torch.randn(n) for n in (2, 6, 3, 5, 2, 4) * 3], jobs.linear()
+    data[-1] = torch.randn(1)
+
+    def run():
+        job = data, lambda _: model(torch.ones(18, 6))[:, 0], tmp_path
+        sketcher = GradientSketcher(model, 4, seed=0)
+        return sketch_to_store(sketcher, *job, batch_size=18, collate_fn=collate)
+
+    if is_refused:
+        with pytest.raises(ValueError, match="collate_fn must keep the order"):
+            run()
+    else:
+        assert len(run()) == len(run()) == 18
+
+
+def test_a_collate_fn_may_change_its_samples(tmp_path):
+    model, data = (
+        jobs.linear(),
+        [{"x": x[:5].tolist(), "scale": torch.ones(())} for x in jobs.inputs(9)],
+    )
+
+    def collate(samples):
+        for each in samples:
+            each["x"].append(0.0), each["scale"].mul_(2)
+        return samples
+
+    def loss(batch):
+        return model(torch.stack([torch.tensor(x["x"]) * x["scale"] for x in batch]))[:, 0]
+
+    sketcher = GradientSketcher(model, 4, seed=0)
+    wanted = sketch_dataset(sketcher, [collate(copy.deepcopy(data))], loss)
+    for _ in range(2):
+        store = sketch_to_store(sketcher, data, loss, tmp_path, batch_size=4, collate_fn=collate)
+        assert torch.equal(store[:], wanted)
+
+
+def test_a_data_set_that_pads_each_batch(tmp_path):
+    class Padding(Job):
+        def __getitems__(self, rows):
+            self.seen.append(-len(rows))
+            return [{**self[row], "mask": torch.ones(rows[-1])} for row in rows]
+
+    job = Padding(tmp_path)
+    rows = job.run()[:]
+    assert job.seen[0] == -20
+    job.lose_a_shard()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        torch.testing.assert_close(job.run(batch_size=7)[:], rows)
+    job.smoothing = 0.05
+    with pytest.raises(ValueError, match="the loss"):
+        job.run()
+
+
+def test_with_workers_the_main_process_reads_nothing(tmp_path):
+    job, main = Job(tmp_path), os.getpid()
+
+    def augment(x):
+        assert os.getpid() != main
+        return x * OWN.random()
+
+    job.augment = augment
+    job.run(num_workers=2)
+    job.lose_a_shard()
+    with pytest.warns(UserWarning, match="it or to the loss"):
+        assert len(job.run(num_workers=2)) == 90
+
+
+def test_queries_from_another_layer_or_other_buffers(tmp_path):
+    model = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6, affine=False), nn.Linear(6, 6)).eval()
+    x, wrapper = jobs.inputs(5), nn.ModuleDict({"inner": model})
+
+    def job(module, layer):
+        model.requires_grad_(False)[layer].requires_grad_()
+        return GradientSketcher(module, 8, seed=0), x, lambda x: model(x).square().sum(1)
+
+    def search(module, layer):
+        sketcher, x, loss = job(module, layer)
+        return store.search(sketch_dataset(sketcher, [x], loss), 1)[1][:, 0].tolist()
+
+    store = sketch_to_store(*job(model, 0), tmp_path, batch_size=5)
+    assert search(wrapper, 0) == [0, 1, 2, 3, 4]
+    with pytest.raises(ValueError, match="the trainable parameters differ"):
+        search(model, 2)
+    model[1].running_mean += 1
+    with pytest.raises(ValueError, match=r"the weights differ in inner\.1\.running_mean"):
+        search(wrapper, 0)
+
+
+def test_inference_mode(tmp_path):
+    job = Job(tmp_path)
+    with torch.inference_mode():
+        store = job.run(bits=4)
+        wanted = scores(store[:3], store, "influence")
+    queries = store[:3].clone().requires_grad_()
+    found = scores(queries, store, "influence")
+    torch.testing.assert_close(found, wanted)
+    assert torch.autograd.grad(found.sum(), queries)[0].any()
 
 
 def test_queries_straight_from_another_sketcher(tmp_path, device):

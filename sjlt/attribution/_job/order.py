@@ -1,5 +1,6 @@
 """Finds a `collate_fn` that reorders its samples, by calling it on them in other ways."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,31 +18,46 @@ Fields = dict[tuple[Any, ...], Any]  # the tensors and lists in a batch, by thei
 
 
 def reorders(collate: Collate, samples: list[Any], batch: Any) -> bool:
-    fields, attempts = dict(_fields(batch)), range(1, ATTEMPTS + 1)
-    return len(samples) > 1 and (
-        all(_stacks_in_other_order(collate, samples, fields, each) for each in attempts)
-        or _joins_in_other_order(collate, samples, fields)
+    if len(samples) == 1:
+        return False
+    fields = dict(_fields(batch))
+    if not _looks_reordered(collate, samples, batch, 0):
+        return _joins_in_other_order(collate, samples, fields)
+    return not _a_tensor_follows(collate, samples, fields) and all(
+        _looks_reordered(collate, samples, collate(samples, draw), draw)
+        for draw in range(1, ATTEMPTS)
     )
 
 
-def _stacks_in_other_order(collate: Collate, samples: list[Any], fields: Fields, draw: int) -> bool:
-    """Whether a field with an entry for each sample fails to roll as the samples do."""
-
-    def entries(own: list[Any]) -> Fields:
-        return _with_entries(dict(_fields(collate(own, draw))), len(own))
-
-    before, after = _with_entries(fields, len(samples)), entries([samples[-1], *samples[:-1]])
+def _looks_reordered(collate: Collate, samples: list[Any], batch: Any, draw: int) -> bool:
+    """Whether the batch, or a field with an entry for each sample, fails to roll as they do."""
+    count, rolled = len(samples), collate([samples[-1], *samples[:-1]], draw)
+    all_before, all_after = dict(_fields(batch)), dict(_fields(rolled))
+    alike = functools.cache(lambda: collate([samples[0]] * count, draw))
+    if all(_equal(x, all_after.get(a)) for a, x in all_before.items() if isinstance(x, Tensor)):
+        digest = digest_of(batch)
+        if not digest[1] and digest == digest_of(rolled) != digest_of(alike()):
+            return True
+    before, after = _with_entries(all_before, count), _with_entries(all_after, count)
     for place in before.keys() & after.keys():
-        old, new = before[place], after[place]
-        are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
-        if are_tensors and torch.equal(old.roll(1, 0), new):
+        if isinstance(before[place], Tensor) and _equal(before[place].roll(1, 0), after[place]):
             continue
-        old, new = _keys(old), _keys(new)
+        old, new = _keys(before[place]), _keys(after[place])
         # Offsets and the like depend on the position, so they vary even among equal samples.
         if new != [old[-1], *old[:-1]] and sorted(old) == sorted(new):  # noqa: SIM102
-            if len(set(_keys(entries([samples[0]] * len(samples)).get(place, [])))) == 1:
+            if len(set(_keys(_with_entries(dict(_fields(alike())), count).get(place, [])))) == 1:
                 return True
     return False
+
+
+def _a_tensor_follows(collate: Collate, samples: list[Any], fields: Fields) -> bool:
+    """Then fields in another order are meant, such as the partners' labels in mixup."""
+    count, entries = len(samples), _with_entries(fields, len(samples))
+    found = {a: x for a, x in entries.items() if isinstance(x, Tensor) and len(set(_keys(x))) > 1}
+    for order in ([-1, *range(count - 1)], [*range(1, count), 0], [*reversed(range(count))]):
+        moved = _with_entries(dict(_fields(collate([samples[n] for n in order], 0))), count)
+        found = {a: x for a, x in found.items() if _equal(x[order], moved.get(a))}
+    return bool(found)
 
 
 def _joins_in_other_order(collate: Collate, samples: list[Any], fields: Fields) -> bool:
@@ -91,6 +107,10 @@ def _with_entries(fields: Fields, count: int) -> Fields:
         for place, each in fields.items()
         if count in (each.shape[:2] if isinstance(each, Tensor) else [len(each)])
     }
+
+
+def _equal(tensor: Tensor, other: Any) -> bool:
+    return isinstance(other, Tensor) and torch.equal(tensor, other)
 
 
 def _is_longer(value: Any, count: int) -> bool:

@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 from zlib_ng.zlib_ng import crc32
 
-from sjlt.attribution._job.digests import PARTS, digest_of
+from sjlt.attribution._job.digests import MAX_FIELDS, PARTS, digest_of
 from sjlt.attribution._job.order import reorders
 from sjlt.attribution._model import random_rewinder
 from sjlt.attribution._store.shards import Array
 
-REREADS = 100  # before a part of a sample counts as not random
+MIN_REREADS, REREAD_SAMPLES = 4, 1000  # before a part of the samples counts as not random
+OWN_GENERATOR = "a part of the samples is drawn from a generator of its own", "it or to the loss"
 
 
 class Loaded(NamedTuple):
@@ -28,44 +30,27 @@ class Loaded(NamedTuple):
 
 
 class Samples:
-    def __init__(self, dataset: Any, collate_fn: Any, workers: int, seed: int) -> None:
+    def __init__(self, dataset: Any, collate_fn: Any, workers: int, seed: int | None) -> None:
         self._dataset, self._collate_fn, self._workers = dataset, collate_fn, workers
         self.seed = seed
         self._is_random = self._has_warned = False
         self._varying = numpy.zeros(PARTS, bool)  # the parts that differ from read to read
 
-    def loader(self, batches: Iterable[list[int]], collates: bool) -> Iterator[Loaded]:
-        read = self.batch if collates else self.digests
+    def loader(
+        self, batches: Iterable[list[int]], collates: bool, in_turn: bool = False
+    ) -> Iterator[Loaded]:
+        """All reads go through it: workers would share a file that the main process had opened."""
         rows: Any = range(len(self._dataset))
-        options: Any = {"num_workers": self._workers, "collate_fn": read}
-        for loaded in DataLoader(rows, batch_sampler=batches, **options):
+        workers = min(self._workers, 1) if in_turn else self._workers
+        read: Any = self._batch if collates else self._digests
+        for loaded in DataLoader(rows, batch_sampler=batches, num_workers=workers, collate_fn=read):
             if loaded.problem:
-                self.warn_once(f"a sample cannot be digested ({loaded.problem})")
+                self.warn_once(f"a sample cannot be digested ({loaded.problem})", "it")
             yield loaded
 
-    def digests(self, rows: list[int]) -> Loaded:
-        return self._read(rows)._replace(batch=None)
-
-    def batch(self, rows: list[int]) -> Loaded:
-        loaded = self._read(rows)
-
-        def collate(samples: list[Any], attempt: int = 0) -> Any:
-            self.reseed(f"collate {attempt}", rows[0])
-            # Some collators change the samples that they get.
-            own = [copy.copy(x) if isinstance(x, (MutableMapping, list)) else x for x in samples]
-            return self._collate_fn(own)
-
-        if self._collate_fn is None:
-            return loaded._replace(batch=default_collate(loaded.batch))
-        batch = collate(loaded.batch)
-        if reorders(collate, loaded.batch, batch):
-            raise ValueError(
-                "collate_fn must keep the order of the samples, or rows would hold other samples' "
-                "sketches. To batch texts of like length, pass lengths="
-            )
-        return loaded._replace(batch=batch)
-
     def reseed(self, purpose: str, row: int, devices: Iterable[torch.device] = ()) -> None:
+        if self.seed is None:
+            return
         seed = crc32(purpose.encode() + row.to_bytes(8, "little"), self.seed)
         random.seed(seed)
         numpy.random.seed(seed)
@@ -76,27 +61,37 @@ class Samples:
 
     def first_change(self, loaded: Loaded, wanted: Array) -> int | None:
         """The first row whose digest is another, not counting parts that are drawn afresh."""
-        differing = (loaded.digests != wanted) & ~self._varying
-        for place in numpy.flatnonzero(differing.any(1)):
-            for _ in range(REREADS):
-                if not (differing[place] & ~self._varying).any():
-                    break
-                row = loaded.rows[place]
-                self._varying |= self.digests([row]).digests[0] != loaded.digests[place]
-            else:
-                return row
-            self.warn_once("a part of the samples is drawn from a generator of its own")
-        return None
+        differing = loaded.digests != wanted
+        if not (differing & ~self._varying).any():
+            return None
+        rereads = [loaded.rows] * max(MIN_REREADS, REREAD_SAMPLES // len(loaded.rows))
+        for again in self.loader(rereads, False, in_turn=True):
+            self._varying |= (again.digests != loaded.digests).any(0)
+            if not (differing & ~self._varying).any():
+                self.warn_once(*OWN_GENERATOR)
+                return None
+        return loaded.rows[int((differing & ~self._varying).any(1).argmax())]
 
-    def warn_once(self, reason: str) -> None:
+    def warn_once(self, reason: str, subject: str) -> None:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"{reason}, so a change there may go unnoticed when this store is resumed",
+                f"{reason}, so a change to {subject} may go unnoticed when this store is resumed",
                 stacklevel=5,
             )
 
     def _read(self, rows: list[int]) -> Loaded:
+        if read_all := getattr(self._dataset, "__getitems__", None):  # as a DataLoader does
+            self.reseed("sample", rows[0])
+            samples = read_all(rows)
+        else:
+            samples = self._read_each(rows)
+        is_list = isinstance(samples, list) and len(samples) == len(rows)  # or a whole batch
+        each = samples if is_list else self._read_each(rows)
+        digests, problems = zip(*map(digest_of, each), strict=True)
+        return Loaded(rows, numpy.array(digests, "<u4"), max(problems), samples)
+
+    def _read_each(self, rows: list[int]) -> list[Any]:
         if not self._is_random:  # seeding takes longer than most reads
             before = _random_states()
             samples = [self._dataset[row] for row in rows]
@@ -106,8 +101,40 @@ class Samples:
             for row in rows:
                 self.reseed("sample", row)
                 samples.append(self._dataset[row])
-        digests, problems = zip(*map(digest_of, samples), strict=True)
-        return Loaded(rows, numpy.array(digests, "<u4"), max(problems), samples)
+        return samples
+
+    def _digests(self, rows: list[int]) -> Loaded:
+        return self._read(rows)._replace(batch=None)
+
+    def _batch(self, rows: list[int]) -> Loaded:
+        loaded = self._read(rows)
+
+        def collate(samples: list[Any], draw: int = 0) -> Any:
+            self.reseed(f"collate {draw}", rows[0])
+            return self._collate_fn(_copied(samples))
+
+        if self._collate_fn is None:
+            return loaded._replace(batch=default_collate(loaded.batch))
+        batch = collate(loaded.batch)
+        if isinstance(loaded.batch, list) and reorders(collate, loaded.batch, batch):
+            raise ValueError(
+                "collate_fn must keep the order of the samples, or rows would hold other samples' "
+                "sketches. To batch texts of like length, pass lengths="
+            )
+        return loaded._replace(batch=batch)
+
+
+def _copied(value: Any) -> Any:
+    """Some collators change their samples. `deepcopy` would copy all that a view is part of."""
+    if isinstance(value, (Tensor, numpy.ndarray)):
+        return value.clone() if isinstance(value, Tensor) else value.copy()
+    if type(value) in (list, tuple):
+        is_flat = len(value) > MAX_FIELDS and isinstance(value[0], (int, float, str))
+        return type(value)(value if is_flat else map(_copied, value))
+    if isinstance(value, MutableMapping):
+        value = copy.copy(value)
+        value.update({key: _copied(each) for key, each in value.items()})
+    return value
 
 
 def _random_states() -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import numpy
 import torch
@@ -10,18 +10,17 @@ from torch import Tensor
 
 from sjlt._core.matrix import Matrix
 from sjlt.attribution._job.batching import spread
-from sjlt.attribution._job.samples import Samples
+from sjlt.attribution._job.samples import OWN_GENERATOR, Samples
 from sjlt.attribution._store.manifest import DTYPES
 from sjlt.attribution._store.shards import RECORD, Array, Shards
 
-ROWS_PER_READ = 256
 CHECKED_BATCHES, FEW_ROWS = 4, 8
 CLOSE = 1e-3  # for a few rows to stand for their batch
 ON_OTHER_HARDWARE = 0.2
 ADVICE = "The store is unchanged. Choose another folder, or delete this one"
 
-# From rows and an attempt's number to their records, and the error that rounding explains.
-Replay = Callable[[list[int], int], tuple[Array, float]]
+# From batches' rows to each one's records, and the error that rounding explains.
+Replay = Callable[[list[list[int]]], Generator[tuple[Array, float], None, None]]
 
 
 def sums_of(sketches: Tensor) -> Tensor:
@@ -32,21 +31,25 @@ def sums_of(sketches: Tensor) -> Tensor:
 def check_samples(shards: Shards, stored: list[range], samples: Samples) -> None:
     if shards.manifest.format == 1:
         if stored:
-            samples.warn_once("a store of format 1 has no digests of its samples")
+            samples.warn_once("a store of format 1 has no digests of its samples", "them")
         return
 
-    def parts(rows: range) -> Iterator[slice]:
-        return (slice(n, n + ROWS_PER_READ) for n in range(0, len(rows), ROWS_PER_READ))
+    def batches() -> Iterator[tuple[list[int], Array]]:
+        """As they were first read, since random draws and padding may depend on the batch."""
+        for shard in stored:
+            records = shards.records(shard)
+            order = numpy.argsort(records["batch"], kind="stable")
+            for own in numpy.split(order, numpy.diff(records["batch"][order]).nonzero()[0] + 1):
+                yield (own + shard.start).tolist(), records["digest"][own]
 
-    loader = samples.loader((list(rows[own]) for rows in stored for own in parts(rows)), False)
-    for rows in stored:
-        digests = shards.records(rows)["digest"]
-        for own in parts(rows):
-            if (row := samples.first_change(next(loader), digests[own])) is not None:
-                raise ValueError(
-                    f"sample {row} is not the one that row {row} of {shards.folder} was made "
-                    f"from: the data set's samples or their order have changed. {ADVICE}"
-                )
+    ahead, behind = itertools.tee(batches())
+    loader = samples.loader((rows for rows, _ in ahead), False)
+    for loaded, (_, digests) in zip(loader, behind, strict=True):
+        if (row := samples.first_change(loaded, digests)) is not None:
+            raise ValueError(
+                f"sample {row} is not the one that row {row} of {shards.folder} was made from: the "
+                f"data set's samples or their order have changed. {ADVICE}"
+            )
 
 
 def check_sketches(
@@ -56,15 +59,19 @@ def check_sketches(
     for rows, wanted in _some_batches(shards, stored, batch_size):
         step = -(len(rows) // -min(FEW_ROWS, batch_size))
         if step > 1:
-            with contextlib.suppress(RuntimeError, IndexError):  # the loss may need a whole batch
-                if _error(replay(rows[::step], 0)[0], wanted[::step]) <= CLOSE:
+            with contextlib.suppress(Exception):  # the user's code may need a whole batch
+                found = next(replay([rows[::step]]))[0]
+                if _error(found, wanted[::step]) <= CLOSE:
                     continue
-        found, allowed = replay(rows, 0)
-        if (error := _error(found, wanted)) <= allowed:
-            continue
-        if _error(replay(rows, 1)[0], found) > allowed:
-            samples.warn_once("the loss draws random numbers that cannot be replayed")
-            return
+        with contextlib.closing(replay([rows, rows])) as attempts:
+            found, allowed = next(attempts)
+            if (error := _error(found, wanted)) <= allowed:
+                continue
+            if numpy.isnan(error):
+                return samples.warn_once(*OWN_GENERATOR)
+            if not _error(next(attempts)[0], found) <= allowed:
+                reason = "the loss or collate_fn draws random numbers that cannot be replayed"
+                return samples.warn_once(reason, "either")
         raise ValueError(
             f"row {rows[0]} of {shards.folder} and others differ by {error:.1%} when they are "
             "sketched again: the loss, collate_fn, the precision or the model's code has changed. "
@@ -73,8 +80,10 @@ def check_sketches(
 
 
 def _error(found: Array, wanted: Array) -> float:
-    """The largest relative error of a row, among those whose samples were drawn alike."""
+    """The largest relative error of a row, among those whose samples were drawn alike, or NaN."""
     are_alike = (found["digest"] == wanted["digest"]).all(1) | ~wanted["digest"].any(1)
+    if not are_alike.any():
+        return numpy.nan
     new, old = (each["sums"][are_alike].astype(float) for each in (found, wanted))
     is_finite = numpy.isfinite(old).all(1)
     if (numpy.isfinite(new).all(1) != is_finite).any():

@@ -54,7 +54,8 @@ class Reader:
         self.like = torch.empty(0, dtype=DTYPES[manifest.dtype], device="cpu")
         self.bits = manifest.bits or 32
         self.widths = dict.fromkeys(manifest.layers or [""], manifest.row_shape[1])
-        self.curvatures: Kept = {}  # once a score by influence has fitted them
+        # Once a score by influence has fitted them. Autograd cannot use those of inference mode.
+        self.curvatures: dict[bool, Kept] = {False: {}, True: {}}
         self._layers = numpy.arange(len(self.widths))
         self._quantizers: dict[Shards, Quantizer] = {}  # only the latest, as a basis is large
 
