@@ -67,46 +67,53 @@ def with_dampings(
         yield f"{name} @ {each}", k, size, found
 
 
-def at_one_size(task: Task, k: int, folder: str) -> Iterator[Result]:
+def recipe(task: Task, k: int, folder: str) -> tuple[Sketches, SketchStore, SketchStore]:
+    """The sketches in 1 bit, and those for H."""
     sketches = Sketches(task, k, folder)
-    queries, train, sampled = sketches.queries, sketches.in_memory(task.train), sketches.in_memory()
+    return sketches, sketches.stored(1, task.train), sketches.stored(1)
+
+
+def at_one_size(task: Task, k: int, folder: str) -> Iterator[Result]:
+    sketches, one_bit, curvature = recipe(task, k, folder)
+    queries = sketches.queries
+    yield from with_dampings("recipe", k, bytes_a_row(one_bit), queries, one_bit, curvature)
+    train, sampled = sketches.in_memory(task.train), sketches.in_memory()
     yield from ((kind, k, 4 * k, scores(queries, train, kind)) for kind in ("dot", "cosine"))
     yield from with_dampings("influence", k, 4 * k, queries, train)
     yield from with_dampings("sampled labels", k, 4 * k, queries, train, sampled)
+    for bits in (1, 2, 4):
+        store = one_bit if bits == 1 else sketches.stored(bits, task.train)
+        size, name = bytes_a_row(store), f"{bits} bits" if bits > 1 else "1 bit"
+        yield f"influence, {name}", k, size, scores(queries, store, "influence")
+        found = scores(queries, store, "influence", curvature=sampled)
+        yield f"sampled labels, {name}", k, size, found
     if k >= 4096:
         with mock.patch.object(influence, "MAX_EXACT", 0):  # as if H were too large
             for name, rows in (("influence", None), ("sampled labels", sampled)):
                 found = scores(queries, train, "influence", curvature=rows)
                 yield f"{name}, H's leading directions", k, 4 * k, found
-    del train
-    for bits in (4, 2, 1):
-        store = sketches.stored(bits, task.train)
-        size, name = bytes_a_row(store), f"{bits} bits" if bits > 1 else "1 bit"
-        yield f"influence, {name}", k, size, scores(queries, store, "influence")
-        found = scores(queries, store, "influence", curvature=sampled)
-        yield f"sampled labels, {name}", k, size, found
-    yield from with_dampings("recipe", k, size, queries, store, sketches.stored(1))
+
+
+def over_checkpoints(task: Task, k: int, folder: str, checkpoints: list[Weights]) -> Result:
+    total: Any = 0
+    for weights in checkpoints:
+        task.model.load_state_dict(weights)
+        sketches, store, curvature = recipe(task, k, folder)
+        total += scores(sketches.queries, store, "influence", curvature=curvature)
+    count = len(checkpoints)
+    return f"recipe, {count} checkpoints", k, count * bytes_a_row(store), total
+
+
+def by_layer(task: Task, k: int) -> Result:
+    own = Sketches(task, k, "", per_layer=True)
+    found = scores(own.queries, own.in_memory(task.train), "influence", curvature=own.in_memory())
+    return "sampled labels, an H for each layer", k, 4 * k * len(own.queries), found
 
 
 def all_recipes(task: Task, checkpoints: list[Weights], tries_more: bool) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
         for k in task.sizes:
-            last = None
-            for result in at_one_size(task, k, folder):
-                last = result if result[0] == "recipe" else last
-                yield result
-            if tries_more and last and k > 4096:
-                total = last[3].clone()
-                for weights in checkpoints[:-1]:
-                    task.model.load_state_dict(weights)
-                    own = Sketches(task, k, folder)
-                    train, curvature = own.stored(1, task.train), own.stored(1)
-                    total += scores(own.queries, train, "influence", curvature=curvature)
-                task.model.load_state_dict(checkpoints[-1])
-                yield "recipe, 3 checkpoints", k, len(checkpoints) * last[2], total
+            yield from at_one_size(task, k, folder)
         if tries_more:
-            own = Sketches(task, 4096, folder, per_layer=True)
-            found = scores(
-                own.queries, own.in_memory(task.train), "influence", curvature=own.in_memory()
-            )
-            yield "sampled labels, an H for each layer", 4096, 4 * 4096 * len(own.queries), found
+            yield from (over_checkpoints(task, k, folder, checkpoints) for k in task.sizes[1:])
+            yield by_layer(task, task.sizes[0])
