@@ -27,6 +27,7 @@ def values_of(x: Tensor) -> Tensor:
     """`x.values()`, with derivatives of every order.
 
     PyTorch's own drops the second derivative for CSR and CSC, and the third for COO, in silence.
+    Its gradient also keeps expanded values, as from a sum, which CUDA's addition would misread.
     """
     with torch_private.as_plain_tensors():
         values = x.values()
@@ -37,7 +38,7 @@ def values_of(x: Tensor) -> Tensor:
 
 def _attach_gradient(results: Any, gradients: Any) -> tuple[Tensor] | None:
     (detached,), (values,) = results, gradients
-    if detached is None or not (torch.is_grad_enabled() and values.requires_grad):
+    if detached is None or (values.is_contiguous() and not values.requires_grad):
         return None
     if detached.layout == torch.sparse_coo:
         indices = torch_private.coo_indices(detached)

@@ -141,6 +141,12 @@ def test_higher_derivatives_through_later_operations(device, name):
     assert_close(found, three_derivatives(lambda a, b: dense(a @ b * mask), a, b))
 
 
+def test_the_gradient_of_summed_values_is_contiguous(device):
+    pattern, _, a, b = small_problem(torch.sparse_csr, (), device)
+    result = sampled_matmul(pattern, a.requires_grad_(), b)
+    assert torch.autograd.grad(result.values().sum(), result)[0].values().is_contiguous()
+
+
 @pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo], ids=str)
 def test_a_second_derivative_through_two_readers(device, layout):
     pattern, _, a, b = small_problem(layout, (), device)
