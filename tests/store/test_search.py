@@ -260,8 +260,7 @@ def test_h_is_fitted_once(tmp_path, device, monkeypatch):
     pieces = reader.Reader.pieces
     monkeypatch.setattr(reader.Reader, "pieces", lambda *own: passes.append(1) or pieces(*own))
     queries = normal(2, 4, device=device)
-    with torch.inference_mode():
-        store.search(queries, kind="influence")
+    store.search(queries, kind="influence")
     assert len(passes) == 2
     store.search(queries.cpu(), kind="influence", damping=3)
     scores(queries, store, "influence")

@@ -138,7 +138,8 @@ def _copied(value: Any) -> Any:
 
 
 def _random_states() -> tuple[Any, ...]:
-    _, key, *rest = numpy.random.get_state()
+    state: Any = numpy.random.get_state()
+    _, key, *rest = state
     return random.getstate(), bytes(key), rest, torch.get_rng_state().numpy().tobytes()
 
 

@@ -108,7 +108,7 @@ class PackedPiece(Piece):
     def __init__(self, data: Tensor, quantizer: Quantizer) -> None:
         self.data, self.space = data, quantizer
         first_code = HEAD_BYTES + 2 * len(quantizer.basis)
-        self.norms = data.view(torch.float64)[:, 0]
+        self._norms = data.view(torch.float64)[:, 0]
         self._scales, self._level_norms = data.view(torch.float32)[:, 2:4].double().unbind(1)
         self._weights = data.view(torch.bfloat16)[:, HEAD_BYTES // 2 : first_code // 2].double()
         self._codes = data[:, first_code:]

@@ -1,6 +1,5 @@
 """A piece: some rows of a table, on the device that scores them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +22,7 @@ class Piece:
     """Rows of floating-point numbers. The results are in float64."""
 
     space: Any = None  # pieces with the same one take the same prepared queries
+    _norms: Tensor | None = None  # before Python 3.12, torch.compile refuses a cached_property
 
     def __init__(self, data: Tensor) -> None:
         self.data = data
@@ -36,11 +36,12 @@ class Piece:
     def values(self) -> Tensor:
         return self.data.double()
 
-    @functools.cached_property
+    @property
     def norms(self) -> Tensor:
         """Not finite for a row that holds a NaN or an infinity."""
-        norms: Tensor = torch.linalg.vector_norm(self.data, dim=1, dtype=torch.float64)
-        return norms
+        if self._norms is None:
+            self._norms = torch.linalg.vector_norm(self.data, dim=1, dtype=torch.float64)
+        return self._norms
 
     def prepared(self, queries: Tensor) -> list[Tensor]:
         """The queries as the next three methods take them, with one part for each `Half`."""

@@ -33,7 +33,7 @@ TYPE_BYTES = {"F32": 4, "I32": 4, "BF16": 2, "F16": 2, "U8": 1}
 RECORD = numpy.dtype([("digest", "<u4", 4), ("batch", "<i8"), ("sums", "<f4", 8)])
 REPAIR = "run sketch_to_store again to sketch its rows anew"
 BYTES_PER_READ = 2**21  # so that the check finds them in the cache
-MAX_SKIPPED_BYTES = 2**16  # for each row that is wanted. Reading them costs less than a call.
+MAX_SKIPPED_BYTES = 2**16  # between two rows that are wanted. Reading them costs less than a call.
 
 Array = NDArray[Any]
 
@@ -76,11 +76,11 @@ class Shards:
     def read(self, rows: range, numbers: Array, layers: Array, out: Array) -> None:
         """Fills (numbers, layers, bytes). The row numbers and the layers must rise."""
         firsts = (numbers - rows.start) * self._layers
-        skipped = (firsts[-1] - firsts[0]) - (len(numbers) - 1) * len(layers)
-        step = len(numbers) if skipped * self._cell_bytes <= len(numbers) * MAX_SKIPPED_BYTES else 1
+        skipped = (numpy.diff(firsts) - len(layers)) * self._cell_bytes
+        breaks = (numpy.flatnonzero(skipped > MAX_SKIPPED_BYTES) + 1).tolist()
         with self._opened(rows) as (file, starts):
-            for place in range(0, len(numbers), step):
-                own, cells = out[place : place + step], firsts[place : place + step, None] + layers
+            for start, stop in itertools.pairwise([0, *breaks, len(numbers)]):
+                own, cells = out[start:stop], firsts[start:stop, None] + layers
                 first, count = int(cells[0, 0]), int(cells[-1, -1] - cells[0, 0]) + 1
                 span = own if count == cells.size else numpy.empty((count, own.shape[2]), "u1")
                 if not self._fill(file, starts, first, count, span.data.cast("B")):
