@@ -67,26 +67,20 @@ def with_dampings(
         yield f"{name} @ {each}", k, size, found
 
 
-def recipe(task: Task, k: int, folder: str) -> tuple[Sketches, SketchStore, SketchStore]:
-    """The sketches in 1 bit, and those for H."""
-    sketches = Sketches(task, k, folder)
-    return sketches, sketches.stored(1, task.train), sketches.stored(1)
-
-
 def at_one_size(task: Task, k: int, folder: str) -> Iterator[Result]:
-    sketches, one_bit, curvature = recipe(task, k, folder)
-    queries = sketches.queries
-    yield from with_dampings("recipe", k, bytes_a_row(one_bit), queries, one_bit, curvature)
-    train, sampled = sketches.in_memory(task.train), sketches.in_memory()
+    sketches = Sketches(task, k, folder)
+    queries, train, sampled = sketches.queries, sketches.in_memory(task.train), sketches.in_memory()
     yield from ((kind, k, 4 * k, scores(queries, train, kind)) for kind in ("dot", "cosine"))
     yield from with_dampings("influence", k, 4 * k, queries, train)
     yield from with_dampings("sampled labels", k, 4 * k, queries, train, sampled)
-    for bits in (1, 2, 4):
-        store = one_bit if bits == 1 else sketches.stored(bits, task.train)
+    for bits in (4, 2, 1):
+        store = sketches.stored(bits, task.train)
         size, name = bytes_a_row(store), f"{bits} bits" if bits > 1 else "1 bit"
         yield f"influence, {name}", k, size, scores(queries, store, "influence")
         found = scores(queries, store, "influence", curvature=sampled)
         yield f"sampled labels, {name}", k, size, found
+    found = scores(queries, store, "influence", curvature=sketches.stored(1))
+    yield "sampled labels, 1 bit for H too", k, size, found
     if k >= 4096:
         with mock.patch.object(influence, "MAX_EXACT", 0):  # as if H were too large
             for name, rows in (("influence", None), ("sampled labels", sampled)):
@@ -98,10 +92,11 @@ def over_checkpoints(task: Task, k: int, folder: str, checkpoints: list[Weights]
     total: Any = 0
     for weights in checkpoints:
         task.model.load_state_dict(weights)
-        sketches, store, curvature = recipe(task, k, folder)
-        total += scores(sketches.queries, store, "influence", curvature=curvature)
+        sketches = Sketches(task, k, folder)
+        store = sketches.stored(1, task.train)
+        total += scores(sketches.queries, store, "influence", curvature=sketches.in_memory())
     count = len(checkpoints)
-    return f"recipe, {count} checkpoints", k, count * bytes_a_row(store), total
+    return f"sampled labels, 1 bit, {count} checkpoints", k, count * bytes_a_row(store), total
 
 
 def by_layer(task: Task, k: int) -> Result:
