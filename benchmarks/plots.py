@@ -116,8 +116,41 @@ def random_shapes_chart() -> Figure:
     return figure
 
 
+def quality_chart() -> Figure:
+    """The linear datamodeling score against the bytes of a sample, on the language task."""
+    recorded = json.loads((RECORDED.parent / "quality" / "language.json").read_text())
+    figure, axes = pyplot.subplots(figsize=(9.5, 4.4), layout="constrained")
+    for name, label, color, marker in [
+        (
+            "sampled labels, 1 bit",
+            "sjlt: influence in 1 bit, H from sampled labels",
+            "#0072B2",
+            "o",
+        ),
+        ("influence", "sjlt: influence in float32", "#56B4E9", "v"),
+        ("cosine", "sjlt: cosine in float32", "#009E73", "s"),
+        ("bergson", "bergson's sketches, an H for each layer", "#D55E00", "X"),
+    ]:
+        points = sorted(
+            (x["bytes"] / 1024, x["lds"]) for x in recorded["results"] if x["name"] == name
+        )
+        axes.plot(*zip(*points, strict=True), label=label, color=color, marker=marker)
+    for each in (each for each in recorded["results"] if not each["bytes"]):
+        axes.axhline(each["lds"], color="black", linestyle="--", linewidth=1)
+        axes.annotate(f"{each['name']}, with no sketches", (250, each["lds"] + 0.006))
+    axes.set(xscale="log", ylim=(0.15, 0.55))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    finish(axes, "KB stored for each sample", "linear datamodeling score (higher is better)")
+    figure.suptitle(
+        f"How well scores predict retraining: distilgpt2 on {recorded['samples']:,} texts"
+    )
+    figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    return figure
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     recorded_chart("forward").savefig(folder / "speed.png", dpi=130)
     recorded_chart("tables").savefig(folder / "speed-tables.png", dpi=130)
     random_shapes_chart().savefig(folder / "speed-random-shapes.png", dpi=130)
+    quality_chart().savefig(folder / "quality.png", dpi=130)

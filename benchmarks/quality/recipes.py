@@ -38,7 +38,7 @@ class Sketches:
         is_whole = isinstance(found, Tensor)
         return found.to(DEVICE) if is_whole else {a: b.to(DEVICE) for a, b in found.items()}
 
-    def stored(self, bits: int, rows: Tensor | None = None) -> SketchStore:
+    def stored(self, bits: int | None, rows: Tensor | None = None) -> SketchStore:
         options: Any = {"batch_size": self._task.batch_size, "bits": bits, "progress": False}
         path = Path(self._folder, uuid.uuid4().hex)
         return sketch_to_store(self._sketcher, *self._job(rows), path, **options)
@@ -69,7 +69,12 @@ def with_dampings(
 
 def at_one_size(task: Task, k: int, folder: str) -> Iterator[Result]:
     sketches = Sketches(task, k, folder)
-    queries, train, sampled = sketches.queries, sketches.in_memory(task.train), sketches.in_memory()
+    # Stores keep their H, so each damping does not fit it again.
+    queries, train, sampled = (
+        sketches.queries,
+        sketches.stored(None, task.train),
+        sketches.stored(None),
+    )
     yield from ((kind, k, 4 * k, scores(queries, train, kind)) for kind in ("dot", "cosine"))
     yield from with_dampings("influence", k, 4 * k, queries, train)
     yield from with_dampings("sampled labels", k, 4 * k, queries, train, sampled)
@@ -83,8 +88,8 @@ def at_one_size(task: Task, k: int, folder: str) -> Iterator[Result]:
     yield "sampled labels, 1 bit for H too", k, size, found
     if k >= 4096:
         with mock.patch.object(influence, "MAX_EXACT", 0):  # as if H were too large
-            for name, rows in (("influence", None), ("sampled labels", sampled)):
-                found = scores(queries, train, "influence", curvature=rows)
+            for name, rows in (("influence", train), ("sampled labels", sampled)):
+                found = scores(queries, train, "influence", curvature=SketchStore(rows.path))
                 yield f"{name}, H's leading directions", k, 4 * k, found
 
 
