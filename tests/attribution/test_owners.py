@@ -129,6 +129,29 @@ def test_shares_of_a_row_that_cancel(device):
     check(sketched, model, losses, rows(device, 2), slow="depends on its batch")
 
 
+def test_a_function_that_hides_its_backward_pass(device):
+    model, x = network(device), rows(device, 3)
+
+    class Recomputing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.x = x.detach()
+            return model[2](x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            with torch.enable_grad():
+                y = model[2](x := ctx.x.detach().requires_grad_())
+            with torch._C.DisableTorchFunction():
+                y.backward(gradient)
+            return x.grad
+
+    gradients = entry_by_entry(model, lambda x: model[2](model[0](x)).sin().sum(1), x)
+    with path("hides its backward pass"):
+        found = sketched(model, lambda x: Recomputing.apply(model[0](x)).sin().sum(1), x)
+    assert_rows_close(found, expected_sketch(model, gradients))
+
+
 class Overwriting(torch.autograd.Function):
     """A product that writes its gradients over all that it holds, unseen by autograd."""
 

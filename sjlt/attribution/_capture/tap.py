@@ -58,7 +58,7 @@ class Tap(torch.autograd.Function):
         ctx.listener, ctx.site, ctx.dtype = listener, site, output.dtype
         is_image = site.description[0] == "Convolution" and output.dim() == 4
         ctx.is_channels_last = is_image and output.stride(1) == 1 and not listener.keeps_gradients
-        ctx.no_gradients = (None,) * (4 + len(inputs))
+        ctx.no_gradients, ctx.is_inner = (None,) * (4 + len(inputs)), listener.is_own_pass
         return output.detach()
 
     @staticmethod
@@ -71,6 +71,8 @@ class Tap(torch.autograd.Function):
                 if ctx.is_channels_last:  # the convolution would make this copy anyway
                     delta = delta.contiguous(memory_format=torch.channels_last)
                 report(ctx.site, delta, saved)
+        elif delta is not None and ctx.is_inner:  # PyTorch 2.6 shows a mode no inner pass
+            raise NeedsSlowPath("a reentrant checkpoint or other Function hides its backward pass")
         return delta, *ctx.no_gradients
 
 

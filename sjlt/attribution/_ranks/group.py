@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -31,6 +32,8 @@ class Ranks:
         """Closes the connections, which fails any process that still waits for this one."""
         group, self._group = self._group, None
         if group is not None:
+            # In PyTorch 2.6, freeing a group holds the GIL, which its thread needs to free tensors.
+            time.sleep(0.05)
             distributed.destroy_process_group(group)
 
     def each(self, work: Callable[[], T]) -> list[T]:

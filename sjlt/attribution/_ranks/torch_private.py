@@ -22,7 +22,10 @@ def _states(model: nn.Module) -> list[Any]:
 
 
 def fsdp_units(model: nn.Module) -> list[Unit]:
-    return [state._fsdp_param_group for state in _states(model) if state._fsdp_param_group]
+    units = [state._fsdp_param_group for state in _states(model) if state._fsdp_param_group]
+    if units and not hasattr(units[0], "_all_gather_comm"):
+        raise RuntimeError(f"FSDP2 sketching needs PyTorch 2.11, but this is {torch.__version__}")
+    return units
 
 
 def whole_and_shard(unit: Unit) -> dict[Tensor, Tensor]:

@@ -83,7 +83,7 @@ def values_of(table: Table, device: torch.device, rows: Tensor | None = None) ->
 
 def matching(name: str, table: Table, other_name: str, other: Table) -> Table:
     """`table`, cut down to the layers that `other` has."""
-    if missing := other.widths.keys() - table.widths.keys():
+    if missing := [layer for layer in other.widths if layer not in table.widths]:
         raise ValueError(
             f"{other_name} and {name} must both be whole, or {name} must have the same layers or "
             f"more, but it lacks {sorted(missing)}"
