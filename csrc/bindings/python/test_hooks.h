@@ -15,53 +15,28 @@ namespace sjlt::bindings {
 using pybind11::literals::operator""_a;
 using Limits = std::array<int, 6>;  // the fields of cuda::Device
 
-inline py::dict describe(const cuda::ProjectDirectPlan& plan) {
-  return py::dict("lanes"_a = plan.lanes, "tiles_per_split"_a = plan.tiles_per_split);
+// The fields that tell one kind of plan from another, or that tests put a limit on.
+inline py::dict describe(const cuda::Grid& /*plan*/) { return {}; }
+template <class Plan, class = decltype(Plan::lanes)>
+py::dict describe(const Plan& plan) {
+  return py::dict("lanes"_a = plan.lanes);
 }
 inline py::dict describe(const cuda::ProjectStagedPlan& plan) {
   const cuda::Staging& staging = plan.staging;
-  return py::dict("lanes"_a = plan.lanes, "parts"_a = plan.parts,
-                  "tiles_per_split"_a = plan.tiles_per_split, "windows"_a = staging.windows,
-                  "teams"_a = staging.teams, "run"_a = staging.run, "stages"_a = staging.stages);
-}
-inline py::dict describe(const cuda::ResidentPlan& plan) {
-  return py::dict("lanes"_a = plan.lanes);
-}
-inline py::dict describe(const cuda::DensePlan& /*plan*/) { return {}; }
-inline py::dict describe(const cuda::ColumnPlan& plan) { return py::dict("lanes"_a = plan.lanes); }
-inline py::dict describe(const cuda::TransposeStagedPlan& plan) {
-  return py::dict("lanes"_a = plan.lanes, "tiles_per_split"_a = plan.tiles_per_split);
-}
-inline py::dict describe(const cuda::TransposeSpreadPlan& plan) {
-  return py::dict("parts"_a = plan.parts, "tiles_per_split"_a = plan.tiles_per_split);
-}
-inline py::dict describe(const cuda::TransposeStreamedPlan& plan) {
-  return py::dict("parts"_a = plan.parts, "turns"_a = plan.turns,
-                  "tiles_per_split"_a = plan.tiles_per_split);
-}
-inline py::dict describe(const cuda::TransposePackedPlan& plan) {
-  return py::dict("lanes"_a = plan.lanes, "columns"_a = plan.columns,
-                  "samples_per_round"_a = plan.samples_per_round);
-}
-inline py::dict describe(const cuda::SmallPlan& plan) {
-  return py::dict("outputs_per_split"_a = plan.outputs_per_split);
+  return py::dict("lanes"_a = plan.lanes, "windows"_a = staging.windows, "teams"_a = staging.teams,
+                  "stages"_a = staging.stages);
 }
 inline py::dict describe(const cuda::ScatterStagedPlan& plan) {
-  return py::dict("parts"_a = plan.parts, "replicas"_a = plan.replicas,
-                  "columns_per_split"_a = plan.columns_per_split);
+  return py::dict("replicas"_a = plan.replicas);
 }
 inline py::dict describe(const cuda::SortedStagedPlan& plan) {
-  return py::dict(
-      "parts"_a = plan.parts, "lanes"_a = plan.lanes, "columns"_a = plan.sorting.columns,
-      "columns_per_round"_a = plan.columns_per_round, "partial_bytes"_a = plan.partial_bytes);
+  return py::dict("lanes"_a = plan.lanes, "columns_per_round"_a = plan.columns_per_round,
+                  "partial_bytes"_a = plan.partial_bytes);
 }
 inline py::dict describe(const cuda::SortedDirectPlan& plan) {
-  return py::dict(
-      "is_wide"_a = plan.is_wide, "lanes"_a = plan.lanes, "columns"_a = plan.sorting.columns,
-      "columns_per_round"_a = plan.columns_per_round, "partial_bytes"_a = plan.partial_bytes);
-}
-inline py::dict describe(const cuda::GatherStagedPlan& plan) {
-  return py::dict("columns_per_split"_a = plan.columns_per_split);
+  return py::dict("is_wide"_a = plan.is_wide, "lanes"_a = plan.lanes,
+                  "columns_per_round"_a = plan.columns_per_round,
+                  "partial_bytes"_a = plan.partial_bytes);
 }
 
 inline bool is_interleaved(const cuda::TiledGrid& grid) { return grid.interleaved > 1; }

@@ -42,6 +42,11 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
   }
 };
 
+// Holds 16 bytes that may be loaded or stay zero. As 16-bit values, each would take a register and
+// two more instructions.
+template <class Element>
+using Held = std::conditional_t<sizeof(Element) == 16, Pack<uint32_t, 4>, Element>;
+
 __device__ __forceinline__ int64_t global_thread() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }

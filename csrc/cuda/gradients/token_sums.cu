@@ -14,8 +14,7 @@ __global__ void __launch_bounds__(kLanes* kTeams, 2)
     token_sums_kernel(const View terms, const View factors, int64_t tokens, int64_t features,
                       Sum<T>* out) {
   constexpr int kCount = kWordBytes / sizeof(T);
-  using Word =
-      Pack<uint32_t, kWordBytes / 4>;  // as 16-bit values it would take twice the registers
+  using Word = Held<Pack<T, kCount>>;
   __shared__ Sum<T> partial[kTeams][kLanes * kCount];
   wait_for_earlier_kernels();
   int64_t sample = blockIdx.x;

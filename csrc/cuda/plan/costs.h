@@ -68,6 +68,10 @@ constexpr double kSetupWait = 1200, kRowWait = 820, kChunkWait = 320;
 constexpr double kLostBytesPerRaggedStore = 2.6;
 }  // namespace transpose_staged
 
+namespace transpose_narrow {
+constexpr double kSetupOps = 200, kStepOps = 140, kBandOps = 90, kRowBusy = 5, kSetupWait = 900;
+}  // namespace transpose_narrow
+
 namespace transpose_spread {
 constexpr double kSetupOps = 410, kRowOps = 25, kLoadOps = 6.4, kTileOps = 26;
 constexpr double kStoreOps = 3, kWrappedStoreOps = 12;

@@ -22,6 +22,7 @@ inline bool suits_streamed_list(int64_t samples, int64_t d, int64_t k, int64_t c
   if (pieces <= 2 || k / c < kLeastWidth || c > kWarp) return false;
   const bool is_16_bit = element_bytes(dtype) == 2;
   // The input is read c times, an element at a time, which only short pieces make up for.
+  if (is_16_bit && c >= 3 && samples >= kManySamples) return false;
   const double longest = (is_16_bit ? (c < 3 ? 1.2 : 0.6) : 1.5) * static_cast<double>(k);
   // A stretch in which a piece ends is slow, so a large batch of thin pieces is better copied.
   const int64_t shortest = samples < kManySamples ? 0 : (is_16_bit ? 80 : 40) * c * c;

@@ -125,6 +125,12 @@ struct TransposeStagedPlan : TiledGrid {
   alignas(8) int lanes = 1;  // threads side by side on the columns of a tile
 };
 
+struct TransposeNarrowPlan : TiledGrid {
+  static constexpr const char* kName = "narrow";
+  static constexpr int kColumns = 8;  // that a thread takes at a time
+  int warp_bytes = 0;                 // of shared memory: y with its signs, and the results
+};
+
 struct TransposeSpreadPlan : TiledGrid {
   static constexpr const char* kName = "spread";
   int parts = 1;  // warps that share the k rows of a sample
@@ -247,8 +253,8 @@ struct DensePlan : Grid {
 using ProjectPlan =
     std::variant<ProjectDirectPlan, ProjectStagedPlan, ResidentPlan, SmallPlan, DensePlan>;
 using TransposePlan =
-    std::variant<ColumnPlan, TransposePackedPlan, TransposeStagedPlan, TransposeSpreadPlan,
-                 TransposeStreamedPlan, SmallPlan, DensePlan>;
+    std::variant<ColumnPlan, TransposePackedPlan, TransposeStagedPlan, TransposeNarrowPlan,
+                 TransposeSpreadPlan, TransposeStreamedPlan, SmallPlan, DensePlan>;
 using ProjectTablesPlan =
     std::variant<ColumnPlan, ScatterStagedPlan, SortedStagedPlan, SortedDirectPlan, SmallPlan>;
 using TransposeTablesPlan =

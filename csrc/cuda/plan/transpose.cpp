@@ -61,6 +61,28 @@ void add_staged(const Planner& planner, Candidates<TransposePlan>& all) {
   }
 }
 
+void add_narrow(const Planner& planner, Candidates<TransposePlan>& all) {
+  using namespace cost::transpose_narrow;
+  constexpr int kTurns = 16;
+  const Job& job = planner.job;
+  if (job.out.stride != 1 || planner.width() > 4 * kWarp || job.c > kWarp) return;
+  TransposeNarrowPlan plan{Variant{1}, kDirectThreads};
+  plan.warp_bytes =
+      round_up(2 * sum_bytes(job.dtype) * job.k, 16) + kWarp * planner.width() * planner.bytes();
+  plan.shared_bytes = plan.warp_bytes * plan.threads / kWarp;
+  planner.cover_tiles(plan, kTilesPerSignWord);
+  const int64_t turns = std::min<int64_t>(kTurns, ceil_div(plan.tiles, plan.threads * kWarp));
+  plan.tiles_per_split = turns * plan.threads;
+  plan.sample_blocks = job.samples;
+  plan.blocks = job.groups * job.samples * ceil_div(plan.tiles, plan.tiles_per_split);
+  const double steps = static_cast<double>(turns) * rounds(planner.width(), plan.kColumns);
+  const Work work{kSetupOps + steps * (kStepOps + kBandOps * job.c),
+                  kRowBusy * steps * job.c * std::min(planner.width(), kWarp), kSetupWait,
+                  planner.short_bytes() + planner.long_bytes()};
+  if (const int resident = planner.resident_blocks(plan, kColumnRegisters))
+    planner.offer(all, plan, resident, work);
+}
+
 Work work_of(const Planner& planner, const TransposeSpreadPlan& plan) {
   using namespace cost::transpose_spread;
   const int rows = plan.variant.items;
@@ -155,6 +177,7 @@ void add_candidates(const Planner& planner, Candidates<TransposePlan>& all) {
   add_packed_transposes(planner, false, all);
   add_small(planner, false, true, all);
   add_dense(planner, true, all);
+  add_narrow(planner, all);
   if (planner.job.out.stride == 1) return add_tiled(planner, all);
   planner.as_interleaved([&](const Planner& joined) { add_tiled(joined, all); });
 }

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kDirectThreads, kRegistersPerSm / (kRegisters 
     uint32_t signs = 0;
     for (uint64_t tile = tiles.first; tile < tiles.first + tiles.count;
          tile += kDirectTilesInFlight) {
-      Element values[kDirectTilesInFlight][kSamples] = {};
+      Held<Element> values[kDirectTilesInFlight][kSamples] = {};
 #pragma unroll
       for (int i = 0; i < kDirectTilesInFlight; ++i) {
         const int position = matrix.rotate(band_row, height - matrix.shift(tile + i, band), height);
@@ -43,7 +43,8 @@ __global__ void __launch_bounds__(kDirectThreads, kRegistersPerSm / (kRegisters 
         if (position < matrix.width && column < static_cast<uint64_t>(piece.d)) {
 #pragma unroll
           for (int s = 0; s < kSamples; ++s) {
-            values[i][s] = *reinterpret_cast<const Element*>(samples[s] + column * piece.in.stride);
+            values[i][s] =
+                *reinterpret_cast<const Held<Element>*>(samples[s] + column * piece.in.stride);
           }
         }
       }
@@ -52,7 +53,7 @@ __global__ void __launch_bounds__(kDirectThreads, kRegistersPerSm / (kRegisters 
       for (int i = 0; i < kDirectTilesInFlight; ++i) {
         const auto sign = unit_from_top_bit<Sum<T>>(signs << matrix.sign_shift(tile + i));
 #pragma unroll
-        for (int s = 0; s < kSamples; ++s) sums[s].add(values[i][s], sign);
+        for (int s = 0; s < kSamples; ++s) sums[s].add(bit_cast<Element>(values[i][s]), sign);
       }
     }
   });

@@ -39,6 +39,7 @@ __global__ void __launch_bounds__(ResidentPlan::kThreads, ResidentPlan::kBlocksP
   const int row_step = ceil_div(height, kRows);
   const uint32_t stride = job.in.stride;
   const SeededMatrix matrix(tiling, seed);
+  const uint64_t first_tile = plan.first_tile + split * plan.tiles_per_split;
   unsigned meetings = 0;
   bool waits = true;
 
@@ -49,35 +50,33 @@ __global__ void __launch_bounds__(ResidentPlan::kThreads, ResidentPlan::kBlocksP
     Pack<Sum<T>, kPack> sums[kRows] = {};
     uint32_t signs[kRows];
     int shifts = 0;  // each lane has that of one tile of the sign word
-    for (int step = 0; step < plan.tiles_per_split; step += kTiles) {
-      const uint64_t tile = plan.first_tile + split * plan.tiles_per_split + step;
+    uint64_t start = tiling.first_column(first_tile) * stride;  // of the next tile
+    for (int step = 0; step < static_cast<int>(plan.tiles_per_split); step += kTiles) {
       if (step % kTilesPerSignWord == 0) {
+        const uint64_t tile = first_tile + step;
         keep_pace(arrivals, meetings, waits);
         shifts = height - matrix.shift(tile + threadIdx.x % kWarp, band);
         matrix.sign_words<kRows>(tile, tiling.first_row(band) + first_row, row_step,
                                  [&](int r, uint32_t word) { signs[r] = word; });
       }
-      Element values[kTiles][kRows] = {};
+      Held<Element> values[kTiles][kRows] = {};
 #pragma unroll
-      for (int i = 0; i < kTiles; ++i) {
-        const int64_t column = tiling.first_column(tile + i);
-        const uint32_t begin = clamp(-column, 0, tiling.width);
-        const uint32_t count = clamp(job.d - column, begin, tiling.width) - begin;
+      for (int i = 0; i < kTiles; ++i, start += tiling.width * stride) {
         const int shift = __shfl_sync(~0U, shifts, step + i);
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
           const int row = first_row + r * row_step;
           const uint32_t position = matrix.rotate(row, shift, height);
-          if (row < rows_end && position - begin < count) {
-            values[i][r] =
-                *reinterpret_cast<const Element*>(samples + column * stride + position * stride);
-          }
+          const uint64_t place = start + position * stride;
+          if (row < rows_end && position < tiling.width && place < job.d * stride)
+            values[i][r] = *reinterpret_cast<const Held<Element>*>(samples + place);
         }
       }
 #pragma unroll
       for (int i = 0; i < kTiles * kRows; ++i) {
         const uint32_t bits = signs[i % kRows] << matrix.sign_shift(step + i / kRows);
-        sums[i % kRows].add(values[i / kRows][i % kRows], unit_from_top_bit<Sum<T>>(bits));
+        sums[i % kRows].add(bit_cast<Element>(values[i / kRows][i % kRows]),
+                            unit_from_top_bit<Sum<T>>(bits));
       }
     }
 #pragma unroll

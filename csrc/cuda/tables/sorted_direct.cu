@@ -41,14 +41,14 @@ class Samples {
         in_(job.in.at<T>(slice.group, first)),
         step_(plan.lanes * job.in.sample_stride) {}
 
-  __device__ Values load(int64_t offset) const {
-    if constexpr (kLoads == 1) return *reinterpret_cast<const Values*>(in_ + offset);
+  __device__ Held<Values> load(int64_t offset) const {
+    if constexpr (kLoads == 1) return *reinterpret_cast<const Held<Values>*>(in_ + offset);
     Values values = {};
 #pragma unroll
     for (int s = 0; s < kLoads; ++s, offset += step_) {
       if (s < count) values[s] = in_[offset];
     }
-    return values;
+    return bit_cast<Held<Values>>(values);
   }
 
   int64_t first;
@@ -90,7 +90,7 @@ class Tile {
         entries[i] = plan_.is_wide ? round_.wide.entries[own]
                                    : starts()[plan_.sorting.start_bytes / 2 + own] / 2;
       }
-      typename Own::Values values[kInFlight] = {};
+      Held<typename Own::Values> values[kInFlight] = {};
       int signs[kInFlight] = {};
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -101,7 +101,8 @@ class Tile {
         signs[i] = round_.signs[first_column * job_.c + entries[i]];
       }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) sum.add(values[i], signs[i]);
+      for (int i = 0; i < kInFlight; ++i)
+        sum.add(bit_cast<typename Own::Values>(values[i]), signs[i]);
     }
     return sum;
   }

@@ -1,5 +1,6 @@
 // The seeded transpose.
 #include "cuda/transpose/direct.cuh"
+#include "cuda/transpose/narrow.cuh"
 #include "cuda/transpose/packed.cuh"
 #include "cuda/transpose/spread.cuh"
 #include "cuda/transpose/staged.cuh"
