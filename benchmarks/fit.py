@@ -1,6 +1,6 @@
 """Fits the planner's constants to the times that benchmarks.tune recorded, and rewrites costs.h.
 
-python -m benchmarks.fit plans.jsonl --namespaces sort sorted_staged
+python -m benchmarks.fit benchmarks/plans.jsonl --namespaces sort sorted_staged
 
 It needs a C++ compiler but no GPU. The planner must offer the same plans as when they were timed.
 """
@@ -77,8 +77,9 @@ class Shape:
         self.call = np.array(fields, np.int64)
         self.candidates = record["candidates"]
         self.limits = np.array(record["limits"], np.int32)
-        self.indices = np.array([plan["index"] for plan in record["plans"]], np.int64)
-        self.seconds = np.array([plan["ratio"] for plan in record["plans"]]) * record["floor"]
+        indices, ratios = zip(*record["plans"], strict=True)
+        self.indices = np.array(indices, np.int64)
+        self.seconds = np.array(ratios) * record["floor"]
         self.weights = self.seconds.min() / self.seconds  # slow plans matter little
 
     def errors(self, estimates: np.ndarray) -> np.ndarray:

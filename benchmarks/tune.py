@@ -1,6 +1,6 @@
 """Times the candidate plans of some shapes, to check the CUDA planner and for benchmarks.fit.
 
-python -m benchmarks.tune forward sweep --json plans.jsonl
+python -m benchmarks.tune fitting --json benchmarks/plans.jsonl
 """
 
 import argparse
@@ -68,7 +68,7 @@ def time_plans(case: Case, count: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="+", choices=SUITES)
-    parser.add_argument("--count", type=int, default=30, help="plans to time for each shape")
+    parser.add_argument("--count", type=int, default=24, help="plans to time for each shape")
     parser.add_argument("--json", type=Path, required=True)
     arguments = parser.parse_args()
     arguments.json.write_text("")
@@ -78,9 +78,10 @@ def main() -> None:
                 continue
             with timing.determinism(case.deterministic):
                 record = time_plans(case, arguments.count)
-            with arguments.json.open("a") as lines:
-                print(json.dumps({"suite": suite, **record}), file=lines)
             plans = record["plans"]
+            record["plans"] = [[plan["index"], round(plan["ratio"], 3)] for plan in plans]
+            with arguments.json.open("a") as lines:
+                print(json.dumps(record, separators=(",", ":")), file=lines)
             best = min(plan["ratio"] for plan in plans)
             print(f"{case}: chosen {plans[0]['ratio']:.2f}, best of {len(plans)} {best:.2f}")
 

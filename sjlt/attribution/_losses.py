@@ -45,6 +45,10 @@ def next_token_losses(
         positions = _for_each_token("position_ids", position_ids, logits)
         is_real = torch.ones_like(labels, dtype=torch.bool) if is_real is None else is_real
         continues = is_real & _earlier(is_real) & (positions > _earlier(positions))
+        starts = is_real & ~continues
+        starts[:, :1] |= ~is_real.any(1, keepdim=True)  # a row of padding keeps its place
+        # Counting waits for the GPU, so it comes before the work on the logits is queued.
+        count, texts = int(starts.sum()), (starts.flatten().cumsum(0) - 1).clamp_min(0)
     labels = labels if continues is None else labels.where(continues, IGNORED)
 
     # Shifting the labels saves a copy of the logits.
@@ -58,11 +62,7 @@ def next_token_losses(
     def text_sums(values: Tensor) -> Tensor:
         if position_ids is None:
             return values.view(labels.shape).sum(1)
-        assert is_real is not None and continues is not None
-        starts = is_real & ~continues
-        starts[:, :1] |= ~is_real.any(1, keepdim=True)  # a row of padding keeps its place
-        texts = (starts.flatten().cumsum(0) - 1).clamp_min(0)
-        return values.new_zeros(int(starts.sum())).index_put((texts,), values, accumulate=True)
+        return values.new_zeros(count).index_put((texts,), values, accumulate=True)
 
     if reduction == "sum":
         return text_sums(losses)

@@ -1,5 +1,6 @@
 // Copies that change the layout, for inputs whose own layout no kernel reads well.
 #include <algorithm>
+#include <numeric>
 
 #include "cuda/common/basics.cuh"
 
@@ -10,10 +11,12 @@ constexpr int kSide = 64;
 constexpr int kThreads = 256;
 constexpr int kCopiesPerLaunch = 128;
 
+// Each copy is cut into slabs, and all take their first slab first. Thin copies that lie side by
+// side share sectors, which are then still in the cache.
 template <int kCount>
 struct Copies {
   int count;
-  uint32_t first_blocks[kCount + 1];
+  uint32_t first_blocks[kCount + 1];  // within a slab
   Copy all[kCount];
 };
 
@@ -22,10 +25,12 @@ template <class T, int kCount>
 __global__ void __launch_bounds__(kThreads)
     copy_kernel(const __grid_constant__ Copies<kCount> copies) {
   __shared__ T square[kSide][kSide + (sizeof(T) == 2 ? 2 : 1)];
-  const int own = first_true(0, copies.count - 1,
-                             [&](int i) { return copies.first_blocks[i + 1] > blockIdx.x; });
+  const uint32_t* firsts = copies.first_blocks;
+  uint32_t slab = blockIdx.x;
+  const uint32_t block = peel(slab, firsts[copies.count]);
+  const int own = first_true(0, copies.count - 1, [&](int i) { return firsts[i + 1] > block; });
   const auto [in, out, groups, rows, columns, width] = copies.all[own];
-  uint32_t group = blockIdx.x - copies.first_blocks[own];
+  uint32_t group = slab * (firsts[own + 1] - firsts[own]) + block - firsts[own];
   const int64_t first_column = peel(group, ceil_div(width, kSide)) * kSide;
   const int64_t first_row = peel(group, ceil_div(rows, kSide)) * kSide;
   const int own_rows = min(rows - first_row, int64_t{kSide});
@@ -63,18 +68,21 @@ __global__ void __launch_bounds__(kThreads)
 
 template <int kCount>
 cudaError_t launch_copies(const Copy* first, size_t count, DType dtype, const Queue& queue) {
+  int64_t slabs = 0;  // it divides each copy's squares
+  for (size_t i = 0; i < count; ++i)
+    slabs = std::gcd(slabs, first[i].groups * ceil_div(first[i].rows, kSide));
   Copies<kCount> copies{static_cast<int>(count)};
   int64_t blocks = 0;
   for (size_t i = 0; i < count; ++i) {
     const Copy& copy = copies.all[i] = first[i];
-    blocks += copy.groups * ceil_div(copy.rows, kSide) * ceil_div(copy.width, kSide);
+    blocks += copy.groups * ceil_div(copy.rows, kSide) * ceil_div(copy.width, kSide) / slabs;
     copies.first_blocks[i + 1] = static_cast<uint32_t>(blocks);
   }
   const int bytes = element_bytes(dtype);
   const auto kernel =
       bytes == 2 ? copy_kernel<uint16_t, kCount>
                  : (bytes == 4 ? copy_kernel<uint32_t, kCount> : copy_kernel<uint64_t, kCount>);
-  return enqueue(kernel, blocks, kThreads, 0, queue, copies);
+  return enqueue(kernel, blocks * slabs, kThreads, 0, queue, copies);
 }
 
 }  // namespace

@@ -69,7 +69,7 @@ constexpr double kLostBytesPerRaggedStore = 2.6;
 }  // namespace transpose_staged
 
 namespace transpose_narrow {
-constexpr double kSetupOps = 200, kStepOps = 140, kBandOps = 90, kRowBusy = 5, kSetupWait = 900;
+constexpr double kSetupOps = 200, kStepOps = 200, kBandOps = 110, kRowBusy = 5, kSetupWait = 900;
 }  // namespace transpose_narrow
 
 namespace transpose_spread {
@@ -120,11 +120,12 @@ constexpr double kWaste = 0.0434, kRaggedWaste = 0.317;
 }  // namespace small
 
 namespace dense {
-constexpr double kLaunchesCycles = 20000, kWaste = 0.08, kProductsPerCycle = 1200;  // on each SM
+constexpr double kLaunchesCycles = 18000, kWaste = 0.08;
+constexpr double kProductsPerCycle = 1200, kEntryCycles = 1.2;  // on each SM
 }  // namespace dense
 
 namespace resident {
-constexpr double kTileCycles = 520, kHalfTileCycles = 400, kSlabCycles = 8000, kWaste = 0.05;
+constexpr double kTileCycles = 520, kHalfTileCycles = 280, kSlabCycles = 8000, kWaste = 0.05;
 }  // namespace resident
 
 namespace sort {

@@ -75,20 +75,22 @@ void add_small(const Planner& planner, bool tables, bool transposed, Candidates<
 }
 
 // cuBLAS keeps float32 sums. It may round the parts of a product that it splits, but does not split
-// one with so many samples. Older GPUs have too few tensor cores.
+// one with so many outputs. Older GPUs have too few tensor cores.
 template <class Plan>
 void add_dense(const Planner& planner, bool transposed, Candidates<Plan>& all) {
   using namespace cost::dense;
   constexpr int kHopperSharedBytes = 227 << 10;
   const Job& job = planner.job;
   const Device& device = planner.device;
+  const int64_t outputs = transposed ? job.d : job.k;
   const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(job.in.data) / 2);
   if (planner.bytes() != 2 || job.widens() || planner.pieces > 1 || job.groups > 1 ||
       job.in.stride != 1 || job.out.stride != 1 || planner.sorts == Sorts::kAlways ||
       (address | job.in.sample_stride | job.d | job.k) % 8 != 0 ||
       job.in.sample_stride < (transposed ? job.k : job.d) || job.in.sample_stride > INT32_MAX ||
-      job.samples < int64_t{128} * device.num_sms || job.samples > INT32_MAX ||
-      job.d > kMaxPartialBytes / 2 / job.k || device.shared_per_block < kHopperSharedBytes)
+      job.samples * ceil_div(outputs, 256) < int64_t{128} * device.num_sms ||
+      job.samples > INT32_MAX || job.d > kMaxPartialBytes / 2 / job.k ||
+      device.shared_per_block < kHopperSharedBytes)
     return;
   DensePlan plan{Variant{1}, kDirectThreads};
   plan.blocks = ceil_div(job.samples, kDirectThreads);
@@ -97,7 +99,8 @@ void add_dense(const Planner& planner, bool transposed, Candidates<Plan>& all) {
   const double memory = (planner.long_bytes() + planner.short_bytes()) * (1 + kWaste) /
                         planner.memory_bytes_per_cycle();
   const double products = planner.long_bytes() / 2 * job.k / kProductsPerCycle;
-  all.push_back({plan, kLaunchesCycles + std::max(memory, products) / device.num_sms});
+  const double writing = kEntryCycles * static_cast<double>(job.d * job.k);
+  all.push_back({plan, kLaunchesCycles + (writing + std::max(memory, products)) / device.num_sms});
 }
 
 }  // namespace sjlt::cuda

@@ -49,23 +49,13 @@ __global__ void __launch_bounds__(TransposePackedPlan::kThreads,
   auto* entries = reinterpret_cast<uint2*>(shared_memory() + 16 * kThreads);
   const auto& matrix = source.open();
   const uint32_t pitch = job.in.stride / kPack;
-  const auto keep = [&](int place, Entry entry) {
-    entries[place] = {static_cast<uint32_t>(entry.row) * pitch, __float_as_uint(entry.sign)};
-  };
-  // A seed gives a column's entries more quickly together, if that leaves no thread idle.
-  if (!std::is_same_v<Source, TableSource> && plan.columns >= kThreads) {
-    for (int column = threadIdx.x; column < columns; column += kThreads) {
-      int place = column - plan.columns;
-      matrix.for_each_entry(first_column + column,
-                            [&](Entry entry) { keep(place += plan.columns, entry); });
-    }
-  } else {
 #pragma unroll 2
-    for (int i = threadIdx.x; i < columns * job.c; i += kThreads) {
-      const int column = i / job.c;
-      const int slot = i - column * job.c;
-      keep(slot * plan.columns + column, matrix.entry(first_column + column, slot));
-    }
+  for (int i = threadIdx.x; i < columns * job.c; i += kThreads) {
+    const int column = i / job.c;
+    const int slot = i - column * job.c;
+    const Entry entry = matrix.entry(first_column + column, slot);
+    entries[slot * plan.columns + column] = {static_cast<uint32_t>(entry.row) * pitch,
+                                             __float_as_uint(entry.sign)};
   }
   __syncthreads();
 

@@ -4,6 +4,7 @@ Tensors here are (samples, images of each, channels, positions...).
 """
 
 import math
+import operator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 from sjlt._backend.operators import result_dtype
 from sjlt._core.tokens import depthwise_sums
-from sjlt.attribution._methods.gradients import BySamples, Dense, Gradient, Outer
+from sjlt.attribution._methods.gradients import BySamples, Dense, Gradient, Outer, split
 
 # Of patches and gradients at once. A GPU wants few launches, and a CPU wants its cache.
 MAX_BYTES = {True: 2**27, False: 2**24}
@@ -42,7 +43,7 @@ class Patches(NamedTuple):
         max_bytes = max(MAX_BYTES[x.is_cuda], x.nbytes)
         step = max(1, delta.shape[3] * max_bytes // (patches.numel() * x.itemsize))
         width, total = x.shape[2] // self.groups * math.prod(self.kernel), None
-        for both in zip(delta.split(step, 3), patches.split(step, 3), strict=True):
+        for both in zip(split(delta, step, 3), split(patches, step, 3), strict=True):
             rows, columns = (self._matrices(each, is_channels_last) for each in both)
             if x.is_cuda and x.itemsize == 2:
                 rows, columns = _aligned(rows, columns)
@@ -55,21 +56,16 @@ class Patches(NamedTuple):
 
     def _patches(self, x: Tensor, positions: tuple[int, ...]) -> Tensor:
         """A view with the kernel's dimensions added at the end."""
-        spans = [
-            (size - 1) * step + 1 for size, step in zip(self.kernel, self.dilation, strict=True)
-        ]
         margins: list[int] = []
-        for dim, span in enumerate(spans):
-            needed = (positions[dim] - 1) * self.stride[dim] + span - self.padding[dim]
-            margins = [self.padding[dim], max(0, needed - x.shape[3 + dim]), *margins]
+        for dim, (size, stride, padding, dilation) in enumerate(zip(*self[:4], strict=True)):
+            needed = (positions[dim] - 1) * stride + (size - 1) * dilation + 1 - padding
+            margins = [padding, max(0, needed - x.shape[3 + dim]), *margins]
         if any(margins) and x.stride(2) == 1:  # keeps the channels last
             x = functional.pad(x.movedim(2, -1), [0, 0, *margins]).movedim(-1, 2)
         elif any(margins):
             x = functional.pad(x, margins)
-        for dim, span in enumerate(spans):
-            x = x.unfold(3 + dim, span, self.stride[dim]).narrow(3 + dim, 0, positions[dim])
-            x = x[..., :: self.dilation[dim]]
-        return x
+        steps = map(operator.mul, self.stride + self.dilation, 2 * x.stride()[3:])
+        return x.as_strided((*x.shape[:3], *positions, *self.kernel), (*x.stride()[:3], *steps))
 
     def _matrices(self, tensor: Tensor, is_channels_last: bool) -> Tensor:
         """(samples × groups, positions, features), copied in the order that reads best."""

@@ -28,9 +28,9 @@ class Rows(NamedTuple):
         return self.of_input(torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])]), 1)
 
 
-def padded_runs(order: Tensor, sizes: Tensor, lengths: Tensor) -> Tensor:
-    """`order` starts with runs of these sizes. Pads each to its length with -1."""
-    runs = torch.repeat_interleave(lengths)
+def padded_runs(order: Tensor, sizes: Tensor, lengths: Tensor, total: int) -> Tensor:
+    """`order` starts with runs of these sizes. Pads each to its length with -1, `total` in all."""
+    runs = torch.repeat_interleave(lengths, output_size=total)
     offsets = torch.arange(len(runs), device=runs.device) - (lengths.cumsum(0) - lengths)[runs]
     places = (sizes.cumsum(0) - sizes)[runs] + offsets
     return order[places.clamp(max=len(order) - 1)].where(offsets < sizes[runs], -1)

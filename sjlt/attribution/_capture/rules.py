@@ -136,12 +136,12 @@ class Experts(Linear):
         experts = torch.bucketize(numbers, ends, right=True).where(numbers >= 0, count)
         # Each sample's rows for one expert make a run, which is padded to that expert's longest.
         owners = torch.arange(samples, device=x.device)[:, None]
-        runs = (experts.view(samples, -1) * samples + owners).flatten()
-        sizes = torch.bincount(runs, minlength=count * samples)[: count * samples]
+        runs, places = (experts.view(samples, -1) * samples + owners).flatten().sort(stable=True)
+        sizes = torch.searchsorted(runs, torch.arange(count * samples + 1, device=x.device)).diff()
         lengths = sizes.view(count, samples).amax(1).clamp_min(1)
-        order = numbers[runs.argsort(stable=True)]
-        padded = Rows(1, 1, padded_runs(order, sizes, lengths.repeat_interleave(samples)))
-        tokens = dict(enumerate(lengths.tolist()))
+        order, all_lengths = numbers[places], lengths.repeat_interleave(samples)
+        tokens = dict(enumerate(lengths.tolist()))  # the only wait for the GPU
+        padded = Rows(1, 1, padded_runs(order, sizes, all_lengths, samples * sum(tokens.values())))
         # Zeros in either factor cancel the padding. The narrower one is quicker to fill.
         both = (delta, x) if self.input_dim else (x, delta)
         narrow = min(both, key=lambda each: each.shape[1])

@@ -119,7 +119,7 @@ class Owners:
         # Sites with as many rows mostly have the same owners, but for rows without a gradient.
         key = len(owners), delta.device
         if key not in self._known or not ((owners == self._known[key][0]) | (owners < 0)).all():
-            self._known[key] = owners, *self._rows(owners.long(), delta.device)
+            self._known[key] = owners, *self._rows(owners, delta.device)
         _, rows, samples = self._known[key]
         if samples is None:
             site.add_to(self._sums, rows, delta, saved)
@@ -169,9 +169,10 @@ class Owners:
         length = -(total // (sizes.count(0) - samples)) if splits else length
         length += -length % 8 if length > 8 else 0  # aligned, for the matrix products
         parts = -(counts // -length) if splits else torch.ones_like(counts)
+        found = owners, counts, parts * length, torch.repeat_interleave(parts)
+        owners, counts, lengths, members = (each.to(device, non_blocking=True) for each in found)
         owned = owners.argsort(stable=True)[count - total :]
-        found = padded_runs(owned, counts, parts * length), torch.repeat_interleave(parts)
-        order, members = (each.to(device, non_blocking=True) for each in found)
+        order = padded_runs(owned, counts, lengths, len(members) * length)
         return Rows(len(members), 1, order), members if splits else None
 
 

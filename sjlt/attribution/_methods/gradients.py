@@ -43,6 +43,11 @@ def features(tensor: Tensor, indices: Tensor) -> Tensor:
     return tensor if indices.shape[0] == tensor.shape[-1] else tensor[..., indices]
 
 
+def split(tensor: Tensor, size: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """Saves the host a call if one piece holds it all."""
+    return (tensor,) if size >= tensor.shape[dim] else tensor.split(size, dim)
+
+
 class Dense(NamedTuple):
     values: Tensor  # (samples, the parameter's shape)
 
@@ -71,15 +76,15 @@ class Outer(NamedTuple):
         if step > 8:  # aligned views for the matrix product, and whole tiles if there is room
             step += -step % (128 if step > 128 else 8)
         for first in range(0, self.rows.shape[2], step):
-            rows = self.rows[..., first : first + step]
-            total.add_projection(matrix.shifted(first * width), rows.mT @ self.columns)
+            rows = self.rows[..., first : first + step] if step < self.rows.shape[2] else self.rows
+            total.add_projection(matrix.shifted(first * width), rows.mT.bmm(self.columns))
 
     def entries(self, selection: Selection) -> Tensor:
         rows, columns, pattern = selection.compact
         return sample(pattern, features(self.rows, rows).mT, features(self.columns, columns).mT)
 
     def dense(self) -> Tensor:
-        return self.rows.mT @ self.columns
+        return self.rows.mT.bmm(self.columns)
 
 
 class Lookup(NamedTuple):
@@ -132,13 +137,13 @@ class BySamples(NamedTuple):
 
     def _parts(self) -> Iterator[Any]:
         size = -(len(self.x) // (len(self.x) // -max(1, self.samples)))  # parts of one size
-        return map(self.form, self.x.split(size), self.delta.split(size))
+        return map(self.form, split(self.x, size), split(self.delta, size))
 
     def project(self, matrix: Matrix, total: LayerSum) -> None:
         sketches = [
             matrix.project(as_rows(type(part)(*own).dense()), 1, True)
             for part in self._parts()
-            for own in zip(*(each.split(max(1, self.formed)) for each in part), strict=True)
+            for own in zip(*(split(each, max(1, self.formed)) for each in part), strict=True)
         ]
         total.add(torch.cat(sketches) if sketches[1:] else sketches[0])
 

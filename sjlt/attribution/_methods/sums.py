@@ -32,6 +32,8 @@ class LayerSum:
 
     def add_projection(self, matrix: Matrix, values: Tensor) -> None:
         """Adds the projection of (samples, ...) values, flattened."""
+        if values.nbytes > self._max_waiting:  # the small pieces go on waiting
+            return self.add(matrix.project(as_rows(values), 1, True))
         if self._matrix and (
             self._matrix.seed != matrix.seed or self._pieces[0].device != values.device
         ):
