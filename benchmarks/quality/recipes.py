@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor
 
 from benchmarks.quality.tasks import DEVICE, Task, Weights
@@ -93,6 +94,17 @@ def at_one_size(task: Task, k: int, folder: str) -> Iterator[Result]:
                 yield f"{name}, H's leading directions", k, 4 * k, found
 
 
+def with_more_rows(task: Task, k: int, folder: str) -> Iterator[Result]:
+    """H from two and four times as many sampled labels."""
+    sketches = Sketches(task, k, folder)
+    store, rows = sketches.stored(1, task.train), [sketches.in_memory()]
+    for _ in range(2):
+        rows += [sketches.in_memory() for _ in rows]
+        sampled = torch.cat(rows)
+        found = scores(sketches.queries, store, "influence", curvature=sampled)
+        yield f"sampled labels, 1 bit, {len(sampled):,} rows in H", k, bytes_a_row(store), found
+
+
 def over_checkpoints(task: Task, k: int, folder: str, checkpoints: list[Weights]) -> Result:
     total: Any = 0
     for weights in checkpoints:
@@ -115,5 +127,7 @@ def all_recipes(task: Task, checkpoints: list[Weights], tries_more: bool) -> Ite
         for k in task.sizes:
             yield from at_one_size(task, k, folder)
         if tries_more:
-            yield from (over_checkpoints(task, k, folder, checkpoints) for k in task.sizes[1:])
+            for k in task.sizes[1:]:
+                yield from with_more_rows(task, k, folder)
+                yield over_checkpoints(task, k, folder, checkpoints)
             yield by_layer(task, task.sizes[0])

@@ -60,6 +60,14 @@ def test_many_permuted_tensors(device, dtype, form, batch):
     matrix.project(whole, parts=len(grads)).check(proj(grads))
 
 
+def test_a_large_batch_of_thin_tensors(device, dtype, form):
+    grads = gradients(390, dtype, device, [(17,), (64,), (130,), (20, 9), (1,)] * 4)
+    grads = [each.mT if each.dim() == 3 else each for each in grads.values()]
+    whole = concatenated(grads)
+    proj, matrix = make(form, whole.shape[1], 300, 3, device)
+    matrix.project(whole, parts=len(grads)).check(proj(grads))
+
+
 @pytest.mark.parametrize(("k", "c"), [(1024, 1), (5003, 4), (70_001, 2)])
 @pytest.mark.parametrize("dtypes", [DTYPES[:3], DTYPES[3:]], ids=["mixed", "float64"])
 def test_one_plan_of_each_kind_for_short_pieces(device, dtypes, k, c):

@@ -95,6 +95,7 @@ SHAPES = [  # batch, d, k, c, offset
     (301, 5_000, 70, 3, 11),
     (131, 777, 301, 5, 1_000),
     (2, 300_001, 70_001, 3, 1),
+    (1100, 4096, 64, 3, 5),
 ]
 LAYOUTS = [("contiguous", 1), ("unaligned", 1), ("transposed", 1), ("transposed", 0)]
 

@@ -1,8 +1,5 @@
 // The fitted constants of the planner. They only rank plans: a wrong one costs time, and never
-// gives a wrong result. They are fitted to H100 times, a few namespaces at a time:
-//
-//     python -m benchmarks.tune fitting forward transpose columns tables --json plans.jsonl
-//     python -m benchmarks.fit plans.jsonl --namespaces project_staged project_direct
+// gives a wrong result. benchmarks/fit.py fits them to the H100 times in benchmarks/plans.jsonl.
 //
 // A name ends in its unit:
 //     Ops    instructions of one thread
