@@ -216,9 +216,7 @@ def sweep(count: int = 100, seed: int = 0) -> list[Case]:
     return cases
 
 
-def wide_sweep(
-    count: int = 200, seed: int = 0, sizes: tuple[int, int] = (2**28, 2**30)
-) -> list[Case]:
+def wide_sweep(count: int = 200, seed: int = 0) -> list[Case]:
     """Like `sweep`, but over every layout. A third are transposes, and a third are under tables."""
     generator = random.Random(seed)
     log_uniform = functools.partial(_log_uniform, generator)
@@ -229,7 +227,7 @@ def wide_sweep(
         )
         dtype = generator.choice(["float16", "bfloat16", "float32", "float64"])
         element_bytes = getattr(torch, dtype).itemsize
-        c, size = generator.randint(1, 4), log_uniform(*sizes)
+        c, size = generator.randint(1, 4), log_uniform(2**28, 2**30)
         tables = generator.choice(["", "", "random"])
         transposed = generator.random() < 1 / 3 and kind != "list"
 

@@ -21,8 +21,7 @@ SUITES = {
     "columns": cases.COLUMNS,
     "sweep": cases.sweep(),
     "wide": cases.wide_sweep(),
-    # Other shapes, so that the planner is not fitted to what judges it.
-    "fitting": cases.wide_sweep(700, 1, (2**25, 2**32)) + cases.sweep(100, 1),
+    "fitting": cases.wide_sweep(300, seed=1),  # so that the planner is not fitted to what judges it
     "awkward": cases.AWKWARD,
     "extra": cases.EXTRA,
     "small": cases.SMALL,

@@ -34,8 +34,7 @@ inline py::dict describe(const cuda::SortedStagedPlan& plan) {
                   "partial_bytes"_a = plan.partial_bytes);
 }
 inline py::dict describe(const cuda::SortedDirectPlan& plan) {
-  return py::dict("is_wide"_a = plan.is_wide, "lanes"_a = plan.lanes,
-                  "columns_per_round"_a = plan.columns_per_round,
+  return py::dict("is_wide"_a = plan.is_wide, "columns_per_round"_a = plan.columns_per_round,
                   "partial_bytes"_a = plan.partial_bytes);
 }
 

@@ -4,7 +4,6 @@ namespace sjlt::cuda {
 namespace {
 
 constexpr int kMaxBlocksPerSm = 16;
-constexpr int kReservedSharedBytes = 1024;  // for each block
 
 double cube(double value) { return value * value * value; }
 

@@ -60,7 +60,7 @@ void add_small(const Planner& planner, bool tables, bool transposed, Candidates<
     plan.transposed = transposed;
     plan.pitch = static_cast<int>(pitch);
     plan.sample_blocks = ceil_div(job.samples, samples);
-    const int resident = planner.resident_blocks(plan, kRegistersPerSm / kWideThreads);
+    const int resident = planner.resident_blocks(plan, kWideRegisters);
     const auto offer = [&](SmallPlan split, int64_t size) {
       split.outputs_per_split = static_cast<int>(std::min(size, outputs));
       const double cycles =

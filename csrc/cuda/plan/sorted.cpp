@@ -7,9 +7,6 @@ namespace {
 constexpr int64_t kMaxRoundBytes = 64 << 20;  // of records and runs' sums
 constexpr int kMaxRoundEntries = 1 << 30;
 constexpr int kMaxWideEntries = 1 << 21;
-constexpr int kRegisters = kRegistersPerSm / kWideThreads;
-constexpr int kReservedBytes = 1024;
-constexpr int kSectorBytes = 32;
 constexpr int kCountsPerEntry = 3;
 constexpr int kLeastStretches = 4;
 // A tile with so many entries is sorted quickly even if it is the only one.
@@ -29,7 +26,7 @@ Sorting sorting_of(const Planner& planner, int64_t columns) {
                   SortedDirectPlan::kRun,
                   true};
   // If two blocks share an SM, one reads while the other places its entries.
-  const int half = planner.device.shared_per_sm / 2 - kReservedBytes;
+  const int half = planner.device.shared_per_sm / 2 - kReservedSharedBytes;
   const bool shares = sorting.shared_bytes() + (kLeastStretches - 1) * sorting.start_bytes <= half;
   sorting.threads = shares ? kWideThreads / 2 : kWideThreads;
   // Each stretch's counts have to be cleared and added.
@@ -81,7 +78,7 @@ double sort_cycles(const Planner& planner, const SortedGrid& plan, int64_t count
                   kSetupWait + (kEntryWait + kKeyBitWait * key_bits) * entries / stretches,
                   planner.table_bytes() / static_cast<double>(count) +
                       static_cast<double>(grid.blocks * plan.sorting.record_bytes())};
-  return planner.cycles(grid, planner.resident_blocks(grid, kRegisters), work) -
+  return planner.cycles(grid, planner.resident_blocks(grid, kWideRegisters), work) -
          cost::kLaunchCycles + kRoundCycles;
 }
 
@@ -192,7 +189,7 @@ void add_staged(const Planner& planner, Variant variant, int threads,
   // With few rows, every warp gets some.
   if (job.k < threads / 4) plan.lanes = ceil_div(job.k, threads / kWarp);
   const Device& device = planner.device;
-  const int shared_bytes = device.shared_per_sm / (kWideThreads / threads) - kReservedBytes;
+  const int shared_bytes = device.shared_per_sm / (kWideThreads / threads) - kReservedSharedBytes;
   if (!lay_out_stage(planner, std::min(shared_bytes, device.shared_per_block), plan)) return;
   plan.sample_blocks = ceil_div(job.samples, variant.samples);
   const int64_t count = lay_out_rounds(planner, plan.sorting.record_bytes(), 0, plan);
@@ -200,7 +197,7 @@ void add_staged(const Planner& planner, Variant variant, int threads,
       plan.columns_per_round / plan.sorting.columns * plan.sorting.record_bytes();
   const int64_t visits =
       ceil_div(ceil_div(job.d, plan.sorting.columns) + planner.pieces - 1, count);
-  const int resident = planner.resident_blocks(plan, kRegisters);
+  const int resident = planner.resident_blocks(plan, kWideRegisters);
   const double sorting = sort_cycles(planner, plan, count);
   const auto offer = [&](SortedStagedPlan split, int64_t size) {
     reserve_partial_sums(planner, count, split);

@@ -7,7 +7,6 @@ namespace {
 
 using namespace cost::tables_staged;
 
-constexpr int kRegisters = kRegistersPerSm / kWideThreads;
 constexpr int kEntriesPerCacheLine = 16;
 // Each part of a staged scatter reads the whole input. Past this many, global atomics win.
 constexpr int kMaxScatterParts = 8;
@@ -64,7 +63,7 @@ void add_staged_scatter(const Planner& planner, Variant variant,
   const StagedWork own{ratio(job.k, plan.parts) * plan.replicas,
                        kScatterEntryOps + kScatterAddOps * variant.samples, 0,
                        kScatterByteBusy * row_bytes / plan.parts};
-  const int resident = planner.resident_blocks(plan, kRegisters);
+  const int resident = planner.resident_blocks(plan, kWideRegisters);
   const auto offer = [&](ScatterStagedPlan split, int64_t size) {
     split.columns_per_split = size;
     if (split.splits == 1 && job.d > split.flush_columns) {
@@ -97,7 +96,7 @@ void add_staged_gather(const Planner& planner, Variant variant,
   const StagedWork own{1.0 * job.k, kGatherEntryOps + kGatherAddOps * variant.samples,
                        kGatherStoreOps * variant.samples,
                        kGatherWordBusy * std::max(1, row_bytes / 4)};
-  const int resident = planner.resident_blocks(plan, kRegisters);
+  const int resident = planner.resident_blocks(plan, kWideRegisters);
   const auto offer = [&](GatherStagedPlan split, int64_t size) {
     split.columns_per_split = size;
     Work work = work_of(planner, split, own);

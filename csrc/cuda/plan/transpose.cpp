@@ -5,8 +5,6 @@
 namespace sjlt::cuda {
 namespace {
 
-constexpr int kSectorBytes = 32;
-
 Work work_of(const Planner& planner, const TransposeStagedPlan& plan) {
   using namespace cost::transpose_staged;
   const Job& job = planner.job;

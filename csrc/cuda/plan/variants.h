@@ -20,6 +20,8 @@ struct Variant {
 };
 
 constexpr int kWarp = 32;
+constexpr int kSectorBytes = 32;
+constexpr int kReservedSharedBytes = 1024;  // for each block
 constexpr int kSchedulersPerSm = 4;
 constexpr int kRegistersPerSm = 65536;
 constexpr int kDirectThreads = 128;
@@ -59,6 +61,7 @@ constexpr int staged_occupancy(Variant variant, int element_bytes) {
 }
 
 // The registers per thread that the planner expects of these kernels.
+constexpr int kWideRegisters = kRegistersPerSm / kWideThreads;
 constexpr int kColumnRegisters = 40;
 constexpr int kSpreadRegisters = 80;
 constexpr int streamed_registers(int element_bytes) { return element_bytes < 8 ? 80 : 128; }
@@ -90,13 +93,13 @@ constexpr int sorted_direct_registers(int samples, int element_bytes) {
 }
 
 inline constexpr std::array kGatherStaged{Variant{1, 2}, Variant{1, 4}, Variant{2, 2},
-                                          Variant{2, 4}, Variant{4, 1}, Variant{4, 4},
-                                          Variant{8, 1}, Variant{8, 4}};
+                                          Variant{2, 4}, Variant{4, 4}, Variant{8, 1},
+                                          Variant{8, 4}};
 constexpr bool fits_gather(Variant variant, int element_bytes) {
   return variant.samples * variant.items * element_bytes <= 64;
 }
 
 inline constexpr std::array kScatterStaged{Variant{1, 2}, Variant{1, 4}, Variant{2, 2},
-                                           Variant{4, 1}, Variant{8, 1}};
+                                           Variant{4, 1}};
 
 }  // namespace sjlt::cuda
