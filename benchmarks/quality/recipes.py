@@ -94,15 +94,11 @@ def at_one_size(task: Task, k: int, folder: str) -> Iterator[Result]:
                 yield f"{name}, H's leading directions", k, 4 * k, found
 
 
-def with_more_rows(task: Task, k: int, folder: str) -> Iterator[Result]:
-    """H from two and four times as many sampled labels."""
+def with_more_rows(task: Task, k: int, folder: str) -> Result:
     sketches = Sketches(task, k, folder)
-    store, rows = sketches.stored(1, task.train), [sketches.in_memory()]
-    for _ in range(2):
-        rows += [sketches.in_memory() for _ in rows]
-        sampled = torch.cat(rows)
-        found = scores(sketches.queries, store, "influence", curvature=sampled)
-        yield f"sampled labels, 1 bit, {len(sampled):,} rows in H", k, bytes_a_row(store), found
+    store, rows = sketches.stored(1, task.train), [sketches.in_memory() for _ in range(2)]
+    found = scores(sketches.queries, store, "influence", curvature=torch.cat(rows))
+    return "sampled labels, 1 bit, twice the rows in H", k, bytes_a_row(store), found
 
 
 def over_checkpoints(task: Task, k: int, folder: str, checkpoints: list[Weights]) -> Result:
@@ -128,6 +124,6 @@ def all_recipes(task: Task, checkpoints: list[Weights], tries_more: bool) -> Ite
             yield from at_one_size(task, k, folder)
         if tries_more:
             for k in task.sizes[1:]:
-                yield from with_more_rows(task, k, folder)
+                yield with_more_rows(task, k, folder)
                 yield over_checkpoints(task, k, folder, checkpoints)
             yield by_layer(task, task.sizes[0])

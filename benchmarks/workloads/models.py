@@ -70,7 +70,7 @@ def step_cost(step: Step, batches: list[Tensor]) -> Cost:
         for batch in own:
             step(batch)
 
-    return cost(run, batches)
+    return cost(run, batches[: BATCHES // 2])  # steps have no start-up to spread over more
 
 
 def plain_cost(model: nn.Module, loss: Loss, batches: list[Tensor]) -> Cost:

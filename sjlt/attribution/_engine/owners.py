@@ -24,7 +24,7 @@ FINGERPRINT_SIZE = 8
 TOLERANCES = {8: 1e-6, 4: 5e-3, 2: 0.1}
 NOISE = 1e-4  # of a site's gradient: a sample that has none there may seem to have this much
 MAX_PADDING = 3  # times the real rows
-MAX_WAITING_BYTES = {True: 2**28, False: 2**24}  # on a GPU or not
+MIN_WAITING_BYTES = {True: 2**28, False: 2**24}  # on a GPU or not. A large model gets more.
 NOBODY, SHARED, NOT_FINITE = -1, -2, -3
 
 
@@ -87,7 +87,7 @@ class Owners:
         fingerprints = torch.stack([plain, *tagged])
         self._waiting.append(_Waiting(site, delta, saved, fingerprints))
         self._waiting_bytes += sum(each.nbytes for each in tensors) + 32 * fingerprints.numel()
-        if self._waiting_bytes > MAX_WAITING_BYTES[delta.is_cuda]:
+        if self._waiting_bytes > max(MIN_WAITING_BYTES[delta.is_cuda], self._sums.max_bytes // 3):
             self._flush()
 
     def finish(self) -> None:
