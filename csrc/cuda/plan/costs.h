@@ -1,5 +1,5 @@
 // The fitted constants of the planner. They only rank plans: a wrong one costs time, and never
-// gives a wrong result. benchmarks/fit.py fits them to the H100 times in benchmarks/plans.jsonl.
+// gives a wrong result. They are for an H100. benchmarks/fit.py refits them to measured times.
 //
 // A name ends in its unit:
 //     Ops    instructions of one thread
