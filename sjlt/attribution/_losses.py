@@ -37,7 +37,8 @@ def next_token_losses(
     labels = _for_each_token("labels", labels, logits).long()
     if reduction not in ("sum", "mean"):
         raise ValueError(f"reduction must be 'sum' or 'mean', but is {reduction!r}")
-    is_real = continues = None
+    is_real = continues = texts = None
+    count = len(labels)
     if attention_mask is not None:
         is_real = _for_each_token("attention_mask", attention_mask, logits) != 0
         continues = is_real & _earlier(is_real)
@@ -60,7 +61,7 @@ def next_token_losses(
     losses = functional.cross_entropy(rows, targets, ignore_index=IGNORED, reduction="none")
 
     def text_sums(values: Tensor) -> Tensor:
-        if position_ids is None:
+        if texts is None:
             return values.view(labels.shape).sum(1)
         return values.new_zeros(count).index_put((texts,), values, accumulate=True)
 

@@ -42,6 +42,12 @@ def test_each_texts_loss(device, dtype, kind, reduction):
     for given in (labels, labels.cpu().int()):
         result = next_token_losses(logits, given, reduction=reduction, **options)
         torch.testing.assert_close(result.cpu(), wanted)
+    torch.compiler.reset()
+    # The number of packed texts depends on the data, which older compilers cannot keep in a graph.
+    is_whole = "position_ids" not in options
+    compiled = torch.compile(next_token_losses, fullgraph=is_whole, backend="aot_eager")
+    result = compiled(logits, labels, reduction=reduction, **options)
+    torch.testing.assert_close(result.cpu(), wanted)
 
 
 def test_sampled_labels_follow_the_prediction(device):
