@@ -247,3 +247,18 @@ def wide_sweep(count: int = 200, seed: int = 0) -> list[Case]:
         if k <= d:
             cases.append(Case(kind, batch, d, k, c, dtype, 3.0, layout, transposed, tables))
     return cases
+
+
+def tensor_core_sweep(count: int = 80, seed: int = 1) -> list[Case]:
+    """Short, aligned samples with a small k, which the wide sweep seldom draws."""
+    generator, cases = random.Random(seed), []
+    for _ in range(count):
+        dtype = generator.choice(["float16", "bfloat16", "float64"])
+        d = 8 * _log_uniform(generator, 8, 1024)
+        k = 8 * _log_uniform(generator, 2, min(64, d // 16))
+        size = _log_uniform(generator, 2**26, 2**30)
+        batch = 8 * (size // (8 * d * getattr(torch, dtype).itemsize))
+        layout, tables = generator.choice(["rows", "dim=0"]), generator.choice(["", "random"])
+        c, transposed = generator.randint(1, 4), generator.random() < 0.5
+        cases.append(Case("short", batch, d, k, c, dtype, None, layout, transposed, tables))
+    return cases

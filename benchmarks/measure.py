@@ -21,7 +21,8 @@ SUITES = {
     "columns": cases.COLUMNS,
     "sweep": cases.sweep(),
     "wide": cases.wide_sweep(),
-    "fitting": cases.wide_sweep(300, seed=1),  # so that the planner is not fitted to what judges it
+    # Other shapes, so that the planner is not fitted to what judges it.
+    "fitting": cases.tensor_core_sweep() + cases.wide_sweep(800, seed=1),
     "awkward": cases.AWKWARD,
     "extra": cases.EXTRA,
     "small": cases.SMALL,

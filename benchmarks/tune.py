@@ -50,7 +50,9 @@ def time_plans(case: Case, count: int) -> dict[str, Any]:
     for index in chosen:
         _C._force_plan(index)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        call(inputs[-1])
+        for _ in range(2):  # the call after one that loads a cuBLAS kernel is slow too
+            call(inputs[-1])
+            torch.cuda.synchronize()
         # A head start keeps the host out of the time.
         torch.cuda._sleep(100_000 * (calls + 1))
         start.record()

@@ -53,10 +53,9 @@ cudaError_t run(const Launch& launch, const TransposeTablesPlan& chosen, const T
 cudaError_t run(const Launch& launch, const SmallPlan& plan, const Matrix& matrix);
 cudaError_t run(const Launch& launch, const FactoredPlan& plan, const FactoredJob& factors,
                 const Seed& seed);
-
-// Before and after a DensePlan's product. The first writes (d, k) signs to the scratch space.
-cudaError_t write_signs(const Launch& launch, const Seed& seed);
-cudaError_t confine_nans(const Launch& launch, const DensePlan& plan, const Seed& seed);
+// The scratch space starts as (d + 1, k) zeros. `multiply` finds the signs in its first d rows.
+cudaError_t run(const Launch& launch, const DensePlan& plan, const Matrix& matrix,
+                const std::function<void()>& multiply);
 
 // Copies these columns of the pieces into (samples, count), and leaves others of the `width` alone.
 cudaError_t gather_columns(const std::vector<Piece>& pieces, const int64_t* columns, int64_t count,

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -105,15 +106,20 @@ def operands(batch, d, k, dtype, layout, dim):
     return pair if dim else [each.T for each in pair]
 
 
+def calls_and_oracle(form, d, k, c, offset):
+    """Only a seed takes the offset."""
+    if form == "tables":
+        proj, matrix = make(form, d, k, c, "cuda")
+        return proj, proj.transpose, matrix
+    project = partial(sjlt.project, proj_dim=k, c=c, seed=5, offset=offset)
+    transpose = partial(sjlt.transpose, original_dim=d, c=c, seed=5, offset=offset)
+    return project, transpose, Matrix.seeded(d, k, c, 5, offset)
+
+
 def check_plans(form, dtype, shape, layout, dim, seen=None):
     batch, d, k, c, offset = shape
-    if form == "seeded":
-        matrix = Matrix.seeded(d, k, c, 5, offset)
-        project = partial(sjlt.project, proj_dim=k, c=c, seed=5, offset=offset)
-        transpose = partial(sjlt.transpose, original_dim=d, c=c, seed=5, offset=offset)
-    else:
-        project, matrix = make(form, d, k, c, "cuda")
-        transpose, offset = project.transpose, 0
+    offset = offset if form == "seeded" else 0
+    project, transpose, matrix = calls_and_oracle(form, d, k, c, offset)
     x, y = operands(batch, d, k, dtype, layout, dim)
     expected = matrix.project(x, dim).to("cuda")
     for plan in each_plan((x, k, dim, c, offset, False, form == "tables"), seen):
@@ -166,30 +172,67 @@ def test_transposes_of_several_rounds(shape, dim):
         check_and_poison(expected, sjlt.transpose(y, d, c, seed=5, offset=offset, dim=dim), plan)
 
 
-@needs_cuda
-@pytest.mark.parametrize("element", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("d", "k", "c"), [(264, 40, 3), (2048, 8, 2)])
-def test_one_plan_on_the_tensor_cores(element, transposed, d, k, c):
-    """A NaN or an infinity must reach only its own outputs, and a sum is rounded once."""
-    x = torch.randn(20_011, k if transposed else d, device="cuda").to(element)
-    x[5, 3], x[6, 0], x[-1, -1], x[-1, -2] = torch.nan, torch.inf, torch.inf, -torch.inf
-    size, call = (d, sjlt.transpose) if transposed else (k, sjlt.project)
-    plans = _C._plans(x, size, 1, c, 77, transposed, False, _C._gpu_limits(), 1)
+def on_the_tensor_cores(call, x, size, dim, c, offset, transposed, tables):
+    plans = _C._plans(x, size, dim, c, offset, transposed, tables, _C._gpu_limits(), 1)
     if not (dense := [number for number, plan in enumerate(plans) if plan["kernel"] == "dense"]):
         pytest.skip("this GPU has no such plan")
     _C._force_plan(dense[0])
     try:
-        result, again = (call(x, size, c, seed=5, offset=77) for _ in range(2))
+        return call(x, dim=dim)
     finally:
         _C._force_plan(-1)
-    assert result.view(torch.int16).equal(again.view(torch.int16))
-    matrix = Matrix.seeded(d, k, c, 5, 77)
-    reference = matrix.transpose if transposed else matrix.project
-    reference(x[7:2000], 1).check(result[7:2000])
-    spoilt = x[[5, 6, -1]]
-    expected = reference(spoilt.cpu().double(), 1).value.to(element)
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    ("element", "transposed"),
+    [*product([torch.bfloat16, torch.float16], [False, True]), (torch.float64, False)],
+    ids=str,
+)
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize(("d", "k", "c"), [(264, 40, 3), (2048, 8, 2)])
+def test_one_plan_on_the_tensor_cores(form, element, dim, transposed, d, k, c):
+    """A NaN or an infinity must reach only its own outputs, and a sum is rounded once."""
+    x = torch.randn(20_008 + 3 * dim, k if transposed else d, device="cuda").to(element)
+    x[5, 3], x[6, 0], x[-1, -1], x[-1, -2] = torch.nan, torch.inf, torch.inf, -torch.inf
+    project, transpose, matrix = calls_and_oracle(form, d, k, c, 77)
+    call, reference = (transpose, matrix.transpose) if transposed else (project, matrix.project)
+    job = (
+        x.movedim(1, dim).contiguous(),
+        d if transposed else k,
+        dim,
+        c,
+        77,
+        transposed,
+        form == "tables",
+    )
+    result, again = (on_the_tensor_cores(call, *job).movedim(dim, 1) for _ in range(2))
+    torch.testing.assert_close(result, again, rtol=0, atol=0, equal_nan=True)
+    reference(x[7:500]).check(result[7:500])
+    expected = reference(x[[5, 6, -1]]).value.to(element)
     torch.testing.assert_close(result[[5, 6, -1]].cpu(), expected, equal_nan=True)
+
+
+@needs_cuda
+@pytest.mark.parametrize("transposed", [False, True])
+def test_one_plan_on_the_tensor_cores_with_sums_of_signs_that_16_bits_cannot_hold(transposed):
+    proj, _ = make("tables", 64, 16, 3, "cuda")
+    proj.rand_indices[9], proj.rand_signs.data[9] = 2, 127
+    matrix = Matrix(proj.rand_indices.cpu(), proj.rand_signs.cpu(), 16)
+    x = integers(20_000, 16 if transposed else 64, dtype=torch.bfloat16, device="cuda")
+    call, reference = (proj.transpose, matrix.transpose) if transposed else (proj, matrix.project)
+    result = on_the_tensor_cores(call, x, 64 if transposed else 16, 1, 3, 0, transposed, True)
+    reference(x).check(result)
+
+
+@needs_cuda
+def test_sums_stay_in_float32_when_matmuls_may_use_float16(form, monkeypatch):
+    if not hasattr(torch._C, "_get_cublas_allow_fp16_accumulation"):
+        pytest.skip("this PyTorch has no such setting")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    proj, matrix = make(form, 1536, 64, 8, "cuda")
+    x = torch.randn(100_000, 1536, device="cuda", dtype=torch.float16)
+    matrix.project(x[:500]).check(proj(x)[:500])
 
 
 @needs_cuda

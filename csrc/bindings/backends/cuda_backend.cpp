@@ -8,11 +8,13 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/searchsorted.h>
 #include <ATen/ops/sort.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/Event.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAStream.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/version.h>
 
 #include <mutex>
 #include <unordered_map>
@@ -86,30 +88,35 @@ void launch(const Job& job, const Gpu& device, const Plan& plan, const Arguments
   check_launch(cuda::run({job, scratch.get(), device.queue()}, plan, arguments...));
 }
 
-void multiply(const Job& job, const Gpu& device, const cuda::DensePlan& plan, const Seed& seed) {
-  const auto options =
-      at::TensorOptions(at::kCUDA).dtype(job.dtype == DType::kFloat16 ? at::kHalf : at::kBFloat16);
-  const at::Tensor signs = at::empty({job.d, job.k}, options);
+void launch(const Job& job, const Gpu& device, const cuda::DensePlan& plan, const Matrix& matrix) {
+  constexpr std::array kTypes{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble};
+  const auto options = at::TensorOptions(at::kCUDA).dtype(kTypes[static_cast<int>(job.dtype)]);
+  const at::Tensor signs = at::zeros({job.d + 1, job.k}, options).narrow(0, 0, job.d);
   const at::Tensor right = plan.transposed ? signs.t() : signs;
-  const auto rows_of = [&](const View& view, int64_t width) {
-    return at::from_blob(view.data, {job.samples, width}, {view.sample_stride, 1}, options);
+  const auto rows = [&](const View& of, int64_t width) {
+    return at::from_blob(of.data, {job.samples, width}, {of.sample_stride, of.stride}, options);
   };
-  const cuda::Launch launch{job, signs.data_ptr(), device.queue()};
-  check_launch(cuda::write_signs(launch, seed));
-  rows_of(job.out, right.size(1)).addmm_(rows_of(job.in, right.size(0)), right, 0, job.scale());
-  check_launch(cuda::confine_nans(launch, plan, seed));
+  check_launch(cuda::run({job, signs.data_ptr(), device.queue()}, plan, matrix, [&] {
+    rows(job.out, right.size(1)).addmm_(rows(job.in, right.size(0)), right, 0, job.scale());
+  }));
+}
+
+cuda::Planner planner_for(const Job& job, uint64_t offset, const Gpu& device, size_t pieces = 1) {
+  cuda::Planner planner(job, offset, device, static_cast<int>(pieces));
+  if (at::globalContext().deterministicAlgorithms()) planner.sorts = cuda::Sorts::kAlways;
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 7
+  if (job.dtype == DType::kFloat16 && at::globalContext().allowFP16AccumulationCuBLAS())
+    planner.sorts = cuda::Sorts::kAlways;  // which rules cuBLAS out
+#endif
+  return planner;
 }
 
 template <class Plan, class Form>
 void plan_and_launch(const Job& job, const Form& matrix, uint64_t offset) {
   const Gpu& device = current_device();
-  cuda::Planner planner(job, offset, device);
-  if (at::globalContext().deterministicAlgorithms()) planner.sorts = cuda::Sorts::kAlways;
-  const Plan plan = cuda::choose_plan<Plan>(planner);
-  if constexpr (std::is_same_v<Form, Seed>) {
-    if (const auto* dense = std::get_if<cuda::DensePlan>(&plan))
-      return multiply(job, device, *dense, matrix);
-  }
+  const Plan plan = cuda::choose_plan<Plan>(planner_for(job, offset, device));
+  if (const auto* dense = std::get_if<cuda::DensePlan>(&plan))
+    return launch(job, device, *dense, Matrix{matrix});
   launch(job, device, plan, matrix);
 }
 
@@ -148,14 +155,14 @@ void project_under_tables(const Job& job, const std::vector<Piece>& pieces, cons
       launch(job, device, plan, tables, pieces);
     } else if constexpr (std::is_same_v<Plan, cuda::SortedDirectPlan>) {
       launch(job, device, plan, tables, WideSorter(tables, job.k));
-    } else if constexpr (std::is_same_v<Plan, cuda::SmallPlan>) {
+    } else if constexpr (std::is_same_v<Plan, cuda::SmallPlan> ||
+                         std::is_same_v<Plan, cuda::DensePlan>) {
       launch(job, device, plan, Matrix{tables});
     } else {
       launch(job, device, plan, tables);
     }
   };
-  cuda::Planner planner(job, 0, device, static_cast<int>(pieces.size()));
-  if (at::globalContext().deterministicAlgorithms()) planner.sorts = cuda::Sorts::kAlways;
+  cuda::Planner planner = planner_for(job, 0, device, pieces.size());
   try {
     std::visit(run, cuda::choose_plan<cuda::ProjectTablesPlan>(planner));
   } catch (const c10::OutOfMemoryError&) {

@@ -63,6 +63,16 @@ struct TableSource {
   mutable bool bad_row = false;
 };
 
+// Calls body(element, source) with the job's element type and form of the matrix.
+template <class AnyJob, class Body>
+cudaError_t with_types(const AnyJob& job, const Matrix& matrix, const Body& body) {
+  return with_dtype(job.dtype, [&](auto element) {
+    if (const Seed* seed = std::get_if<Seed>(&matrix))
+      return body(element, SeededSource<Tiling>{{job.d, job.k, job.c, seed->offset}, *seed});
+    return body(element, TableSource{std::get<Tables>(matrix), job.k});
+  });
+}
+
 // One row of the block's samples, interleaved so that one load from shared memory serves them all.
 template <class T, int kSamples>
 __device__ __forceinline__ Pack<T, kSamples> read_row(const Job& job, const Slice& slice, int row) {

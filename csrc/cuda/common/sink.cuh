@@ -93,7 +93,7 @@ template <class T, class Partial = Sum<T>>
 cudaError_t finish(const Launch& launch, int64_t splits) {
   const int64_t outputs = launch.job.projected_elements();
   int lanes = 1;
-  while (lanes < 32 && 8 * lanes < splits) lanes *= 2;
+  while (lanes < (splits > 4096 ? 128 : 32) && 8 * lanes < splits) lanes *= 2;
   return enqueue(finish_kernel<T, Partial>, ceil_div(outputs * lanes, kFinishThreads),
                  kFinishThreads, kFinishThreads * sizeof(Partial), launch.queue,
                  static_cast<const Partial*>(launch.scratch), outputs, static_cast<int>(splits),

@@ -117,8 +117,8 @@ constexpr double kWaste = 0.0434, kRaggedWaste = 0.317;
 }  // namespace small
 
 namespace dense {
-constexpr double kLaunchesCycles = 18000, kWaste = 0.08;
-constexpr double kProductsPerCycle = 1200, kEntryCycles = 1.2;  // on each SM
+constexpr double kLaunchesCycles = 22000, kWaste = 0.08, kEntryCycles = 1.2, kSampleCycles = 4.6;
+constexpr double kProductsPerCycle = 1200, kDoubleProductsPerCycle = 80;  // on each SM
 }  // namespace dense
 
 namespace resident {

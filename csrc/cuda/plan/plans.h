@@ -243,7 +243,7 @@ struct SmallPlan : Grid {
   int outputs_per_split = 0;
 };
 
-// Either seeded operation, as a product with the whole matrix, which the scratch space holds.
+// Either operation, as a product with the whole matrix, which the scratch space holds.
 struct DensePlan : Grid {
   static constexpr const char* kName = "dense";
   bool transposed = false;
@@ -255,10 +255,10 @@ using ProjectPlan =
 using TransposePlan =
     std::variant<ColumnPlan, TransposePackedPlan, TransposeStagedPlan, TransposeNarrowPlan,
                  TransposeSpreadPlan, TransposeStreamedPlan, SmallPlan, DensePlan>;
-using ProjectTablesPlan =
-    std::variant<ColumnPlan, ScatterStagedPlan, SortedStagedPlan, SortedDirectPlan, SmallPlan>;
+using ProjectTablesPlan = std::variant<ColumnPlan, ScatterStagedPlan, SortedStagedPlan,
+                                       SortedDirectPlan, SmallPlan, DensePlan>;
 using TransposeTablesPlan =
-    std::variant<ColumnPlan, TransposePackedPlan, GatherStagedPlan, SmallPlan>;
+    std::variant<ColumnPlan, TransposePackedPlan, GatherStagedPlan, SmallPlan, DensePlan>;
 
 inline const Grid& grid_of(const Grid& plan) { return plan; }
 template <class... Kinds>

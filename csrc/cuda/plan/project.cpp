@@ -280,7 +280,7 @@ void add_resident(const Planner& planner, Candidates<ProjectPlan>& all) {
 void add_candidates(const Planner& planner, Candidates<ProjectPlan>& all) {
   add_direct(planner, all);
   add_small(planner, false, false, all);
-  add_dense(planner, false, all);
+  add_dense(planner, false, false, all);
   add_resident(planner, all);
   add_staged(planner, all);
   planner.as_interleaved([&](const Planner& joined) { add_staged(joined, all); });

@@ -75,32 +75,35 @@ void add_small(const Planner& planner, bool tables, bool transposed, Candidates<
 }
 
 // cuBLAS keeps float32 sums. It may round the parts of a product that it splits, but does not split
-// one with so many outputs. Older GPUs have too few tensor cores.
+// one with so many outputs. It may round float32 input, and is slow at float64 transposes. Older
+// GPUs have too few tensor cores. Tables must be small, as they are searched for a NaN's outputs.
 template <class Plan>
-void add_dense(const Planner& planner, bool transposed, Candidates<Plan>& all) {
+void add_dense(const Planner& planner, bool tables, bool transposed, Candidates<Plan>& all) {
   using namespace cost::dense;
-  constexpr int kHopperSharedBytes = 227 << 10;
+  constexpr int kHopperSharedBytes = 227 << 10, kMaxEntries = 1 << 15;
   const Job& job = planner.job;
   const Device& device = planner.device;
-  const int64_t outputs = transposed ? job.d : job.k;
-  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(job.in.data) / 2);
-  if (planner.bytes() != 2 || job.widens() || planner.pieces > 1 || job.groups > 1 ||
-      job.in.stride != 1 || job.out.stride != 1 || planner.sorts == Sorts::kAlways ||
-      (address | job.in.sample_stride | job.d | job.k) % 8 != 0 ||
-      job.in.sample_stride < (transposed ? job.k : job.d) || job.in.sample_stride > INT32_MAX ||
-      job.samples * ceil_div(outputs, 256) < int64_t{128} * device.num_sms ||
-      job.samples > INT32_MAX || job.d > kMaxPartialBytes / 2 / job.k ||
-      device.shared_per_block < kHopperSharedBytes)
+  const int bytes = planner.bytes();
+  const bool are_rows = job.out.stride == 1;
+  const int64_t pitch = are_rows ? job.in.sample_stride : job.in.stride;
+  const int64_t length = are_rows ? (transposed ? job.k : job.d) : job.samples;
+  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(job.in.data) / bytes);
+  if (bytes == 4 || (bytes == 8 && transposed) || job.widens() || planner.pieces * job.groups > 1 ||
+      (are_rows ? job.in.stride : job.in.sample_stride) != 1 || planner.sorts == Sorts::kAlways ||
+      (address | pitch | length | job.d | job.k) % (16 / bytes) != 0 || pitch < length ||
+      job.samples * ceil_div(transposed ? job.d : job.k, 256) < int64_t{128} * device.num_sms ||
+      std::max(pitch, job.samples) > INT32_MAX || job.d > kMaxPartialBytes / bytes / job.k ||
+      (tables && job.d * job.c > kMaxEntries) || device.shared_per_block < kHopperSharedBytes)
     return;
-  DensePlan plan{Variant{1}, kDirectThreads};
-  plan.blocks = ceil_div(job.samples, kDirectThreads);
-  plan.scratch_bytes = 2 * job.d * job.k;
-  plan.transposed = transposed;
+  DensePlan plan{{Variant{1}, kDirectThreads, 0, ceil_div(job.samples, kDirectThreads)},
+                 transposed};
+  plan.scratch_bytes = bytes * job.d * job.k;
   const double memory = (planner.long_bytes() + planner.short_bytes()) * (1 + kWaste) /
                         planner.memory_bytes_per_cycle();
-  const double products = planner.long_bytes() / 2 * job.k / kProductsPerCycle;
-  const double writing = kEntryCycles * static_cast<double>(job.d * job.k);
-  all.push_back({plan, kLaunchesCycles + (writing + std::max(memory, products)) / device.num_sms});
+  const double products = planner.long_bytes() / bytes * round_up(job.k, 32) /
+                          (bytes == 2 ? kProductsPerCycle : kDoubleProductsPerCycle);
+  const double others = kEntryCycles * job.d * job.k + kSampleCycles * job.samples;
+  all.push_back({plan, kLaunchesCycles + (others + std::max(memory, products)) / device.num_sms});
 }
 
 }  // namespace sjlt::cuda

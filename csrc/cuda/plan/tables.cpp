@@ -121,6 +121,7 @@ void add_candidates(const Planner& planner, Candidates<ProjectTablesPlan>& all) 
   if (planner.sorts != Sorts::kNever) {
     add_sorted(planner, all);
     add_small(planner, true, false, all);
+    add_dense(planner, true, false, all);
   }
   if (planner.sorts == Sorts::kAlways) return;
   ColumnPlan plan = column_plan(job, Variant{1});
@@ -147,6 +148,7 @@ void add_candidates(const Planner& planner, Candidates<TransposeTablesPlan>& all
   add_direct_transposes(planner, true, all);
   add_packed_transposes(planner, true, all);
   add_small(planner, true, true, all);
+  add_dense(planner, true, true, all);
   for (const Variant variant : kGatherStaged) {
     if (!planner.too_many(variant.samples) && fits_gather(variant, planner.bytes()))
       add_staged_gather(planner, variant, all);

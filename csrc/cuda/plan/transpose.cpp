@@ -174,7 +174,7 @@ void add_candidates(const Planner& planner, Candidates<TransposePlan>& all) {
   add_direct_transposes(planner, false, all);
   add_packed_transposes(planner, false, all);
   add_small(planner, false, true, all);
-  add_dense(planner, true, all);
+  add_dense(planner, false, true, all);
   add_narrow(planner, all);
   if (planner.job.out.stride == 1) return add_tiled(planner, all);
   planner.as_interleaved([&](const Planner& joined) { add_tiled(joined, all); });

@@ -1,45 +1,46 @@
 // What comes before and after a product with the whole matrix, which runs on the tensor cores.
-#include "cuda/common/basics.cuh"
+#include "cuda/common/columns.cuh"
 
 namespace sjlt::cuda {
 namespace {
 
-template <class T>
-__global__ void write_signs_kernel(Tiling tiling, Seed seed, T* signs) {
+// Tables may repeat a row in a column. If T cannot hold such a sum, a mark follows the matrix.
+template <class T, class Source>
+__global__ void write_signs_kernel(Job job, Source source, T* signs) {
   wait_for_earlier_kernels();
-  int64_t column = global_thread();
-  const int row = peel(column, tiling.k);
-  if (column >= tiling.d) return;
-  const Entry entry = SeededMatrix(tiling, seed).entry(column, tiling.band_of(row));
-  signs[global_thread()] = narrow<T>(entry.row == row ? entry.sign : 0);
+  const int64_t column = global_thread();
+  if (column >= job.d) return;
+  source.open().for_each_entry(column, [&](Entry each) {
+    T& cell = signs[column * job.k + each.row];
+    const Sum<T> sum = widen(cell) + each.sign;
+    cell = narrow<T>(sum);
+    if (widen(cell) != sum) signs[job.d * job.k] = narrow<T>(1);
+  });
+  source.report();
 }
 
 // The matrix's zeros spread a NaN or an infinity to all of a sample's outputs, so the first one
-// shows it. A warp then computes that sample again from the entries alone.
-template <class T>
-__global__ void confine_kernel(Job job, Tiling tiling, Seed seed, bool transposed, float scale) {
+// shows it. A warp then computes that sample again from the entries alone, or all after a mark.
+template <class T, class Source>
+__global__ void confine_kernel(Job job, DensePlan plan, Source source, T* signs, Sum<T> scale) {
   wait_for_earlier_kernels();
   const int64_t own = global_thread();
   const int lane = threadIdx.x % kWarp;
-  const bool is_spoilt = own < job.samples && !isfinite(widen(*job.out.at<T>(0, own)));
+  const bool is_spoilt = own < job.samples && (!isfinite(widen(*job.out.at<T>(0, own))) ||
+                                               widen(signs[job.d * job.k]) != 0);
   for (uint32_t left = __ballot_sync(~0U, is_spoilt); left != 0; left &= left - 1) {
     const int64_t sample = own - lane + __ffs(left) - 1;
-    const T* in = job.in.at<T>(0, sample);
-    const SeededMatrix matrix(tiling, seed);
-    for (int output = lane; output < (transposed ? job.d : job.k); output += kWarp) {
-      float sum = 0;
-      const int band = transposed ? 0 : tiling.band_of(output);
-      if (transposed) {
-        matrix.for_each_entry(output, [&](Entry each) { sum += each.sign * widen(in[each.row]); });
-      }
-      const TileRange tiles = tiling.cover(1);
-      for (uint64_t tile = tiles.first; !transposed && tile < tiles.first + tiles.count; ++tile) {
-        const int height = tiling.height(band);
-        const int position = matrix.rotate(output - tiling.first_row(band),
-                                           height - matrix.shift(tile, band), height);
-        const int64_t column = tiling.first_column(tile) + position;
-        if (position < tiling.width && is_below(column, job.d))
-          sum += matrix.entry(column, band).sign * widen(in[column]);
+    const auto in = [&](int64_t position) { return widen(*job.in.at<T>(0, sample, position)); };
+    for (int output = lane; output < (plan.transposed ? job.d : job.k); output += kWarp) {
+      Sum<T> sum = 0;
+      if (plan.transposed) {
+        source.open().for_each_entry(output, [&](Entry each) { sum += each.sign * in(each.row); });
+      } else if constexpr (std::is_same_v<Source, TableSource>) {  // whose entries may cancel
+        for (int i = 0; i < job.d * job.c; ++i)
+          if (source.tables.indices[i] == output) sum += source.tables.signs[i] * in(i / job.c);
+      } else {
+        for (int i = 0; i < job.d; ++i)
+          if (const Sum<T> sign = widen(signs[i * job.k + output]); sign != 0) sum += sign * in(i);
       }
       *job.out.at<T>(0, sample, output) = narrow<T>(sum * scale);
     }
@@ -48,21 +49,19 @@ __global__ void confine_kernel(Job job, Tiling tiling, Seed seed, bool transpose
 
 }  // namespace
 
-cudaError_t write_signs(const Launch& launch, const Seed& seed) {
-  const auto run = [&](auto element) {
+cudaError_t run(const Launch& launch, const DensePlan& plan, const Matrix& matrix,
+                const std::function<void()>& multiply) {
+  return with_types(launch.job, matrix, [&](auto element, auto source) {
     using T = decltype(element);
-    return enqueue(write_signs_kernel<T>, ceil_div(launch.job.d * launch.job.k, kDirectThreads),
-                   kDirectThreads, 0, launch.queue, tiling_of(launch.job, seed), seed,
-                   static_cast<T*>(launch.scratch));
-  };
-  return launch.job.dtype == DType::kFloat16 ? run(Half{}) : run(BFloat16{});
-}
-
-cudaError_t confine_nans(const Launch& launch, const DensePlan& plan, const Seed& seed) {
-  const Job& job = launch.job;
-  return enqueue(job.dtype == DType::kFloat16 ? confine_kernel<Half> : confine_kernel<BFloat16>,
-                 plan.blocks, plan.threads, 0, launch.queue, job, tiling_of(job, seed), seed,
-                 plan.transposed, static_cast<float>(job.scale()));
+    T* signs = static_cast<T*>(launch.scratch);
+    const cudaError_t error =
+        enqueue(write_signs_kernel<T, decltype(source)>, ceil_div(launch.job.d, kDirectThreads),
+                kDirectThreads, 0, launch.queue, launch.job, source, signs);
+    if (error != cudaSuccess) return error;
+    multiply();
+    return run_plan(confine_kernel<T, decltype(source)>, launch, plan, source, signs,
+                    static_cast<Sum<T>>(launch.job.scale()));
+  });
 }
 
 }  // namespace sjlt::cuda

@@ -152,34 +152,24 @@ __global__ void __launch_bounds__(kWideThreads, 1)
   }
 }
 
-template <class Source>
-cudaError_t list_terms(const Launch& launch, const SmallPlan& plan, const Source& source,
-                       int* counts) {
-  const Job& job = launch.job;
-  auto* terms = static_cast<uint32_t*>(launch.scratch);
-  if (plan.transposed) {
-    return enqueue(list_columns_kernel<Source>, ceil_div(job.d * job.c, kDirectThreads),
-                   kDirectThreads, 0, launch.queue, job, plan, source, terms);
-  }
-  return enqueue(list_rows_kernel<Source>, ceil_div(job.k, kWideThreads / kWarp), kWideThreads,
-                 SmallPlan::kEntryBytes * job.d * job.c, launch.queue, job, plan, source, terms,
-                 counts);
-}
-
 }  // namespace
 
 cudaError_t run(const Launch& launch, const SmallPlan& plan, const Matrix& matrix) {
   const Job& job = launch.job;
+  auto* terms = static_cast<uint32_t*>(launch.scratch);
   int* counts = plan.transposed ? nullptr : static_cast<int*>(launch.scratch) + job.k * plan.pitch;
-  const auto* seed = std::get_if<Seed>(&matrix);
-  const cudaError_t error =
-      seed ? list_terms(launch, plan, SeededSource<Tiling>{tiling_of(job, *seed), *seed}, counts)
-           : list_terms(launch, plan, TableSource{std::get<Tables>(matrix), job.k}, counts);
-  if (error != cudaSuccess) return error;
-  return with_dtype(job.dtype, [&](auto element) {
+  return with_types(job, matrix, [&](auto element, auto source) {
     using T = decltype(element);
-    return run_plan(small_kernel<T>, launch, plan, static_cast<const uint32_t*>(launch.scratch),
-                    counts, static_cast<Sum<T>>(job.scale()));
+    const cudaError_t error =
+        plan.transposed
+            ? enqueue(list_columns_kernel<decltype(source)>,
+                      ceil_div(job.d * job.c, kDirectThreads), kDirectThreads, 0, launch.queue, job,
+                      plan, source, terms)
+            : enqueue(list_rows_kernel<decltype(source)>, ceil_div(job.k, kWideThreads / kWarp),
+                      kWideThreads, plan.kEntryBytes * job.d * job.c, launch.queue, job, plan,
+                      source, terms, counts);
+    if (error != cudaSuccess) return error;
+    return run_plan(small_kernel<T>, launch, plan, terms, counts, static_cast<Sum<T>>(job.scale()));
   });
 }
 

@@ -168,17 +168,6 @@ __global__ void scatter_entries_kernel(SparseJob job, Source source, ScatterSink
   source.report();
 }
 
-// Calls body(element, source) with the job's element type and form of the matrix.
-template <class Body>
-cudaError_t with_types(const SparseJob& job, const Matrix& matrix, const Body& body) {
-  return with_dtype(job.dtype, [&](auto element) {
-    if (const Seed* seed = std::get_if<Seed>(&matrix)) {
-      return body(element, SeededSource<Tiling>{{job.d, job.k, job.c, seed->offset}, *seed});
-    }
-    return body(element, TableSource{std::get<Tables>(matrix), job.k});
-  });
-}
-
 }  // namespace
 
 cudaError_t check_pattern(const Pattern& pattern, const IndexCopies& copies, bool* flawed,

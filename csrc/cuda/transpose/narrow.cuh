@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(kDirectThreads)
 #pragma unroll
         for (Sum<T>& sum : sums) {
           const Row own = rows[first_row + row];
-          sum = fma(unit_from_top_bit<Sum<T>>(own.signs << kWarp - 1 - lane), own.value, sum);
+          sum =
+              fma(unit_from_top_bit<Sum<T>>(own.signs << matrix.sign_shift(lane)), own.value, sum);
           row = add_then_min(row, 1 - height, row + 1);
         }
       }
