@@ -20,16 +20,16 @@ constexpr double kStoredByteBusy = 1.4;  // for each warp
 constexpr double kStagedValueOps = 39;   // to move one between global and shared memory
 
 namespace project_direct {
-constexpr double kSetupOps = 326, kTileOps = 69.1, kLoadOps = 9.1;
-constexpr double kLoadBusy = 1.04, kScatteredStoreBusy = 5.17;
-constexpr double kSetupWait = 490, kStepWait = 411;
+constexpr double kSetupOps = 384, kTileOps = 56.2, kLoadOps = 13.8;
+constexpr double kLoadBusy = 0.964, kScatteredStoreBusy = 5.17;
+constexpr double kSetupWait = 471, kStepWait = 520;
 // Bands miss each other's data in the cache when there are more rows than running threads, and
 // when they drift apart. Half of the drift has set in after kDriftTiles.
-constexpr double kPassesPerWave = 1.13, kRereadWaste = 0.0365, kDriftWaste = 0.895,
-                 kDriftTiles = 718;
-constexpr double kAlongRowsWaste = 0.0933, kAcrossSamplesWaste = 0.0322,
+constexpr double kPassesPerWave = 1.04, kRereadWaste = 0.0357, kDriftWaste = 0.486,
+                 kDriftTiles = 991;
+constexpr double kAlongRowsWaste = 0.119, kAcrossSamplesWaste = 0.0343,
                  kScatteredLaneWaste = 0.000443;
-constexpr double kLostBytesPerRead = 4.76;
+constexpr double kLostBytesPerRead = 2.91;
 }  // namespace project_direct
 
 namespace project_staged {
@@ -66,7 +66,7 @@ constexpr double kLostBytesPerRaggedStore = 2.6;
 }  // namespace transpose_staged
 
 namespace transpose_narrow {
-constexpr double kSetupOps = 200, kStepOps = 200, kBandOps = 110, kRowBusy = 5, kSetupWait = 900;
+constexpr double kSetupOps = 239, kStepOps = 237, kBandOps = 236, kRowBusy = 5.05, kSetupWait = 898;
 }  // namespace transpose_narrow
 
 namespace transpose_spread {
@@ -108,12 +108,12 @@ constexpr int kCachedEntries = 8;
 }  // namespace tables_staged
 
 namespace small {
-constexpr double kListingCycles = 2770, kEntryCycles = 7.49, kSetupOps = 117, kCellOps = 9.84,
-                 kLoadOps = 3.3;
-constexpr double kTurnOps = 44.4, kStoreOps = 19.6, kListOps = 16.6, kTermOps = 3.24;
-constexpr double kLineBusy = 1.72, kElementBusy = 1.6, kTermBusy = 0.729;
-constexpr double kSetupWait = 628, kLoadWait = 845, kTurnWait = 554, kListWait = 614;
-constexpr double kWaste = 0.0434, kRaggedWaste = 0.317;
+constexpr double kListingCycles = 2720, kEntryCycles = 8.38, kSetupOps = 173, kCellOps = 10.7,
+                 kLoadOps = 3.92;
+constexpr double kTurnOps = 41.9, kStoreOps = 15.1, kListOps = 17.4, kTermOps = 3.2;
+constexpr double kLineBusy = 1.79, kElementBusy = 1.86, kTermBusy = 0.724;
+constexpr double kSetupWait = 732, kLoadWait = 982, kTurnWait = 473, kListWait = 783;
+constexpr double kWaste = 0.0451, kRaggedWaste = 0.395;
 }  // namespace small
 
 namespace dense {
