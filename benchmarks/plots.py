@@ -119,14 +119,12 @@ def random_shapes_chart() -> Figure:
 def quality_chart() -> Figure:
     """The linear datamodeling score against the bytes of a sample, on the language task."""
     recorded = json.loads((RECORDED.parent / "quality" / "language.json").read_text())
-    figure, axes = pyplot.subplots(figsize=(9.5, 4.4), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(9.5, 4.6), layout="constrained")
+    recipe = "sampled labels, 1 bit"
     for name, label, color, marker in [
-        (
-            "sampled labels, 1 bit",
-            "sjlt: influence in 1 bit, H from sampled labels",
-            "#0072B2",
-            "o",
-        ),
+        (recipe, "sjlt: influence in 1 bit, H from 3,824 rows of sampled labels", "#E69F00", "^"),
+        (f"{recipe}, twice the rows in H", "sjlt: the same with 7,648 rows", "#0072B2", "o"),
+        (f"{recipe}, 3 checkpoints", "sjlt: the first, summed over 3 checkpoints", "#CC79A7", "D"),
         ("influence", "sjlt: influence in float32", "#56B4E9", "v"),
         ("cosine", "sjlt: cosine in float32", "#009E73", "s"),
         ("bergson", "bergson's sketches, an H for each layer", "#D55E00", "X"),
