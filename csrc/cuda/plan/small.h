@@ -102,7 +102,8 @@ void add_dense(const Planner& planner, bool tables, bool transposed, Candidates<
                         planner.memory_bytes_per_cycle();
   const double products = planner.long_bytes() / bytes * round_up(job.k, 32) /
                           (bytes == 2 ? kProductsPerCycle : kDoubleProductsPerCycle);
-  const double others = kEntryCycles * job.d * job.k + kSampleCycles * job.samples;
+  const double others = kEntryCycles * static_cast<double>(job.d) * job.k +
+                        kSampleCycles * static_cast<double>(job.samples);
   all.push_back({plan, kLaunchesCycles + (others + std::max(memory, products)) / device.num_sms});
 }
 

@@ -35,9 +35,8 @@ __global__ void __launch_bounds__(kDirectThreads)
         int row = matrix.rotate(first, matrix.shift(tile, band), height);
 #pragma unroll
         for (Sum<T>& sum : sums) {
-          const Row own = rows[first_row + row];
-          sum =
-              fma(unit_from_top_bit<Sum<T>>(own.signs << matrix.sign_shift(lane)), own.value, sum);
+          const auto [value, signs] = rows[first_row + row];
+          sum = fma(unit_from_top_bit<Sum<T>>(signs << matrix.sign_shift(lane)), value, sum);
           row = add_then_min(row, 1 - height, row + 1);
         }
       }
