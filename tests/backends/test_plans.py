@@ -172,15 +172,11 @@ def test_transposes_of_several_rounds(shape, dim):
         check_and_poison(expected, sjlt.transpose(y, d, c, seed=5, offset=offset, dim=dim), plan)
 
 
-def on_the_tensor_cores(call, x, size, dim, c, offset, transposed, tables):
-    plans = _C._plans(x, size, dim, c, offset, transposed, tables, _C._gpu_limits(), 1)
-    if not (dense := [number for number, plan in enumerate(plans) if plan["kernel"] == "dense"]):
+def on_the_tensor_cores(call, x, size, dim, *rest):
+    plans = each_plan((x, size, dim, *rest), None)
+    if not (results := [call(x, dim=dim) for plan in plans if plan["kernel"] == "dense"]):
         pytest.skip("this GPU has no such plan")
-    _C._force_plan(dense[0])
-    try:
-        return call(x, dim=dim)
-    finally:
-        _C._force_plan(-1)
+    return results[0]
 
 
 @needs_cuda
@@ -197,18 +193,12 @@ def test_one_plan_on_the_tensor_cores(form, element, dim, transposed, d, k, c):
     x[5, 3], x[6, 0], x[-1, -1], x[-1, -2] = torch.nan, torch.inf, torch.inf, -torch.inf
     project, transpose, matrix = calls_and_oracle(form, d, k, c, 77)
     call, reference = (transpose, matrix.transpose) if transposed else (project, matrix.project)
-    job = (
-        x.movedim(1, dim).contiguous(),
-        d if transposed else k,
-        dim,
-        c,
-        77,
-        transposed,
-        form == "tables",
-    )
-    result, again = (on_the_tensor_cores(call, *job).movedim(dim, 1) for _ in range(2))
-    torch.testing.assert_close(result, again, rtol=0, atol=0, equal_nan=True)
-    reference(x[7:500]).check(result[7:500])
+    laid_out, size = x.movedim(1, dim).contiguous(), d if transposed else k
+    job = laid_out, size, dim, c, 77, transposed, form == "tables"
+    result, again = (on_the_tensor_cores(call, *job) for _ in range(2))
+    assert result.view(torch.int16).equal(again.view(torch.int16))
+    result = result.movedim(dim, 1)
+    reference(x[7:2000]).check(result[7:2000])
     expected = reference(x[[5, 6, -1]]).value.to(element)
     torch.testing.assert_close(result[[5, 6, -1]].cpu(), expected, equal_nan=True)
 
