@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kFinishThreads)
 template <class T, class Partial = Sum<T>>
 cudaError_t finish(const Launch& launch, int64_t splits) {
   const int64_t outputs = launch.job.projected_elements();
-  int lanes = 1;
+  int lanes = 1;  // with thousands of splits, the outputs are too few to fill the GPU
   while (lanes < (splits > 4096 ? 128 : 32) && 8 * lanes < splits) lanes *= 2;
   return enqueue(finish_kernel<T, Partial>, ceil_div(outputs * lanes, kFinishThreads),
                  kFinishThreads, kFinishThreads * sizeof(Partial), launch.queue,

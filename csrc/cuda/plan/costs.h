@@ -116,9 +116,9 @@ constexpr double kSetupWait = 732, kLoadWait = 982, kTurnWait = 473, kListWait =
 constexpr double kWaste = 0.0451, kRaggedWaste = 0.395;
 }  // namespace small
 
-namespace dense {
-constexpr double kLaunchesCycles = 22000, kWaste = 0.08, kEntryCycles = 1.2, kSampleCycles = 4.6;
-constexpr double kProductsPerCycle = 1200, kDoubleProductsPerCycle = 80;  // on each SM
+namespace dense {  // products are those of each SM
+constexpr double kLaunchesCycles = 22000, kEntryCycles = 1.2, kSampleCycles = 4.6, kWaste = 0.08;
+constexpr double kProductsPerCycle = 1200, kDoubleProductsPerCycle = 80, kRaggedWaste = 1.8;
 }  // namespace dense
 
 namespace resident {

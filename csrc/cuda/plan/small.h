@@ -95,11 +95,11 @@ void add_dense(const Planner& planner, bool tables, bool transposed, Candidates<
       std::max(pitch, job.samples) > INT32_MAX || job.d > kMaxPartialBytes / bytes / job.k ||
       (tables && job.d * job.c > kMaxEntries) || device.shared_per_block < kHopperSharedBytes)
     return;
-  DensePlan plan{{Variant{1}, kDirectThreads, 0, ceil_div(job.samples, kDirectThreads)},
-                 transposed};
-  plan.scratch_bytes = bytes * job.d * job.k;
-  const double memory = (planner.long_bytes() + planner.short_bytes()) * (1 + kWaste) /
-                        planner.memory_bytes_per_cycle();
+  const int64_t blocks = ceil_div(job.samples, kDirectThreads), scratch = bytes * job.d * job.k;
+  const DensePlan plan{{Variant{1}, kDirectThreads, 0, blocks, 1, 1, scratch}, transposed};
+  const bool ragged = transposed && (are_rows ? job.d : job.samples) * bytes % kSectorBytes != 0;
+  const double memory = (planner.long_bytes() + planner.short_bytes()) *
+                        (1 + (ragged ? kRaggedWaste : kWaste)) / planner.memory_bytes_per_cycle();
   const double products = planner.long_bytes() / bytes * round_up(job.k, 32) /
                           (bytes == 2 ? kProductsPerCycle : kDoubleProductsPerCycle);
   const double others = kEntryCycles * static_cast<double>(job.d) * job.k +
