@@ -96,8 +96,7 @@ class Lookup(NamedTuple):
 
     def project(self, matrix: Matrix, total: LayerSum) -> None:
         if self.height <= MAX_ONE_HOT_ROWS:
-            total.add_projection(matrix, self.dense())
-            return
+            return total.add_projection(matrix, self.dense())
         samples, tokens, width = self.columns.shape
         device = self.ids.device
         positions = self.ids[..., None].long() * width + torch.arange(width, device=device)
@@ -140,12 +139,19 @@ class BySamples(NamedTuple):
         return map(self.form, split(self.x, size), split(self.delta, size))
 
     def project(self, matrix: Matrix, total: LayerSum) -> None:
-        sketches = [
+        sketches = (
             matrix.project(as_rows(type(part)(*own).dense()), 1, True)
             for part in self._parts()
             for own in zip(*(split(each, max(1, self.formed)) for each in part), strict=True)
-        ]
-        total.add(torch.cat(sketches) if sketches[1:] else sketches[0])
+        )
+        if self.x.is_cuda:  # a copy for each piece would slow the host down
+            return total.add(torch.cat(kept) if (kept := list(sketches))[1:] else kept[0])
+        result, done = self.x.new_empty(len(self.x), matrix.k, dtype=result_dtype(self.x, True)), 0
+        for sketch in sketches:
+            result[done : done + len(sketch)] = sketch
+            done += len(sketch)
+            del sketch  # if it stayed, malloc could not reuse the product's memory beside it
+        total.add(result)
 
     def entries(self, selection: Selection) -> Tensor:
         return torch.cat([each.entries(selection) for each in self._parts()])
