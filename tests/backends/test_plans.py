@@ -219,9 +219,10 @@ def test_one_plan_on_the_tensor_cores_with_sums_of_signs_that_16_bits_cannot_hol
 def test_sums_stay_in_float32_when_matmuls_may_use_float16(form, monkeypatch):
     if not hasattr(torch._C, "_get_cublas_allow_fp16_accumulation"):
         pytest.skip("this PyTorch has no such setting")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
     proj, matrix = make(form, 1536, 64, 8, "cuda")
     x = torch.randn(100_000, 1536, device="cuda", dtype=torch.float16)
+    proj(x)  # the plan that this remembers must not serve again
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
     matrix.project(x[:500]).check(proj(x)[:500])
 
 

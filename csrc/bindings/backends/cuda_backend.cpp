@@ -105,8 +105,7 @@ cuda::Planner planner_for(const Job& job, uint64_t offset, const Gpu& device, si
   cuda::Planner planner(job, offset, device, static_cast<int>(pieces));
   if (at::globalContext().deterministicAlgorithms()) planner.sorts = cuda::Sorts::kAlways;
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 7
-  if (job.dtype == DType::kFloat16 && at::globalContext().allowFP16AccumulationCuBLAS())
-    planner.sorts = cuda::Sorts::kAlways;  // which rules cuBLAS out
+  planner.cublas_may_round = at::globalContext().allowFP16AccumulationCuBLAS();
 #endif
   return planner;
 }

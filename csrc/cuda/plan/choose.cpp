@@ -21,16 +21,15 @@ using PlanKey = std::array<int64_t, 17>;
 // first sign word. So the chunks of a long stream share a few plans.
 PlanKey key_of(const Planner& planner, int forced) {
   const Job& job = planner.job;
-  const Tiling& tiling = planner.tiling;
-  const TileRange tiles = tiling.cover(kTilesPerSignWord);
+  const TileRange tiles = planner.tiling.cover(kTilesPerSignWord);
   return {job.d,
           job.samples,
           job.groups,
           job.k,
           job.c,
-          static_cast<int64_t>(tiling.tile_of(0) - tiles.first),
+          static_cast<int64_t>(planner.tiling.tile_of(0) - tiles.first),
           tiles.count,
-          planner.pieces,
+          planner.pieces << 1 | (planner.cublas_may_round ? 1 : 0),
           static_cast<int64_t>(job.dtype) << 1 | (job.widens() ? 1 : 0),
           job.in.stride,
           job.in.sample_stride,

@@ -45,6 +45,7 @@ struct Planner {
   Device device;
   int pieces;
   Sorts sorts = Sorts::kIfQuicker;
+  bool cublas_may_round = false;  // its sums of float16, if PyTorch is told to allow that
   int interleaved = 1;  // samples that `job` takes as one, while `tiling` is still that of each
 
   Planner(const Job& job, uint64_t offset, const Device& device, int pieces = 1)

@@ -93,7 +93,8 @@ void add_dense(const Planner& planner, bool tables, bool transposed, Candidates<
       (address | pitch | length | job.d | job.k) % (16 / bytes) != 0 || pitch < length ||
       job.samples * ceil_div(transposed ? job.d : job.k, 256) < int64_t{128} * device.num_sms ||
       std::max(pitch, job.samples) > INT32_MAX || job.d > kMaxPartialBytes / bytes / job.k ||
-      (tables && job.d * job.c > kMaxEntries) || device.shared_per_block < kHopperSharedBytes)
+      (tables && job.d * job.c > kMaxEntries) || device.shared_per_block < kHopperSharedBytes ||
+      (job.dtype == DType::kFloat16 && planner.cublas_may_round))
     return;
   const int64_t blocks = ceil_div(job.samples, kDirectThreads), scratch = bytes * job.d * job.k;
   const DensePlan plan{{Variant{1}, kDirectThreads, 0, blocks, 1, 1, scratch}, transposed};
