@@ -45,6 +45,7 @@ COMPARISONS = {
     "cpu-store": store.resuming,
     "cpu-sparse": sparse.sparse_input,
     "cpu-tall": sparse.tall_sketches,
+    "cpu-convolutions": model_kinds.cpu_convolutions,
     "cpu-lists": gradients.cpu_lists,
     "cpu-sklearn": scikit_learn.transformer,
     "cpu-lstsq": least_squares.least_squares,

@@ -16,7 +16,7 @@ from torch.func import functional_call, grad, vmap
 import sjlt
 from benchmarks.workloads import models
 from benchmarks.workloads.attribution_peers import bergson
-from benchmarks.workloads.comparisons import Comparison, check
+from benchmarks.workloads.comparisons import Comparison, check, compare
 from benchmarks.workloads.models import BATCHES, Cost, K, Loss
 from sjlt.attribution import GradientSketcher, next_token_losses, sketch_dataset
 
@@ -148,3 +148,21 @@ def model_kinds(device: str) -> Iterator[Comparison]:
                 costs["bergson"] = models.step_cost(step, batches)
         yield models.comparison(name, costs)
         del model, loss, batches, job
+
+
+def cpu_convolutions(device: str) -> Iterator[Comparison]:
+    """In float32, beside a loop that only takes each sample's gradient."""
+    model, loss, (batch, *_) = images("resnet18", 32, 32, device)
+    weights, x = list(model.float().parameters()), batch.float()
+
+    def gradients(image: Tensor) -> list[Tensor]:
+        return [each[None] for each in torch.autograd.grad(loss(image[None]), weights)]
+
+    def loop() -> None:
+        for image in x:
+            gradients(image)
+
+    with GradientSketcher(model, K, seed=0, method="exact") as sketcher:
+        run = functools.partial(sketch_dataset, sketcher, [x], loss, progress=False)
+        check("ResNet-18", run()[-1:], sjlt.project(gradients(x[-1]), K, seed=0), 1e-3)
+        yield compare("ResNet-18, 32 × 32²", "", device, {"sjlt": run, "a loop": loop})
