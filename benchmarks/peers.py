@@ -13,6 +13,8 @@ Call = Callable[[Tensor], Tensor]
 
 # A peer is left out of a case that would take it more memory than this.
 MAX_PEER_BYTES = {"cuda": 24e9, "cpu": 4e9}
+# With more 16-bit terms in each sum, one call of scatter_add_ can take many seconds.
+MAX_SCATTERED_TERMS = 2**17
 
 
 def fits(proj: SJLTProjection, size: float) -> bool:
@@ -21,6 +23,8 @@ def fits(proj: SJLTProjection, size: float) -> bool:
 
 def scatter_add(case: Case, proj: SJLTProjection) -> Call | None:
     if case.transposed or case.layout == "permuted" or not fits(proj, 32 * case.d * case.c):
+        return None
+    if case.element_bytes == 2 and case.d * case.c > MAX_SCATTERED_TERMS * case.k:
         return None
     dtype = getattr(torch, case.dtype)
     if case.tables:
