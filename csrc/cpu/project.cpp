@@ -26,23 +26,22 @@ constexpr int64_t kMaxSumsPerTask = 1 << 19;
 template <class T>
 constexpr std::array<T, Layout::kMaxLanes> kZeros{};
 
-template <class Isa, class T>
-class ProjectTask {
+// Cutting narrow bands into pieces would cost more than adding them.
+bool is_narrow(const Tiling& tiling) {
+  return tiling.width <= kNarrowWidthPerBand * std::min(tiling.c, 4);
+}
+
+// A task adds kSamples samples at once, which must be rows of one tensor, in wide bands. At 0, it
+// takes any input. That is slower, as the choices use up registers that the inner loop needs.
+template <class Isa, class T, int kSamples>
+class ProjectTask : SeededTask {
  public:
-  ProjectTask(const Job& job, const SeededMatrix& matrix, const Layout& layout, const Task& task,
-              const std::vector<ListPiece>& pieces)
-      : job_(job),
-        matrix_(matrix),
-        layout_(layout),
-        task_(task),
-        lanes_(layout.lanes(task)),
-        signs_(task.rows),
-        sums_(task.rows * task.samples) {
+  ProjectTask(const SeededTask& task, const std::vector<ListPiece>& pieces)
+      : SeededTask(task), signs_(task_.rows), sums_(task_.rows * task_.samples) {
     if (!pieces.empty()) list_.emplace(pieces, kFusedTiles);
-    if (layout.staged) staged_.resize(kFusedTiles * lanes_ * matrix.width);
-    const bool narrow = matrix.width <= kNarrowWidthPerBand * std::min(job.c, 4);
-    if (narrow && !layout.across && task.rows == job.k) {
-      doubled_.resize(size_t{2} * kFusedTiles * matrix.height(0));
+    if (layout_.staged) staged_.resize(kFusedTiles * lanes_ * matrix_.width);
+    if (is_narrow(matrix_) && !layout_.across && task_.rows == job_.k) {
+      doubled_.resize(size_t{2} * kFusedTiles * matrix_.height(0));
     }
   }
 
@@ -61,6 +60,9 @@ class ProjectTask {
   }
 
  private:
+  static constexpr bool kAnyInput = kSamples == 0;
+  static constexpr int kTurns = std::max(kSamples, 1);
+
   static void move_into(std::vector<Sum<T>>& target, std::vector<Sum<T>>& source) {
     for (size_t i = 0; i < source.size(); ++i) target[i] += std::exchange(source[i], 0);
   }
@@ -70,25 +72,25 @@ class ProjectTask {
       signs_[i] = matrix_.sign_word(tile, task_.first_row + i);
     const int32_t first_band = matrix_.band_of(task_.first_row);
     const int32_t last_band = matrix_.band_of(task_.first_row + task_.rows - 1);
-    for (int64_t turn = 0; turn < layout_.turns(task_); ++turn) {
+    for (int64_t turn = 0; turn < layout_.turns(task_); turn += kTurns) {
       for (int64_t i = 0; i < tiles; i += kFusedTiles) {
         if (matrix_.first_column(tile + i + kFusedTiles) <= 0) continue;
-        if (!doubled_.empty()) {
+        if (kAnyInput && !doubled_.empty()) {
           add_narrow_tiles(turn, tile + i);
           continue;
         }
-        if (layout_.staged) stage_tiles(tile + i);
+        if (kAnyInput && layout_.staged) stage_tiles(tile + i);
         for (int32_t band = first_band; band <= last_band; ++band) add_band(turn, tile + i, band);
       }
     }
   }
 
-  // Cutting narrow bands into pieces would cost more than adding them. So each tile is written out
-  // twice in a row, where every rotation of it is one stretch.
+  // Each tile is written out twice in a row, where every rotation of it is one stretch.
   void add_narrow_tiles(int64_t turn, uint64_t tile) {
     for (int32_t band = 0; band < job_.c; ++band) {
       const int64_t height = matrix_.height(band);
       std::array<Stretch<T>, kFusedTiles> stretches{};
+#pragma GCC unroll 4
       for (int n = 0; n < kFusedTiles; ++n) {
         const Landing landing = matrix_.landing(tile + n, band);
         T* copy = &doubled_[2 * height * n];
@@ -111,9 +113,11 @@ class ProjectTask {
 
   // May lower `count`, as ListReader::read does.
   Stretch<T> stretch_at(int64_t turn, int64_t column, int64_t& count, int n, uint32_t sign_shift) {
-    if (layout_.staged) return {&staged_[(column - staged_column_) * lanes_], lanes_, sign_shift};
-    return {list_ ? list_->read(task_.sample + turn, column, count, n) : input_at(turn, column),
-            job_.in.stride, sign_shift};
+    if (kAnyInput && layout_.staged)
+      return {&staged_[(column - staged_column_) * lanes_], lanes_, sign_shift};
+    const bool is_list = kAnyInput && list_;
+    return {is_list ? list_->read(task_.sample + turn, column, count, n) : input_at(turn, column),
+            job_.in.stride, sign_shift, job_.in.sample_stride};
   }
 
   const T* input_at(int64_t turn, int64_t column) const {
@@ -138,10 +142,11 @@ class ProjectTask {
     if (task_.rows < job_.k || job_.in.stride != lanes_ || column >= job_.d) return {};
     const int64_t bytes = lanes_ * matrix_.width * kFusedTiles * int64_t{sizeof(T)};
     if (job_.c > 1 && bytes > kMaxPrefetchBytes) return {};
-    const T* source = list_ ? list_->in_place(task_.sample + turn, column) : input_at(turn, column);
+    const T* source =
+        kAnyInput && list_ ? list_->in_place(task_.sample + turn, column) : input_at(turn, column);
     if (source == nullptr) return {};
     return {source, lanes_ * job_.c * matrix_.width,
-            band < kFusedTiles ? (kFusedTiles - 1 - band) / job_.c + 1 : 0};
+            band < kFusedTiles ? (kFusedTiles - 1 - band) / job_.c + 1 : 0, job_.in.sample_stride};
   }
 
   // Cuts the band wherever one of the tiles wraps or ends, so each piece reads plain stretches.
@@ -155,6 +160,7 @@ class ProjectTask {
     for (int64_t row = std::max<int64_t>(origin, 0), count = 0; row < end; row += count) {
       count = end - row;
       std::array<Stretch<T>, kFusedTiles> stretches{};
+#pragma GCC unroll 4
       for (int n = 0; n < kFusedTiles; ++n) {
         const Landing& landing = landings[n];
         int64_t position = row - origin - landing.start;
@@ -169,16 +175,11 @@ class ProjectTask {
           count = std::min({count, height - position, Layout::kMaxLanes});
         }
       }
-      layout_.add<Isa>(&sums_[(turn * task_.rows + row) * lanes_], &signs_[row], stretches, count,
-                       lanes_, prefetch);
+      layout_.add<Isa, kTurns>(&sums_[(turn * task_.rows + row) * lanes_], &signs_[row], stretches,
+                               count, lanes_, prefetch, task_.rows);
     }
   }
 
-  const Job& job_;
-  const SeededMatrix matrix_;
-  const Layout layout_;
-  const Task task_;
-  const int64_t lanes_;
   std::vector<uint32_t> signs_;
   std::vector<Sum<T>> sums_;
   std::vector<T> doubled_;
@@ -207,14 +208,21 @@ void project(const Job& job, const Seed& seed, const Threads& threads,
   const TileRange tiles = matrix.cover(kTilesPerSignWord);
   const Layout layout(job, pieces.empty() && job.in.stride == 1 &&
                                matrix.width <= kMaxStagedWidth && job.samples >= kMinStagedSamples);
+  const bool are_wide_rows = pieces.empty() && !layout.across && !is_narrow(matrix);
   const Tasks tasks = plan_tasks(job, layout, tiles.count, threads.count);
   with_dtype(job.dtype, [&](auto element) {
     using T = decltype(element);
     const Sink<T> sink(job, tasks.splits());
     tasks.run(threads, [&](const Task& task) {
-      with_simd([&](auto isa) {
-        ProjectTask<decltype(isa), T>(job, matrix, layout, task, pieces).run(tiles.first, sink);
-      });
+      const auto run = [&](auto samples) {
+        with_simd([&](auto isa) {
+          using Kernel = ProjectTask<decltype(isa), T, decltype(samples)::value>;
+          Kernel({job, matrix, layout, task}, pieces).run(tiles.first, sink);
+        });
+      };
+      if (!are_wide_rows) return run(std::integral_constant<int, 0>{});
+      if (task.samples % 2 == 0) return run(std::integral_constant<int, 2>{});
+      run(std::integral_constant<int, 1>{});
     });
     sink.finish(threads);
   });

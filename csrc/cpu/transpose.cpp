@@ -7,15 +7,9 @@ namespace {
 constexpr int64_t kSumsPerPiece = 2048;
 
 template <class Isa, class T>
-class TransposeTask {
+class TransposeTask : SeededTask {
  public:
-  TransposeTask(const Job& job, const SeededMatrix& matrix, const Layout& layout, const Task& task)
-      : job_(job),
-        matrix_(matrix),
-        layout_(layout),
-        task_(task),
-        lanes_(layout.lanes(task)),
-        signs_(job.k) {}
+  explicit TransposeTask(const SeededTask& task) : SeededTask(task), signs_(job_.k) {}
 
   void run() {
     const uint64_t end = matrix_.tile_of(0) + task_.end;
@@ -56,11 +50,6 @@ class TransposeTask {
     }
   }
 
-  const Job& job_;
-  const SeededMatrix matrix_;
-  const Layout layout_;
-  const Task task_;
-  const int64_t lanes_;
   std::vector<uint32_t> signs_;
   std::array<Sum<T>, kSumsPerPiece> sums_{};
 };
@@ -76,7 +65,7 @@ void transpose(const Job& job, const Seed& seed, const Threads& threads) {
   with_dtype(job.dtype, [&](auto element) {
     tasks.run(threads, [&](const Task& task) {
       with_simd([&](auto isa) {
-        TransposeTask<decltype(isa), decltype(element)>(job, matrix, layout, task).run();
+        TransposeTask<decltype(isa), decltype(element)>({job, matrix, layout, task}).run();
       });
     });
   });

@@ -18,7 +18,9 @@ def _restore_instruction_set():
 @pytest.mark.usefixtures("restore_threads", "_restore_instruction_set")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    "shape", [(1, 400_001, 1000, 3), (19, 30_000, 20_000, 1), (300, 3_000, 8, 4)], ids=str
+    "shape",
+    [(1, 400_001, 1000, 3), (7, 30_001, 2003, 3), (19, 30_000, 20_000, 1), (300, 3_000, 8, 4)],
+    ids=str,
 )
 def test_same_bits_everywhere(dtype, form, shape, layout):
     batch, d, k, c = shape
