@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 
 # From the bottom up. Those in one string do not use each other.
 PYTHON_LAYERS = [
-    "_C _checks",
+    "_C _checks _integers",
     "_backend",
     "_core",
     "_sparse",
