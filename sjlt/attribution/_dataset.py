@@ -9,7 +9,8 @@ from torch.utils import data
 
 from sjlt.attribution._description import mark, origin_now
 from sjlt.attribution._model import copy_to_host
-from sjlt.attribution._sketcher import GradientSketcher, State, internals
+from sjlt.attribution._sketcher import GradientSketcher, internals
+from sjlt.attribution._sketching.state import State
 
 RANDOM_SAMPLERS = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 
@@ -81,27 +82,30 @@ def sketched(state: State, sketch: Any, batches: Iterable[Any]) -> Iterator[Tens
     for batch in batches:
         state.sharding.start_batch()
         copies.append(copy_to_host(sketch(batch)))
-        if copies[1:] or not state.plan.parameters[0].is_cuda:
+        if len(copies) > 1 or not state.plan.parameters[0].is_cuda:
             yield copies.pop(0)()
     if copies:
         yield copies.pop()()
 
 
 class _Rows:
-    """Gathers (layers, samples, k) pieces as they come. At the end, the GPU would be idle."""
+    """Copies each (layers, samples, k) piece on arrival, so that copying overlaps a GPU's work."""
 
-    def __init__(self, batches: int) -> None:
-        self._batches, self._count = batches, 0
+    def __init__(self, expected_pieces: int) -> None:
+        self._expected_pieces = expected_pieces
+        self._count = 0
         self._layers: list[Tensor] = []
 
     def append(self, piece: Tensor) -> None:
-        first, self._count = self._count, self._count + piece.shape[1]
+        _, samples, k = piece.shape
         if not self._layers:
-            self._layers = [own.new_empty(len(own) * self._batches, own.shape[1]) for own in piece]
-        for rows, own in zip(self._layers, piece, strict=True):
+            self._layers = [piece.new_empty(samples * self._expected_pieces, k) for _ in piece]
+        first = self._count
+        self._count += samples
+        for rows, new_rows in zip(self._layers, piece, strict=True):
             if len(rows) < self._count:
-                rows.resize_(2 * self._count, rows.shape[1])
-            rows[first : self._count] = own
+                rows.resize_(2 * self._count, k)
+            rows[first : self._count] = new_rows
 
     def result(self) -> list[Tensor]:
         if not self._layers:

@@ -16,8 +16,7 @@ from torch.utils.data import IterableDataset
 from sjlt import _checks
 from sjlt.attribution._dataset import checked_state, sketched
 from sjlt.attribution._description import describe, device_name
-from sjlt.attribution._engine.batches import BatchSketcher
-from sjlt.attribution._engine.owners import tolerance
+from sjlt.attribution._engine.rounding import tolerance
 from sjlt.attribution._job import stale
 from sjlt.attribution._job.batching import Batching, spread
 from sjlt.attribution._job.samples import Loaded, Samples, preserved_randomness
@@ -26,7 +25,9 @@ from sjlt.attribution._ranks.group import Ranks
 from sjlt.attribution._ranks.torch_private import sync_ddp_buffers
 from sjlt.attribution._scores import SketchStore
 from sjlt.attribution._scoring.packed import FITTED_ROWS, STEPS, Quantizer, leading_directions
-from sjlt.attribution._sketcher import GradientSketcher, State
+from sjlt.attribution._sketcher import GradientSketcher
+from sjlt.attribution._sketching.batches import BatchSketcher
+from sjlt.attribution._sketching.state import State
 from sjlt.attribution._store import folder as store_folder
 from sjlt.attribution._store.files import local_path
 from sjlt.attribution._store.manifest import DTYPES, MAX_SAMPLES, NAME, Manifest

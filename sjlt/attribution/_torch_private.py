@@ -1,14 +1,17 @@
 """The private names of PyTorch that attribution needs, each with its reason."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
-from torch.utils import _pytree
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree, checkpoint
+
+from sjlt.attribution._model import replaced
 
 # The base of every batch normalisation layer, the synchronised and lazy ones included.
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -17,30 +20,38 @@ Convolution = nn.modules.conv._ConvNd
 # Our own work must go past the capture and past autocast. The public ways are far slower.
 no_torch_function = torch._C.DisableTorchFunction
 no_autocast = torch._C._DisableAutocast
-# Under torch.func, tensors are wrappers that a tap cannot follow.
-in_func_transform = torch._C._are_functorch_transforms_active
-# Autograd numbers its nodes as it makes them.
-next_node_number = torch._C._autograd._get_sequence_nr
+# Tells a backward pass from one that a custom Function starts inside it.
+running_pass_id = torch._C._current_graph_task_id
 # torch.compiler.disable would load the compiler as sjlt is imported.
 never_compiled = torch._compile._disable_dynamo
 # The public pytree needs another package.
 pytree = _pytree
 
 # The names of the nodes that PyTorch's own custom Functions leave in a graph.
-COMPILED = "CompiledFunctionBackward", "ApplyTemplateBackward"
+COMPILED_GRAPH = "CompiledFunctionBackward"
+COMPILED = COMPILED_GRAPH, "ApplyTemplateBackward"
 REENTRANT = "CheckpointFunctionBackward"
 # Those of DDP and FSDP2 return their inputs.
 PASS_THROUGH = "_DDPSinkBackward", "RegisterPostBackwardFunctionBackward"
 
 
+def in_transform() -> bool:
+    """Under torch.func or forward-mode AD, tensors carry more than a tap can follow."""
+    if torch._C._are_functorch_transforms_active():
+        return True
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_active(mode: TorchFunctionMode) -> bool:
+    """PyTorch takes a mode off its stack while the mode handles a call."""
+    return mode in torch.overrides._get_current_function_mode_stack()
+
+
 def version_of(tensor: Tensor | None) -> int:
     """Counts the changes in place, also those through a view."""
-    return 0 if tensor is None or tensor.is_inference() else int(tensor._version)
-
-
-def running_node_number() -> int:
-    node: Any = torch._C._current_autograd_node()
-    return -1 if node is None else int(node._sequence_nr())
+    if tensor is None or tensor.is_inference():
+        return 0
+    return int(tensor._version)
 
 
 def has_hooks(tensor: Tensor) -> bool:
@@ -69,14 +80,44 @@ def allowing_side_effects(function: Callable[..., Any], *args: Any, **kwargs: An
     return allow(function, *args, **kwargs)
 
 
+def running_checkpoint() -> Any:
+    """The record of the non-reentrant checkpoint whose forward pass is running, or None.
+
+    Its attribute `recompute_fn` runs that forward pass again.
+    """
+    if not hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+        return _checkpoint_on_call_stack()
+    pack = _pack_hook()
+    if getattr(pack, "__module__", None) != checkpoint.__name__:
+        return None
+    if "frame" not in pack.__code__.co_freevars:  # it is being recomputed
+        return None
+    return pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
+
+
+def _checkpoint_on_call_stack() -> Any:
+    """Before PyTorch 2.8, nothing shows which hooks on saved tensors are in force."""
+    caller = inspect.currentframe()
+    while caller is not None:
+        if caller.f_globals is vars(checkpoint) and "gen" in caller.f_locals:
+            return caller.f_locals["gen"].gi_frame.f_locals["new_frame"]
+        caller = caller.f_back
+    return None
+
+
+def _pack_hook() -> Any:
+    top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    hooks = top_hooks(False) if top_hooks else None
+    return hooks[0] if hooks else None
+
+
 def grad_through_checkpoints() -> contextlib.AbstractContextManager[Any]:
     """Reentrant checkpoints refuse torch.autograd.grad, and have no switch for that."""
-    return mock.patch.object(torch.autograd, "_is_checkpoint_valid", lambda: True)
+    return replaced(torch.autograd, "_is_checkpoint_valid", lambda: True)
 
 
 def without_all_reduce(node: Any) -> contextlib.AbstractContextManager[Any]:
     """With a static graph, DDP reduces at the end of the first pass, which must be the user's."""
     if not hasattr(node, "ddp_weakref"):
         return contextlib.nullcontext()
-    name = "_static_graph_delay_allreduce_enqueued"
-    return mock.patch.object(node.ddp_weakref(), name, True, create=True)
+    return replaced(node.ddp_weakref(), "_static_graph_delay_allreduce_enqueued", True)

@@ -19,7 +19,7 @@ from truth import (
 )
 
 from sjlt.attribution import next_token_losses, sketch_dataset
-from sjlt.attribution._methods import plan
+from sjlt.attribution._methods import sketches
 
 
 class Net(nn.Module):
@@ -72,7 +72,7 @@ def true_steps(model, optimizer, loss, batch):
 @pytest.mark.parametrize("step_bytes", [2**28, 9000])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 def test_the_sketch_is_of_each_samples_step(device, dtype, step_bytes, monkeypatch):
-    monkeypatch.setattr(plan, "MAX_STEP_BYTES", step_bytes)
+    monkeypatch.setattr(sketches, "MAX_STEP_BYTES", step_bytes)
     model, adamw, ids = warmed_up(device, dtype, torch.optim.AdamW)
     expected = expected_sketch(model, true_steps(model, adamw, Net.forward, ids))
     before = copy.deepcopy(adamw.state_dict()["state"])

@@ -3,134 +3,255 @@
 Each reader has its function's signature, and returns None for arguments that no rule covers.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sjlt.attribution._capture import rules
+
 
 class Call(NamedTuple):
-    rule: tuple[Any, ...]  # its name in RULES, and the arguments of its constructor
+    rule: rules.Rule
     x: Tensor
     weight: Tensor | None
     bias: Tensor | None = None
-    buffers: tuple[Tensor, ...] = ()
+    buffers: tuple[Tensor, ...] = ()  # other tensors that the rule needs
 
 
+Reader = Callable[..., Call | None]
+Sizes = int | Sequence[int]
+
+READERS: dict[Any, Reader] = {}
+
+
+def reads(*functions: Any) -> Callable[[Reader], Reader]:
+    def register(reader: Reader) -> Reader:
+        for function in functions:
+            READERS[function] = reader
+        return reader
+
+    return register
+
+
+# The commonest rules are made once.
+_WEIGHT_BY_ROWS = rules.Linear(1)
+_WEIGHT_BY_COLUMNS = rules.Linear(0)
+
+
+@reads(functional.linear)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Call | None:
-    is_usual = weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1])
-    return Call(("Linear", 1), input, weight, bias) if is_usual else None
+    if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        return None
+    return Call(_WEIGHT_BY_ROWS, input, weight, bias)
 
 
+@reads(torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 def _matmul(input: Tensor, other: Tensor | None = None, *rest: Any, **options: Any) -> Call | None:
-    is_usual = other is not None and other.dim() == 2 and not rest and not options
-    return Call(("Linear", 0), input, other) if is_usual else None
+    if other is None or other.dim() != 2 or rest or options:
+        return None
+    return Call(_WEIGHT_BY_COLUMNS, input, other)
 
 
+@reads(torch.addmm, Tensor.addmm)
 def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *rest: Any, **options: Any) -> Call | None:
-    is_usual = input.shape == mat2.shape[1:] and not rest and not options
-    return Call(("Linear", 0), mat1, mat2, input) if is_usual else None
-
-
-def _grouped(input: Tensor, mat2: Tensor, *rest: Any, **named: Any) -> Call | None:
-    given = _given(rest, named, offs=None, bias=None)
-    is_usual = (input.dim(), mat2.dim()) == (2, 3) and given["bias"] is None
-    return Call(("Experts", 0), input, mat2, None, (given["offs"],)) if is_usual else None
-
-
-def _with_vector(rule: Any, input: Any, other: Any = None, *rest: Any, **named: Any) -> Call | None:
-    """A scale or a shift along the last dimension, as in hand-written norms."""
-    if rest or named or not (isinstance(input, Tensor) and isinstance(other, Tensor)):
+    if input.shape != mat2.shape[1:] or rest or options:
         return None
-    x, vector = (other, input) if input.dim() == 1 else (input, other)
-    has_rows = x.dim() > (1 if x.requires_grad else 2) and x.is_floating_point()
-    if not has_rows or x.shape[-1:] != vector.shape:
+    return Call(_WEIGHT_BY_COLUMNS, mat1, mat2, input)
+
+
+def _grouped_mm(
+    input: Tensor,
+    mat2: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Call | None:
+    if input.dim() != 2 or mat2.dim() != 3 or offs is None or bias is not None:
         return None
-    return Call(rule, x, vector) if rule[0] == "Scale" else Call(rule, x, None, vector)
+    return Call(rules.Experts(0), input, mat2, buffers=(offs,))
 
 
-def _embedding(input: Tensor, weight: Tensor, *rest: Any, **named: Any) -> Call | None:
-    given = _given(rest, named, padding_idx=None, max_norm=0, norm_type=2, scale_grad_by_freq=False)
-    padding = None if given["padding_idx"] is None else int(given["padding_idx"])
-    return None if given["scale_grad_by_freq"] else Call(("Embedding", padding), input, weight)
+# By name, as older versions of PyTorch lack the first, and transformers defines the second.
+NAMED_READERS: dict[str, Reader] = {"_grouped_mm": _grouped_mm, "grouped_mm_fallback": _grouped_mm}
 
 
+@reads(torch.mul, Tensor.mul, Tensor.__mul__)
+def _scale(input: Any, other: Any = None, *rest: Any, **options: Any) -> Call | None:
+    operands = None if rest or options else _rows_and_vector(input, other)
+    if operands is None:
+        return None
+    return Call(rules.Scale(), operands[0], weight=operands[1])
+
+
+@reads(torch.add, Tensor.add, Tensor.__add__)
+def _shift(input: Any, other: Any = None, *rest: Any, **options: Any) -> Call | None:
+    operands = None if rest or options else _rows_and_vector(input, other)
+    if operands is None:
+        return None
+    return Call(rules.Repeat(1), operands[0], weight=None, bias=operands[1])
+
+
+def _rows_and_vector(first: Any, second: Any) -> tuple[Tensor, Tensor] | None:
+    """The operands of a scale or a shift along the last dimension, as in hand-written norms."""
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return None
+    x, vector = (second, first) if first.dim() == 1 else (first, second)
+    # A matrix that needs no gradient may well be a constant, with no rows of samples.
+    min_dims = 2 if x.requires_grad else 3
+    if x.dim() < min_dims or not x.is_floating_point() or x.shape[-1:] != vector.shape:
+        return None
+    return x, vector
+
+
+@reads(functional.embedding)
+def _embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Call | None:
+    if scale_grad_by_freq:
+        return None
+    padding_idx = None if padding_idx is None else int(padding_idx)
+    return Call(rules.Embedding(int(weight.shape[0]), padding_idx), input, weight)
+
+
+@reads(Tensor.__getitem__)
 def _index(table: Tensor, ids: Any) -> Call | None:
     is_lookup = isinstance(ids, Tensor) and ids.dtype in (torch.int64, torch.int32)
     if not is_lookup or table.dim() != 2:
         return None
-    return Call(("Embedding", None), ids.to(table.device) % len(table), table)
+    height = int(table.shape[0])
+    return Call(rules.Embedding(height, None), ids.to(table.device) % height, table)
 
 
-def _layer_norm(input: Tensor, normalized_shape: Any, *rest: Any, **named: Any) -> Call:
-    given = _given(rest, named, weight=None, bias=None, eps=1e-5)
-    rule = "FeatureNorm", "layer_norm", len(normalized_shape), float(given["eps"])
-    return Call(rule, input, given["weight"], given["bias"])
+@reads(functional.layer_norm, torch.layer_norm)
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Call:
+    rule = rules.FeatureNorm("layer_norm", len(normalized_shape), float(eps))
+    return Call(rule, input, weight, bias)
 
 
-def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Call:
-    rule = "FeatureNorm", "rms_norm", len(normalized_shape), eps and float(eps)
-    return Call(rule, input, weight)
+@reads(functional.rms_norm, torch.rms_norm)
+def _rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Call:
+    eps = None if eps is None else float(eps)
+    return Call(rules.FeatureNorm("rms_norm", len(normalized_shape), eps), input, weight)
 
 
-def _group_norm(input: Tensor, num_groups: int, *rest: Any, **named: Any) -> Call:
-    given = _given(rest, named, weight=None, bias=None, eps=1e-5)
-    rule = "ChannelNorm", input.dim() - 1, int(num_groups), float(given["eps"])
-    return Call(rule, input, given["weight"], given["bias"])
+@reads(functional.group_norm)
+def _group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Call:
+    rule = rules.ChannelNorm(input.dim() - 1, int(num_groups), float(eps))
+    return Call(rule, input, weight, bias)
 
 
-def _channel_norm(flag: str, input: Tensor, *rest: Any, **named: Any) -> Call | None:
-    """Batch or instance normalisation. The argument `flag` asks for the input's own statistics."""
-    defaults = dict.fromkeys(["running_mean", "running_var", "weight", "bias"])
-    given = _given(rest, named, **defaults, **{flag: flag != "training"}, momentum=0, eps=1e-5)
-    call = _group_norm(input, 0, given["weight"], given["bias"], given["eps"])
-    if given[flag]:
-        return None if flag == "training" else call
-    return Call(*call[:4], (given["running_mean"], given["running_var"]))
+@reads(functional.batch_norm)
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Call | None:
+    if training or running_mean is None or running_var is None:
+        return None
+    rule = rules.ChannelNorm(input.dim() - 1, 0, float(eps))
+    return Call(rule, input, weight, bias, (running_mean, running_var))
 
 
-def _convolution(transposed: bool, input: Tensor, weight: Tensor, *rest: Any, **named: Any) -> Call:
-    last = ["output_padding", "groups", "dilation"] if transposed else ["dilation", "groups"]
-    given = _given(rest, named, bias=None, stride=1, padding=0, **dict.fromkeys(last, 1))
-    dims, sizes = weight.dim() - 2, (weight.shape[2:], given["stride"], given["dilation"])
-    kernel, stride, dilation = (_each_dim(each, dims) for each in sizes)
-    padding = 0 if given["padding"] == "valid" else given["padding"]
+@reads(functional.instance_norm)
+def _instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Call | None:
+    if use_input_stats:
+        return _group_norm(input, 0, weight, bias, eps)
+    return _batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+
+
+@reads(torch.conv1d, torch.conv2d, torch.conv3d)
+def _convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Call:
+    rule = _convolution_rule(False, weight, stride, padding, dilation, groups)
+    return Call(rule, input, weight, bias)
+
+
+@reads(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
+def _transposed_convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Call:
+    rule = _convolution_rule(True, weight, stride, padding, dilation, groups)
+    return Call(rule, input, weight, bias)
+
+
+def _convolution_rule(
+    is_transposed: bool,
+    weight: Tensor,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
+) -> rules.Convolution:
+    dims = weight.dim() - 2
+    kernel = _for_each_dim(weight.shape[2:], dims)
+    dilations = _for_each_dim(dilation, dims)
     if padding == "same":
-        padding = [step * (size - 1) // 2 for step, size in zip(dilation, kernel, strict=True)]
-    geometry = kernel, stride, _each_dim(padding, dims), dilation, int(given["groups"])
-    return Call(("Convolution", transposed, *geometry), input, weight, given["bias"])
+        padding = [step * (size - 1) // 2 for step, size in zip(dilations, kernel, strict=True)]
+    elif isinstance(padding, str):  # "valid"
+        padding = 0
+    strides = _for_each_dim(stride, dims)
+    paddings = _for_each_dim(padding, dims)
+    return rules.Convolution(is_transposed, kernel, strides, paddings, dilations, int(groups))
 
 
-def _given(args: tuple[Any, ...], kwargs: dict[str, Any], **defaults: Any) -> dict[str, Any]:
-    """The arguments by name. `defaults` are in the order of the function's signature."""
-    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
-
-
-def _each_dim(value: Any, dims: int) -> tuple[int, ...]:
-    values = list(value) if isinstance(value, (tuple, list)) else [value]
-    return tuple(int(each) for each in values * (dims // len(values)))
-
-
-Reader = Callable[..., Call | None]
-_FUNCTIONS: list[tuple[Reader, list[Any]]] = [
-    (_linear, [functional.linear]),
-    (_matmul, [torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__]),
-    (_addmm, [torch.addmm, Tensor.addmm]),
-    (partial(_with_vector, ("Scale",)), [torch.mul, Tensor.mul, Tensor.__mul__]),
-    (partial(_with_vector, ("Repeat", 1)), [torch.add, Tensor.add, Tensor.__add__]),
-    (_embedding, [functional.embedding]),
-    (_index, [Tensor.__getitem__]),
-    (_layer_norm, [functional.layer_norm, torch.layer_norm]),
-    (_rms_norm, [functional.rms_norm, torch.rms_norm]),
-    (_group_norm, [functional.group_norm]),
-    (partial(_channel_norm, "training"), [functional.batch_norm]),
-    (partial(_channel_norm, "use_input_stats"), [functional.instance_norm]),
-    (partial(_convolution, False), [torch.conv1d, torch.conv2d, torch.conv3d]),
-    (partial(_convolution, True), [getattr(torch, f"conv_transpose{n}d") for n in (1, 2, 3)]),
-]
-READERS = {function: reader for reader, functions in _FUNCTIONS for function in functions}
-# By name, as older versions of PyTorch lack the first, and transformers defines the second.
-NAMED_READERS: dict[str, Reader] = {"_grouped_mm": _grouped, "grouped_mm_fallback": _grouped}
+def _for_each_dim(sizes: Any, dims: int) -> tuple[int, ...]:
+    """PyTorch takes a size for each dimension, or one for all."""
+    values = list(sizes) if isinstance(sizes, (tuple, list)) else [sizes]
+    if len(values) == 1:
+        values = values * dims
+    return tuple([int(value) for value in values])

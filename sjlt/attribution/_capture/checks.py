@@ -7,11 +7,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from sjlt.attribution._capture.sources import name_of
+from sjlt.attribution._capture.arguments import Args, Kwargs, name_of
+from sjlt.attribution._capture.pure import attention_dropout
 from sjlt.attribution._torch_private import BatchNorm
 
 # Stochastic depth calls no function that we could know, but its modules hold a rate.
-RATES = ("dropout", "attention_dropout", "drop_prob", "p")
+RATES = ("dropout", "attention_dropout", "drop_prob")
 DROPOUTS = {
     getattr(owner, name)
     for owner in (torch, functional)
@@ -38,25 +39,32 @@ def check_batch_norms(modules: dict[str, nn.Module]) -> None:
 
 def check_dropouts(modules: dict[str, nn.Module]) -> None:
     for name, module in modules.items():
-        is_dropout = any(word in type(module).__name__ for word in ("Dropout", "StochasticDepth"))
-        rates = map(vars(module).get, RATES if is_dropout else RATES[:-1])
-        if module.training and any(isinstance(rate, float) and rate > 0 for rate in rates):
+        if not module.training:
+            continue
+        rates = [vars(module).get(attribute) for attribute in RATES]
+        kind = type(module).__name__
+        if "Dropout" in kind or "StochasticDepth" in kind:
+            rates.append(vars(module).get("p"))
+        if any(isinstance(rate, float) and rate > 0 for rate in rates):
             raise RuntimeError(IS_RANDOM.format(name or "the model"))
 
 
-def check_batch_norm(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def check_batch_norm(func: Any, args: Args, kwargs: Kwargs) -> None:
     """With one row and no running statistics, the call serves to standardise a weight."""
-    x, mean = args[0], args[1 if func is functional.batch_norm else 3]
-    if kwargs.get("training", args[5:6] == (True,)) and (len(x) > 1 or mean is not None):
+    running_mean = args[1] if func is functional.batch_norm else args[3]
+    is_training = args[5] if len(args) > 5 else kwargs.get("training", False)
+    if is_training and (len(args[0]) > 1 or running_mean is not None):
         raise RuntimeError(MIXES.format("a call of batch_norm"))
 
 
-def check_dropout(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def check_dropout(func: Any, args: Args, kwargs: Kwargs) -> None:
     """All but attention take the rate, and next whether they are training."""
     if func is functional.scaled_dot_product_attention:
-        is_live = args[4] if len(args) > 4 else kwargs.get("dropout_p")
+        is_live = attention_dropout(args, kwargs) > 0
     else:
         pairs = itertools.pairwise((*args, *kwargs.values()))
-        is_live = any(type(rate) in (int, float) and rate and on is True for rate, on in pairs)
+        is_live = any(
+            type(rate) in (int, float) and rate > 0 and training is True for rate, training in pairs
+        )
     if is_live:
         raise RuntimeError(IS_RANDOM.format(f"a call of {name_of(func)}"))

@@ -1,214 +1,247 @@
 """Runs operations that have a rule, and taps their outputs."""
 
-import contextlib
-import uuid
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.jit import ScriptModule
 
-from sjlt.attribution._capture import sources, tap
+from sjlt.attribution._capture import arguments, sources, tap
+from sjlt.attribution._capture.arguments import Args, Kwargs
 from sjlt.attribution._capture.calls import Call
+from sjlt.attribution._capture.compiled import CompiledTap
+from sjlt.attribution._capture.purpose import Purpose
+from sjlt.attribution._capture.rules import Rule
 from sjlt.attribution._capture.sites import Computed, Site, Target, parameter_site
-from sjlt.attribution._capture.sources import Parameter, Recipe, Tracked
-from sjlt.attribution._methods.plan import Plan
+from sjlt.attribution._capture.sources import Parameter, Recipe, Source, Tracked
+from sjlt.attribution._capture.trainable import Trainable
 
 # An input is shrunk before it is saved if that gains this much. Several layers may share the input.
 MIN_SHRINKAGE = 3
 
 
 class Tapper:
-    """Unless it `keeps_gradients`, it detaches each tapped weight, which saves that gradient."""
+    """It serves one call of the loss. The compiler traces it, so it keeps to simple Python."""
 
-    def __init__(self, plan: Plan, keeps_gradients: bool) -> None:
-        self.plan, self.keeps_gradients = plan, keeps_gradients
-        # A tensor holds its source under this name. Each sketcher that records has its own.
-        self.attribute = f"_sjlt_source_{uuid.uuid4().hex if keeps_gradients else ''}"
-        self.anchor = torch.empty((), device=plan.parameters[0].device, requires_grad=True)
-        self.indices = {id(each): index for index, each in enumerate(plan.parameters)}
-        self.reports: dict[Any, tap.Report] = {}
-        self.is_own_pass = False  # the backward pass that is running
-        self.uses_taps = True
-        self.acts_compiled = False  # make the sites that compiled code would
-        self.batch = 0  # the length of the model's first input, on which only the speed depends
-        self.casts: dict[tuple[int, torch.dtype], Tensor] = {}
-        keys = tap.make_keys(self, len(plan.parameters))
-        self._sources = [
-            Parameter(index, each.shrunk_shape if each and not keeps_gradients else (), keys[index])
-            for index, each in enumerate(plan.projectors)
-        ]
+    def __init__(self, trainable: Trainable, purpose: Purpose) -> None:
+        self.trainable = trainable
+        self.purpose = purpose
+        # The length of the model's first input, or 0. Only the speed depends on this guess.
+        self.batch_size = 0
+        self._casts: dict[tuple[int, torch.dtype], Tensor] = {}
 
-    @contextlib.contextmanager
-    def watching(self, model: nn.Module) -> Iterator[None]:
-        """Marks the parameters for the time being. An inner `with` leaves that to the outer one."""
-        if hasattr(self.plan.parameters[0], self.attribute) and self.keeps_gradients:
-            yield
-            return
-        with contextlib.ExitStack() as stack:
-            if not isinstance(model, ScriptModule):
-                stack.enter_context(model.register_forward_pre_hook(self._note, with_kwargs=True))
-            for parameter, source in zip(self.plan.parameters, self._sources, strict=True):
-                setattr(parameter, self.attribute, source)
-            try:
-                yield
-            finally:
-                for parameter in self.plan.parameters:
-                    source = vars(parameter).pop(self.attribute, None)
-                    if source and not self.keeps_gradients:
-                        source.spoil()  # a model may keep a recipe, which the next tapper would see
-
-    def _note(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        for tensor in sources.tensors_in(args, kwargs)[::-1]:
+    def note_model_input(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        for tensor in arguments.tensors_in(args, kwargs):
             if tensor.dim() and not tensor.is_nested:
-                self.batch = tensor.shape[0]
+                self.batch_size = tensor.shape[0]
+                return
 
-    def may_track(self, tensors: list[Tensor]) -> bool:
-        for tensor in tensors:
-            if hasattr(tensor, self.attribute):
-                return self.uses_taps
-        return False
+    def guess_batch_size(self, shape: tuple[int, ...]) -> None:
+        """For a loss that calls the model's parts, and not the model."""
+        if not self.batch_size and len(shape) > 0:
+            self.batch_size = shape[0]
 
-    def source_of(self, tensor: Tensor) -> sources.Source | None:
-        return getattr(tensor, self.attribute, None) if self.uses_taps else None
+    def drop_casts(self) -> None:
+        self._casts.clear()
 
-    def shrink(self, index: int, x: Tensor, dim: int) -> Tensor:
-        projector = self.plan.projectors[index]
-        assert projector
-        return projector.shrink(x, dim)
+    def keeps_weights(self) -> bool:
+        return not is_compiling() and self.purpose.keeps_weights
 
     def run(
         self,
         func: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
         call: Call,
         tracked: list[Tracked],
-        sizes: tuple[int, ...] = (),
+        copies: tuple[int, ...] = (),
         repeated_x: Tensor | None = None,
     ) -> Tensor | None:
         """Returns None, having run nothing, if the call has no parameter to tap.
 
-        With `sizes`, the output gains those leading dimensions, which `repeated_x` has already.
+        With `copies`, the output gains those leading dimensions, which `repeated_x` has already.
         """
-        rule, x, old_weight, old_bias, buffers = call
-        compiling = is_compiling()
-        weight, bias = self.target_of(tracked, old_weight), self.target_of(tracked, old_bias)
-        if not (weight or bias) or x is old_weight or x is old_bias:
+        weight = self.target_of(tracked, call.weight)
+        bias = self.target_of(tracked, call.bias)
+        if (weight is None and bias is None) or not self._can_tap(call, tracked):
             return None
-        # The compiler fuses the plain gradient of a scale or a shift, which beats our kernel.
-        is_elementwise, shared = rule[0] in ("Scale", "Repeat"), sources.find(tracked, x)
-        if is_elementwise and (self.acts_compiled or compiling or shared):
+        rule, weight_target = _through_view(call.rule, weight)
+        _, bias_target = _through_view(call.rule, bias)
+        if is_compiling() and (_is_computed(weight_target) or _is_computed(bias_target)):
             return None
-        if shared and rule == ("Linear", 0) and not shared[1].has_tap:  # this computes a weight
-            return None
-        if x.layout != torch.strided or x.is_nested or any([y.is_complex() for y, _ in tracked]):
-            return None
-        if not self.batch and x.dim():
-            self.batch = x.shape[0]
+        self.guess_batch_size(call.x.shape)
 
-        dtype = _autocast_dtype(x) if rule[0] in ("Linear", "Convolution") else None
-        cast_to, is_copy = None if compiling else dtype, len(sizes) > 0
-        new_weight = self._operand(weight, cast_to, is_copy) if weight else old_weight
-        new_bias = self._operand(bias, cast_to, is_copy) if bias else old_bias
-        value = x if repeated_x is None else repeated_x
-        if dtype is not None and value.dtype != dtype:
-            # Once, for both the operation and the tap. PyTorch parses the keyword more quickly.
-            value = value.to(dtype=dtype)
-        if weight and isinstance(weight[1], Recipe):
-            weight, rule = sources.without_casts(weight, rule)
-        if bias and isinstance(bias[1], Recipe):
-            bias, _ = sources.without_casts(bias, ("",))
-        if compiling and any([isinstance(each[1], Recipe) for each in (weight, bias) if each]):
-            return None
-        # Shrinking comes first, while the input is still in the GPU's cache.
-        saved = [self._shrunk(value.detach(), weight[1], rule), *buffers] if weight else []
+        dtype = _autocast_dtype(call.x) if call.rule.is_autocast else None
+        x = self._input(call.rule, call.x if repeated_x is None else repeated_x, dtype)
+        is_copy = len(copies) > 0
+        new_weight = call.weight if weight is None else self._operand(weight, dtype, is_copy)
+        new_bias = call.bias if bias is None else self._operand(bias, dtype, is_copy)
+        saved = []
+        if weight_target is not None:
+            # Shrinking comes first, while the input is still in the GPU's cache.
+            saved = [self._shrunk(x.detach(), weight_target.source, rule), *call.buffers]
 
-        def with_input(own: Tensor) -> Any:
-            old, new = [old_weight, old_bias, x], [new_weight, new_bias, own]
-            return sources.call_with(func, args, kwargs, old, new)
+        def operation(new_x: Tensor) -> Any:
+            if new_weight is call.weight and new_bias is call.bias and new_x is call.x:
+                return func(*args, **kwargs)
+            old = [call.weight, call.bias, call.x]
+            return arguments.call_with(func, args, kwargs, old, [new_weight, new_bias, new_x])
 
-        if new_weight is old_weight and new_bias is old_bias and value is x:
-            output = func(*args, **kwargs)
+        if repeated_x is not None:
+            output = mapped(operation, len(copies))(x)
         else:
-            output = sources.mapped(with_input, () if repeated_x is None else sizes)(value)
-        if sizes and repeated_x is None:
-            output = output.expand(*sizes, *output.shape)
-            saved[:1] = [each.expand(*sizes, *each.shape) for each in saved[:1]]
-        others = [value, None if weight else old_weight, None if bias else old_bias]
-        inputs = [each for each in others if each is not None]
-        return self.add_tap(output, rule, [weight, bias], saved, *inputs)
+            output = operation(x)
+            if is_copy:
+                output = output.expand(*copies, *output.shape)
+                if weight_target is not None:
+                    saved[0] = saved[0].expand(*copies, *saved[0].shape)
+
+        untapped = [x]
+        if weight is None and call.weight is not None:
+            untapped.append(call.weight)
+        if bias is None and call.bias is not None:
+            untapped.append(call.bias)
+        return self.add_tap(output, rule, weight_target, bias_target, saved, untapped)
 
     def add_tap(
-        self, output: Tensor, rule: Any, targets: list[Tracked | None], saved: Any, *inputs: Tensor
+        self,
+        output: Tensor,
+        rule: Rule,
+        weight: Tracked | None,
+        bias: Tracked | None,
+        saved: list[Tensor],
+        untapped: list[Tensor],
     ) -> Tensor:
-        """`targets` are the weight and the bias."""
+        anchor = self.trainable.anchor
         if is_compiling():
-            keys = [each[1].key if each else None for each in targets]
-            tapped: Tensor = tap.CompiledTap.apply(output, self.anchor, repr(rule), *keys, *saved)
+            weight_key = None if weight is None else weight.source.key
+            bias_key = None if bias is None else bias.source.key
+            text = rule.as_text()
+            tapped: Tensor = CompiledTap.apply(output, anchor, text, weight_key, bias_key, *saved)
             return tapped
-        both = _target(targets[0]), _target(targets[1])
-        site = (Site if Computed in map(type, both) else parameter_site)(rule, *both, output.shape)
-        return tap.apply_tap(output, self.anchor, self, site, saved, *inputs)
+        make_site = Site if _is_computed(weight) or _is_computed(bias) else parameter_site
+        site = make_site(rule, _site_target(weight), _site_target(bias), output.shape)
+        return tap.apply_tap(output, anchor, self.trainable, self.purpose, site, saved, *untapped)
 
     def target_of(self, tracked: list[Tracked], tensor: Tensor | None) -> Tracked | None:
         """A weight or a bias, if its gradient can be taken back to the parameters."""
         found = sources.find(tracked, tensor)
-        if found is None or isinstance(found[1], Parameter) or sources.as_parameter(found):
+        if found is None or isinstance(found.source, Parameter):
             return found
-        return None if found[1].has_tap or is_compiling() or self.acts_compiled else found
+        if sources.as_view(found) is not None:
+            return found
+        if found.source.has_tap or self._is_like_compiler():
+            return None
+        return found
+
+    def _is_like_compiler(self) -> bool:
+        return is_compiling() or self.purpose.mimics_compiler
+
+    def _can_tap(self, call: Call, tracked: list[Tracked]) -> bool:
+        x = call.x
+        if x is call.weight or x is call.bias or x.layout != torch.strided or x.is_nested:
+            return False
+        shared_x = sources.find(tracked, x)
+        # The compiler fuses the plain gradient of a scale or a shift, which beats our kernel.
+        if call.rule.is_elementwise and (shared_x is not None or self._is_like_compiler()):
+            return False
+        # A product of parameters, as in `b @ a`, computes a weight.
+        if shared_x is not None and not shared_x.source.has_tap and call.rule.input_side() == 0:
+            return False
+        return not any([each.tensor.is_complex() for each in tracked])
+
+    def _input(self, rule: Rule, x: Tensor, dtype: torch.dtype | None) -> Tensor:
+        """Casts or copies it once, for both the operation and the tap."""
+        if dtype is not None and x.dtype != dtype:
+            x = x.to(dtype=dtype)  # PyTorch parses the keyword more quickly
+        # For other strides, PyTorch would choose its kernel by whether the weight is detached.
+        may_be_detached = not (is_compiling() or self.purpose.in_training)
+        if may_be_detached and rule.input_side() is not None and x.dim() > 2:
+            x = x.contiguous()
+        return x
 
     def _operand(self, tracked: Tracked, dtype: torch.dtype | None, is_copy: bool) -> Tensor:
+        """The weight or the bias that the operation gets."""
         tensor, source = tracked
-        if self.keeps_gradients and not is_copy:
+        if self.keeps_weights() and not is_copy:
             return tensor
         value = tensor.detach()
-        if dtype is None or is_copy or isinstance(source, Recipe):
+        if dtype is None or is_copy or is_compiling() or isinstance(source, Recipe):
             return value
         # Autocast would cast a detached weight again at each use, and save each copy.
-        cast = self.casts.get((source.index, dtype))
-        if cast is None:
-            cast = self.casts[source.index, dtype] = value.to(dtype=dtype)
-        return cast
+        key = source.index, dtype
+        if key not in self._casts:
+            self._casts[key] = value.to(dtype=dtype)
+        return self._casts[key]
 
-    def _shrunk(self, x: Tensor, weight: sources.Source, rule: tuple[Any, ...]) -> Tensor:
-        if rule[0] != "Linear" or isinstance(weight, Recipe) or not weight.shrunk_shape:
+    def _shrunk(self, x: Tensor, weight: Source, rule: Rule) -> Tensor:
+        dim = rule.input_side()
+        if dim is None or isinstance(weight, Recipe) or len(weight.shrunk_shape) == 0:
             return x
-        dim = rule[1]
         size = weight.shrunk_shape[dim]
-        if x.shape[-1] < MIN_SHRINKAGE * size:
+        # An operation that keeps its weight saves the whole input anyway.
+        if self.keeps_weights() or x.shape[-1] < MIN_SHRINKAGE * size:
             return x
-        if not is_compiling():
-            return self.shrink(weight.index, x, dim)
-        shrunk: Tensor = torch.ops.sjlt_private.shrink(x, weight.key, dim, size)
-        return shrunk
+        if is_compiling():
+            shrunk: Tensor = torch.ops.sjlt_private.shrink(x, weight.key, dim, size)
+            return shrunk
+        return self.trainable.shrinker.shrink(weight.index, x, dim)
 
 
-def _target(tracked: Tracked | None) -> Target:
-    if tracked is None:
+def mapped(function: Callable[..., Tensor], leading_dims: int) -> Callable[..., Tensor]:
+    for _ in range(leading_dims):
+        function = torch.vmap(function)
+    return function
+
+
+def _is_computed(target: Tracked | None) -> bool:
+    return target is not None and isinstance(target.source, Recipe)
+
+
+def _through_view(rule: Rule, target: Tracked | None) -> tuple[Rule, Tracked | None]:
+    """The rule for the parameter that the target is a view of, and that parameter, if any."""
+    if target is None or isinstance(target.source, Parameter):
+        return rule, target
+    view = sources.as_view(target)
+    if view is None:
+        return rule, target
+    if not view.is_transposed and view.place is None:
+        return rule, view.parameter
+    matrices = view.parameter.tensor.shape[0]
+    rule_for_view = rule.for_view(view.is_transposed, view.place, matrices)
+    if rule_for_view is None:
+        return rule, target
+    return rule_for_view, view.parameter
+
+
+def _site_target(target: Tracked | None) -> Target:
+    if target is None:
         return None
-    if isinstance(tracked[1], Parameter):
-        return tracked[1].index
-    values: dict[sources.Source, Tensor] = {}
-    with tap.outside_checkpoints():
-        value = _computed(tracked, values)
+    if isinstance(target.source, Parameter):
+        return target.source.index
+    values: dict[Source, Tensor] = {}
+    # A checkpoint will not repeat this work, so it must not count the tensors that are saved.
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        value = _computed_again(target, values)
     inputs = {key.index: each for key, each in values.items() if isinstance(key, Parameter)}
     return Computed(value, inputs)
 
 
-def _computed(tracked: Tracked, values: dict[sources.Source, Tensor]) -> Tensor:
-    """The tensor again, from stand-ins for the parameters."""
+def _computed_again(tracked: Tracked, values: dict[Source, Tensor]) -> Tensor:
+    """The tensor, from stand-ins for the parameters. `values` gets each step's result."""
     tensor, source = tracked
-    if source not in values and isinstance(source, Parameter):
-        values[source] = tensor.detach().requires_grad_()
-    elif source not in values and isinstance(source, Recipe):
-        values[source] = source.run(*[_computed(each, values) for each in source.inputs])
+    if source not in values:
+        if isinstance(source, Parameter):
+            values[source] = tensor.detach().requires_grad_()
+        else:
+            inputs = [_computed_again(each, values) for each in source.inputs]
+            values[source] = source.run(*inputs)
     return values[source]
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    kind = "cuda" if x.is_cuda else x.device.type
-    is_cast = torch.is_autocast_enabled(kind) and x.dtype != torch.float64
-    return torch.get_autocast_dtype(kind) if is_cast else None
+    device_type = "cuda" if x.is_cuda else x.device.type  # the first is quicker
+    if torch.is_autocast_enabled(device_type) and x.dtype != torch.float64:
+        return torch.get_autocast_dtype(device_type)
+    return None

@@ -1,1 +1,1 @@
-"""From one call of the loss to a sketch for each of its entries."""
+"""From one call of the loss to each site's input, gradient and owners. It knows no sketches."""

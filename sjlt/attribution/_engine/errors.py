@@ -1,9 +1,11 @@
-"""What we tell users whose loss breaks the contract."""
+"""Why the fast path gives up, and what we tell users whose loss breaks the contract."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
+
+from sjlt.attribution._capture.tap import NeedsSlowPath
 
 MAX_NAMED = 20
 
@@ -19,21 +21,37 @@ OF_TOKENS = (
     "loss returned {} losses that share the {} rows of the model's input, as those of tokens do: "
     "return one for each sample, as with losses.view(samples, -1).sum(1) or next_token_losses"
 )
+USES_RECORDED = (
+    "the loss must not call record, or use losses that were recorded. For two sketchers, give "
+    "each a forward pass of its own"
+)
+
+
+class NotPlain(NeedsSlowPath):
+    """A part of the graph that was hidden from the walk may move rows."""
+
+
+class StrayGradients(NeedsSlowPath):
+    """A parameter gets a gradient that no tap has seen."""
+
+
+class NotFinite(NeedsSlowPath):
+    """Owners cannot be read from such gradients."""
 
 
 def checked_losses(losses: Any) -> Tensor:
     if not isinstance(losses, Tensor):
         raise TypeError(f"loss must return a tensor, but returned {type(losses).__name__}")
-    if losses.dim() != 1:
-        fix = (
-            "add up each sample's terms, as with losses.flatten(1).sum(1)"
-            if losses.dim()
-            else 'use reduction="none" and leave out .sum() or .mean(). For a language model, use '
+    if losses.dim() == 0:
+        raise ValueError(
+            "loss must return a vector with one loss for each sample, but returned a scalar: use "
+            'reduction="none" and leave out .sum() or .mean(). For a language model, use '
             "next_token_losses(logits, labels). For a batch of one sample, return loss[None]"
         )
+    if losses.dim() > 1:
         raise ValueError(
-            "loss must return a vector with one loss for each sample, but returned "
-            f"{f'the shape {list(losses.shape)}' if losses.dim() else 'a scalar'}: {fix}"
+            "loss must return a vector with one loss for each sample, but returned the shape "
+            f"{list(losses.shape)}: add up each sample's terms, as with losses.flatten(1).sum(1)"
         )
     if not losses.requires_grad:
         raise RuntimeError(UNREACHED)
@@ -41,6 +59,8 @@ def checked_losses(losses: Any) -> Tensor:
 
 
 def listed(names: list[str], indices: Iterable[int]) -> str:
-    own = [names[index] for index in sorted(indices)]
-    rest = f" and {len(own) - MAX_NAMED} more" if own[MAX_NAMED:] else ""
-    return ", ".join(own[:MAX_NAMED]) + rest
+    chosen = [names[index] for index in sorted(indices)]
+    text = ", ".join(chosen[:MAX_NAMED])
+    if len(chosen) > MAX_NAMED:
+        text += f" and {len(chosen) - MAX_NAMED} more"
+    return text

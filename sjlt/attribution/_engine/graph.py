@@ -9,11 +9,16 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from sjlt.attribution._capture.tapper import Tapper
-from sjlt.attribution._engine.layouts import UNKNOWN, input_layout, kind_of
-from sjlt.attribution._torch_private import COMPILED, PASS_THROUGH, REENTRANT, gradient_metadata
+from sjlt.attribution import _torch_private as private
+from sjlt.attribution._capture.trainable import Trainable
+from sjlt.attribution._engine import errors
+from sjlt.attribution._engine.layouts import SAMPLES_FIRST, UNKNOWN, input_layout, kind_of
 
 Edge = tuple[Any, int]  # the node of the operation that made a tensor, and which result it is
+Inputs = list[tuple[Edge, int]]  # of a node, with their layouts
+
+# The nodes that the sketcher adds to a graph. Each has the attribute `trainable`.
+OWN_NODES = "TapBackward", "ForkBackward", "RootBackward"
 
 
 class Graph:
@@ -22,119 +27,156 @@ class Graph:
     The walk takes them to have the samples first throughout, and the caller must check that.
     """
 
-    def __init__(self, roots: list[GradientEdge], samples: int, tapper: Tapper) -> None:
-        self._samples, self._tapper = samples, tapper
+    def __init__(self, roots: list[GradientEdge], samples: int, trainable: Trainable) -> None:
+        self._samples = samples
+        self._trainable = trainable
         self.layouts: dict[Edge, int] = {}
         self.taps: dict[Any, int] = {}  # with their layouts
-        self.parameters: dict[int, Tensor] = {}  # that get a gradient past the taps, by index
+        self.strays: dict[int, Tensor] = {}  # the parameters that get a gradient past the taps
         self.other_leaves: dict[Tensor, None] = {}
         self.functions: set[Any] = set()  # the nodes of custom Functions of which we know nothing
         self.names: set[str] = set()  # of the nodes
         self.dtypes: set[torch.dtype] = set()
-        self.bypasses: list[Any] = []  # where Forks send the usual gradients
+        self.bypasses: list[Any] = []  # where Forks send the ordinary gradients
         self.wrappers: set[Any] = set()  # the nodes of DDP and FSDP2
-        self._is_opaque = False
-        self._shapes: dict[Edge, Any] = {}
-
-        layouts = self.layouts
-        pending = [((root.node, root.output_nr), 1) for root in roots]
-        while pending:
-            edge, layout = pending.pop()
-            known = layouts.get(edge)
-            if edge[0] is not None and known not in (layout, UNKNOWN):
-                layouts[edge] = layout if known is None else UNKNOWN
-                pending += self._inputs(edge, layouts[edge])
+        self._has_opaque_function = False
+        self._shapes: dict[Edge, torch.Size | None] = {}
+        self._walk([((root.node, root.output_nr), SAMPLES_FIRST) for root in roots])
 
     @property
     def is_plain(self) -> bool:
         """Whether each tap has a layout."""
-        return self._samples == 1 or (not self._is_opaque and all(self.taps.values()))
+        if self._samples == 1:
+            return True
+        return not self._has_opaque_function and UNKNOWN not in self.taps.values()
 
     @property
     def is_compiled(self) -> bool:
-        return not self.names.isdisjoint(COMPILED)
+        return not self.names.isdisjoint(private.COMPILED)
 
     @property
     def has_samples_first(self) -> bool:
-        """Whether the layout is 1 wherever it matters, the inputs of a checkpoint included."""
-        inputs = (each for each in self.other_leaves if not isinstance(each, nn.Parameter))
-        layouts = [self.layouts[get_gradient_edge(each).node, 0] for each in inputs]
-        return self.is_plain and not self.parameters and {*layouts, *self.taps.values()} <= {1}
+        """Whether that holds wherever it matters, the inputs of a checkpoint included."""
+        layouts = set(self.taps.values())
+        for leaf in self.other_leaves:
+            if not isinstance(leaf, nn.Parameter):
+                layouts.add(self.layouts[get_gradient_edge(leaf).node, 0])
+        return self.is_plain and not self.strays and layouts <= {SAMPLES_FIRST}
 
     def signature(self) -> tuple[Any, ...]:
-        """Each piece of compiled code has a class of its own."""
-        return tuple(
-            (type(node) if node.name() == COMPILED[0] else node.name(), number, layout)
-            for (node, number), layout in self.layouts.items()
-        )
+        """Equal for two runs of the same code. Each compiled piece has a class of its own."""
+        signature = []
+        for (node, number), layout in self.layouts.items():
+            name = node.name()
+            kind = type(node) if name == private.COMPILED_GRAPH else name
+            signature.append((kind, number, layout))
+        return tuple(signature)
 
-    def _inputs(self, edge: Edge, layout: int) -> list[tuple[Edge, int]]:
+    def _walk(self, pending: Inputs) -> None:
+        while pending:
+            edge, layout = pending.pop()
+            known = self.layouts.get(edge)
+            if edge[0] is None or known in (layout, UNKNOWN):
+                continue
+            if known is not None:  # two paths give the tensor different layouts
+                layout = UNKNOWN
+            self.layouts[edge] = layout
+            pending += self._inputs(edge, layout)
+
+    def _inputs(self, edge: Edge, layout: int) -> Inputs:
         node = edge[0]
-        edges, name = node.next_functions, type(node).__name__
+        name = type(node).__name__
         self.names.add(name)
         if isinstance(node, BackwardCFunction):
-            return self._through_function(edge, name, edges, layout)
-        if name == "AccumulateGrad" and (leaf := node.variable) is not self._tapper.anchor:
-            if (index := self._tapper.indices.get(id(leaf))) is None:
-                self.other_leaves[leaf] = None
-            else:
-                self.parameters[index] = leaf
+            return self._through_function(edge, name, layout)
+        if name == "AccumulateGrad":
+            self._note_leaf(node.variable)
+            return []
+        inputs = node.next_functions
         if name == "ToCopyBackward0":  # for the dtypes, which the walk may not need otherwise
-            self._shape(edge), self._shape(edges[0])
-        kind = "flat" if self._samples == 1 else kind_of(name) if layout else None
-        if kind in ("flat", None):
-            return [(each, layout if kind else UNKNOWN) for each in edges]
-        shape, found = self._shape(edge), []
-        for slot, each in enumerate(edges):
-            if shape is None or each[0] is None or (own := self._shape(each)) is None:
+            self._shape(edge)
+            self._shape(inputs[0])
+        kind = kind_of(name)
+        if self._samples == 1 or kind == "flat":
+            return [(each, layout) for each in inputs]
+        shape = None if kind is None or layout == UNKNOWN else self._shape(edge)
+        if shape is None:
+            return [(each, UNKNOWN) for each in inputs]
+
+        found = []
+        for slot, each in enumerate(inputs):
+            input_shape = None if each[0] is None else self._shape(each)
+            if input_shape is None:
                 found.append((each, UNKNOWN))
-            elif kind == "broadcast" and own == shape:
+            elif kind == "broadcast" and input_shape == shape:
                 found.append((each, layout))
             else:
-                found.append((each, input_layout(node, slot, layout, self._samples, shape, own)))
+                its_layout = input_layout(node, slot, layout, self._samples, shape, input_shape)
+                found.append((each, its_layout))
         return found
 
-    def _through_function(self, edge: Edge, name: str, edges: Any, layout: int) -> list[Any]:
-        node, number = edge
-        is_own = getattr(node, "listener", None) is self._tapper
-        if name == "TapBackward" and is_own:
-            self.dtypes.add(node.dtype)
-            fits = layout and math.prod(node.site.rows) % (layout * self._samples) == 0
-            self.taps[node] = own = layout if fits else UNKNOWN
-            # The walk skips the operation itself, whose use of the parameters the tap reports.
-            others = 1 if self._samples == 1 else UNKNOWN
-            return [(each, others if slot else own) for slot, each in enumerate(edges[2:])]
-        if name == "ForkBackward" and is_own:
-            self.bypasses.append(edges[0][0])
-            return [(edges[1], layout)]
-        if hasattr(node, "listener") and name in ("TapBackward", "ForkBackward", "RootBackward"):
-            raise RuntimeError(
-                "the loss must not call record, or use losses that were recorded. For two "
-                "sketchers, give each a forward pass of its own"
-            )
-        if name in COMPILED:
-            return [(each, 1) for each in edges]
-        if name in PASS_THROUGH and len(gradient_metadata(node)) == len(edges):
-            self.wrappers.add(node)
-            return [(edges[number], layout)]
-        self.functions.add(node)
-        self._is_opaque |= name != REENTRANT or layout != 1
-        return [(each, int(name == REENTRANT or self._samples == 1)) for each in edges]
+    def _note_leaf(self, leaf: Tensor) -> None:
+        index = self._trainable.index_of(leaf)
+        if index is not None:
+            self.strays[index] = leaf
+        elif leaf is not self._trainable.anchor:
+            self.other_leaves[leaf] = None
 
-    def _shape(self, edge: Edge) -> Any:
+    def _through_function(self, edge: Edge, name: str, layout: int) -> Inputs:
+        node, number = edge
+        inputs = node.next_functions
+        if name in OWN_NODES and hasattr(node, "trainable"):
+            if name == "RootBackward" or node.trainable is not self._trainable:
+                raise RuntimeError(errors.USES_RECORDED)
+            if name == "TapBackward":
+                return self._through_tap(node, layout)
+            shared, copies = inputs
+            self.bypasses.append(shared[0])
+            return [(copies, layout)]
+        if name in private.COMPILED:
+            return [(each, SAMPLES_FIRST) for each in inputs]
+        if name in private.PASS_THROUGH and len(private.gradient_metadata(node)) == len(inputs):
+            self.wrappers.add(node)
+            return [(inputs[number], layout)]
+
+        self.functions.add(node)
+        if name != private.REENTRANT or layout != SAMPLES_FIRST:
+            self._has_opaque_function = True
+        layout = SAMPLES_FIRST if name == private.REENTRANT else self._layout_if_mixed()
+        return [(each, layout) for each in inputs]
+
+    def _through_tap(self, node: Any, layout: int) -> Inputs:
+        """The walk skips the operation itself, whose use of the parameters the tap reports."""
+        self.dtypes.add(node.dtype)
+        if layout != UNKNOWN and math.prod(node.site.rows) % (layout * self._samples):
+            layout = UNKNOWN
+        self.taps[node] = layout
+        _output, _anchor, *untapped = node.next_functions
+        if not untapped:
+            return []
+        x, *operands = untapped
+        return [(x, layout), *((operand, self._layout_if_mixed()) for operand in operands)]
+
+    def _layout_if_mixed(self) -> int:
+        """Of a tensor whose rows may serve any sample."""
+        return SAMPLES_FIRST if self._samples == 1 else UNKNOWN
+
+    def _shape(self, edge: Edge) -> torch.Size | None:
         if edge not in self._shapes:
-            metadata = gradient_metadata(edge[0])[edge[1]]
+            node, number = edge
+            metadata = private.gradient_metadata(node)[number]
             self.dtypes.add(metadata.dtype)
             self._shapes[edge] = None if metadata.is_nested_tensor else metadata.shape
         return self._shapes[edge]
 
 
-def upstream(nodes: Iterable[Any], end: object) -> set[Any]:
-    """These nodes and all that they pass a gradient to, up to the one that `end` listens to."""
+def upstream(nodes: Iterable[Any], end: Any) -> set[Any]:
+    """These nodes and all that they pass a gradient to, but not through the node `end`."""
     found = set(nodes) - {None}
     pending = list(found)
     while pending:
-        if getattr(node := pending.pop(), "listener", None) is not end:
+        node = pending.pop()
+        if node is not end:
             new = {each for each, _ in node.next_functions if each is not None} - found
             found |= new
             pending += new

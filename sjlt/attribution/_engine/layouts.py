@@ -15,8 +15,10 @@ from sjlt.attribution._capture.indexing import KEEPS_ROWS
 from sjlt.attribution._torch_private import saved_argument
 
 UNKNOWN = 0
+SAMPLES_FIRST = 1
 
-# The names of their nodes in the autograd graph. The flat ones keep the order of the elements.
+# By kind, the names of their nodes in the autograd graph, less "Backward0". `_input_dim` says what
+# each kind does with the samples. The flat ones have one input, and keep its elements' order.
 _OPERATIONS = {
     "flat": "(Unsafe)?View|ReshapeAlias|Squeeze|Unsqueeze|Alias|Clone|ToCopy|NativeDropout|Neg|Abs"
     "|Exp|Expm1|Log|Log1P|Log2|Log10|Sqrt|Rsqrt|Reciprocal|Sin|Cos|Tanh?|Erf|Sigmoid|LogSigmoid"
@@ -43,63 +45,97 @@ _OPERATIONS = {
 
 @functools.cache
 def kind_of(name: str) -> str | None:
-    kinds = (key for key, own in _OPERATIONS.items() if re.fullmatch(rf"({own})Backward\d", name))
-    return next(kinds, None)
+    for kind, pattern in _OPERATIONS.items():
+        if re.fullmatch(rf"({pattern})Backward\d", name):
+            return kind
+    return None
 
 
 def input_layout(
-    node: Any, slot: int, layout: int, samples: int, result: Sequence[int], own: Sequence[int]
+    node: Any,
+    slot: int,
+    layout: int,
+    samples: int,
+    result_shape: Sequence[int],
+    input_shape: Sequence[int],
 ) -> int:
-    """From the layout and shape of a node's result, for the input of the shape `own` in `slot`."""
-    before = 1
-    for dim, size in enumerate(result):
+    """The layout of the node's input in `slot`, from that of its result."""
+    dim = _dim_of_samples(result_shape, layout, samples)
+    if dim is None:
+        return UNKNOWN
+    input_dim = _input_dim(node, dim, slot, len(result_shape), len(input_shape))
+    if input_dim is None or not 0 <= input_dim < len(input_shape):
+        return UNKNOWN
+    if input_shape[input_dim] != result_shape[dim]:
+        return UNKNOWN
+    layout_within_dim = layout // math.prod(result_shape[:dim])
+    return math.prod(input_shape[:input_dim]) * layout_within_dim
+
+
+def _dim_of_samples(shape: Sequence[int], layout: int, samples: int) -> int | None:
+    """None unless the samples lie within one dimension."""
+    before = 1  # the product of the earlier sizes
+    for dim, size in enumerate(shape):
         if before and layout % before == 0 and (before * size) % (layout * samples) == 0:
-            source = _input_dim(node, dim, slot, len(result), len(own))
-            is_alike = source is not None and 0 <= source < len(own) and own[source] == size
-            return math.prod(own[:source]) * (layout // before) if is_alike else UNKNOWN
+            return dim
         before *= size
-    return UNKNOWN
+    return None
 
 
-def _input_dim(node: Any, dim: int, slot: int, rank: int, own_rank: int) -> int | None:
+def _input_dim(node: Any, dim: int, slot: int, rank: int, input_rank: int) -> int | None:
     """The one that holds the samples, if `dim` of the result does. Their sizes must also agree."""
+    broadcast_dim = dim - rank + input_rank
     match kind_of(type(node).__name__):
         case "broadcast":
-            return dim - rank + own_rank
-        case "along" if dims := _dims(node, "dim", rank) or _dims(node, "dims", rank):
-            return dim if dim not in dims and rank == own_rank else None
-        case "resize" | "reduce" if rank == own_rank:
+            return broadcast_dim
+        case "along" if rank == input_rank:
+            worked_along = _dims(node, "dim", rank) or _dims(node, "dims", rank)
+            return dim if worked_along and dim not in worked_along else None
+        case "resize" | "reduce" if rank == input_rank:
             return dim
-        case "reduce" if removed := _dims(node, "dim", own_rank):
-            return [each for each in range(own_rank) if each not in removed][dim]
-        case "stack" if dim != (new := _dims(node, "dim", rank)[0]):
-            return dim - (dim > new)
+        case "reduce":
+            removed = _dims(node, "dim", input_rank)
+            remaining = [each for each in range(input_rank) if each not in removed]
+            return remaining[dim] if removed else None
+        case "stack":
+            (new_dim,) = _dims(node, "dim", rank)
+            if dim == new_dim:
+                return None
+            return dim if dim < new_dim else dim - 1
         case "transpose":
-            first, second = _dims(node, "dim0", rank) + _dims(node, "dim1", rank) or (0, rank - 1)
+            named = _dims(node, "dim0", rank) + _dims(node, "dim1", rank)
+            first, second = named or (0, rank - 1)
             return {first: second, second: first}.get(dim, dim)
         case "permute":
             return _dims(node, "dims", rank)[dim]
-        case "product" if (factor := slot + 2 - len(node.next_functions)) >= 0:
-            return dim if dim < rank - 2 or dim == rank - 2 + factor else None
-        case "product":  # the term that is added
-            return dim - rank + own_rank
-        case "batched" if dim == slot == 0:
+        case "product":
+            factor = slot + 2 - len(node.next_functions)  # they are the last two inputs
+            if factor < 0:  # the term that is added
+                return broadcast_dim
+            is_batch_dim = dim < rank - 2
+            return dim if is_batch_dim or dim == rank - 2 + factor else None
+        case "batched" if dim == 0 and slot == 0:
             return dim
-        case "attention" if dim == 0 and rank == own_rank:
+        case "attention" if dim == 0 and rank == input_rank:
             return dim
-        case "feature norm" if not slot:
+        case "feature norm" if slot == 0:
             return dim if dim < rank - len(saved_argument(node, "normalized_shape")) else None
-        case "batch norm" if not slot:  # also instance norm, with the samples among the channels
+        case "batch norm" if slot == 0:  # also instance norm, with the samples among the channels
             return dim if dim == 1 or not saved_argument(node, "training") else None
-        case "pad" if not any(saved_argument(node, "pad")[2 * (rank - 1 - dim) :][:2]):
-            return dim
+        case "pad":
+            start = 2 * (rank - 1 - dim)  # the last dimension's margins come first
+            margins = saved_argument(node, "pad")[start : start + 2]
+            return None if any(margins) else dim
         case "marked" if dim == 0 and KEEPS_ROWS in node.metadata:
             return dim
     return None
 
 
 def _dims(node: Any, name: str, rank: int) -> list[int]:
-    """PyTorch gives a negative dimension as an unsigned number."""
     saved = saved_argument(node, name)
-    dims = saved if isinstance(saved, tuple) else () if saved is None else (saved,)
-    return [(dim if dim < 2**63 else dim - 2**64) % rank for dim in dims]
+    if saved is None:
+        return []
+    dims = saved if isinstance(saved, tuple) else (saved,)
+    # PyTorch gives a negative dimension as an unsigned number.
+    signed = [dim if dim < 2**63 else dim - 2**64 for dim in dims]
+    return [dim % rank for dim in signed]

@@ -15,7 +15,7 @@ from zlib_ng.zlib_ng import crc32
 
 from sjlt.attribution._job.digests import MAX_FIELDS, PARTS, digest_of
 from sjlt.attribution._job.order import reorders
-from sjlt.attribution._model import random_rewinder
+from sjlt.attribution._randomness import random_rewinder
 from sjlt.attribution._store.shards import Array
 
 MIN_REREADS, REREAD_SAMPLES = 4, 1000  # before a part of the samples counts as not random

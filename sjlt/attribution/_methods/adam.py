@@ -39,9 +39,10 @@ class Adam:
     """Reads an optimizer's state as it is at the time, and never changes it."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, parameters: dict[str, Tensor]) -> None:
-        self._optimizer, self._parameters = optimizer, parameters
+        self._optimizer = optimizer
+        self._parameters = parameters
         self._fixed: list[Moments] | None = None
-        self.moments()
+        self.moments()  # which checks the optimizer
 
     def moments(self) -> list[Moments]:
         if self._fixed is not None:
@@ -56,12 +57,12 @@ class Adam:
     @contextlib.contextmanager
     def fixed(self, whole: Callable[[Tensor], Tensor]) -> Iterator[None]:
         """Reads the state once for many batches. `whole` gathers a tensor that is sharded."""
-        self._fixed = [
-            each
-            if each.first is None or each.second is None
-            else each._replace(first=whole(each.first), second=whole(each.second))
-            for each in self.moments()
-        ]
+        gathered = []
+        for moments in self.moments():
+            if moments.first is not None and moments.second is not None:
+                moments = moments._replace(first=whole(moments.first), second=whole(moments.second))
+            gathered.append(moments)
+        self._fixed = gathered
         try:
             yield
         finally:
@@ -93,7 +94,8 @@ class HeldGradient:
         self._terms: list[Gradient] = []
 
     def add(self, gradient: Gradient) -> None:
-        gradient = Dense(gradient.dense()) if isinstance(gradient, BySamples) else gradient
+        if isinstance(gradient, BySamples):
+            gradient = Dense(gradient.dense())
         self._terms.append(gradient)
         held_bytes = sum(x.nbytes for term in self._terms for x in term if isinstance(x, Tensor))
         if held_bytes >= self._shape.numel() * self._dtype.itemsize:
@@ -107,22 +109,24 @@ class HeldGradient:
     ) -> Iterator[tuple[int, Tensor]]:
         """The steps in pieces, each with the position of its first entry in the parameter."""
         samples, height, width = self._shape
-        count = max(1, max_bytes // (COPIES * samples * width * self._dtype.itemsize))
+        rows_at_once = max(1, max_bytes // (COPIES * samples * width * self._dtype.itemsize))
         beta1, beta2 = moments.betas
-        for start in range(0, height, count):
-            stop = min(start + count, height)
+        for start in range(0, height, rows_at_once):
+            stop = min(start + rows_at_once, height)
             gradient = self._rows(start, stop)
             if weights is not None:
                 gradient /= weights.to(gradient)[:, None, None]
-            first, second = (
-                gradient.new_zeros(())
-                if each is None
-                else each.reshape(height, width)[start:stop].to(gradient)
-                for each in (moments.first, moments.second)
-            )
-            root = torch.addcmul(beta2 * second, gradient, gradient, value=1 - beta2).sqrt_()
-            yield start * width, gradient.lerp_(first, beta1).div_(root.add_(moments.eps))
+            first = self._rows_of_moment(moments.first, start, stop)
+            second = self._rows_of_moment(moments.second, start, stop)
+            new_second = torch.addcmul(beta2 * second, gradient, gradient, value=1 - beta2)
+            new_first = gradient.lerp_(first, beta1)
+            yield start * width, new_first.div_(new_second.sqrt_().add_(moments.eps))
         self._terms.clear()
+
+    def _rows_of_moment(self, moment: Tensor | None, start: int, stop: int) -> Tensor:
+        if moment is None:
+            return torch.zeros((), dtype=self._dtype, device=self._device)
+        return moment.reshape(self._shape[1:])[start:stop].to(self._device, self._dtype)
 
     def _rows(self, start: int, stop: int) -> Tensor:
         samples, _, width = self._shape

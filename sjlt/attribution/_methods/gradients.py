@@ -1,17 +1,19 @@
 """A parameter's per-sample gradients, in the form that one operation leaves them.
 
-Each form can be projected, or read at some entries, without being stored in full.
+Each form can be projected, or read at some entries, without being stored in full. `dense` gives
+it as (samples, the parameter's shape), or with those dimensions flattened in any way.
 """
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sjlt._backend.operators import result_dtype
 from sjlt._core.matrix import Matrix
+from sjlt._integers import ceil_div, round_up
 from sjlt._sparse.pattern import Pattern
 from sjlt._sparse.projection import project_rows
 from sjlt._sparse.sampled import sample
@@ -32,9 +34,8 @@ class Selection:
     @functools.cached_property
     def compact(self) -> tuple[Tensor, Tensor, Pattern]:
         """The rows and columns that hold any position, and the pattern within them."""
-        (rows, major), (columns, minor) = (
-            each.unique(return_inverse=True) for each in (self.rows, self.columns)
-        )
+        rows, major = self.rows.unique(return_inverse=True)
+        columns, minor = self.columns.unique(return_inverse=True)
         return rows, columns, Pattern(False, major, minor, len(rows), len(columns)).compress()
 
 
@@ -46,6 +47,11 @@ def features(tensor: Tensor, indices: Tensor) -> Tensor:
 def split(tensor: Tensor, size: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Saves the host a call if one piece holds it all."""
     return (tensor,) if size >= tensor.shape[dim] else tensor.split(size, dim)
+
+
+def _even_size(length: int, max_size: int) -> int:
+    """Of the fewest pieces that make up the length, if they are about equal."""
+    return ceil_div(length, ceil_div(length, max(1, max_size)))
 
 
 class Dense(NamedTuple):
@@ -60,6 +66,9 @@ class Dense(NamedTuple):
     def dense(self) -> Tensor:
         return self.values
 
+    def of_samples(self, span: slice) -> "Dense":
+        return Dense(self.values[span])
+
 
 class Outer(NamedTuple):
     """Σ_t rows[:, t] ⊗ columns[:, t]"""
@@ -71,13 +80,14 @@ class Outer(NamedTuple):
         samples, _, width = self.columns.shape
         # Pieces may be as large as the factors, which the backward pass holds anyway.
         max_bytes = max(total.max_bytes, 2 * (self.rows.nbytes + self.columns.nbytes))
-        fitting = max(1, max_bytes // (samples * width * self.columns.element_size()))
-        step = -(self.rows.shape[2] // (self.rows.shape[2] // -fitting))  # pieces of one size
-        if step > 8:  # aligned views for the matrix product, and whole tiles if there is room
-            step += -step % (128 if step > 128 else 8)
-        for first in range(0, self.rows.shape[2], step):
-            rows = self.rows[..., first : first + step] if step < self.rows.shape[2] else self.rows
-            total.add_projection(matrix.shifted(first * width), rows.mT.bmm(self.columns))
+        height = self.rows.shape[2]
+        step = _even_size(height, max_bytes // (samples * width * self.columns.element_size()))
+        if step > 128:  # whole tiles for the matrix product
+            step = round_up(step, 128)
+        elif step > 8:  # or at least aligned views
+            step = round_up(step, 8)
+        for number, rows in enumerate(split(self.rows, step, 2)):
+            total.add_projection(matrix.shifted(number * step * width), rows.mT.bmm(self.columns))
 
     def entries(self, selection: Selection) -> Tensor:
         rows, columns, pattern = selection.compact
@@ -85,6 +95,9 @@ class Outer(NamedTuple):
 
     def dense(self) -> Tensor:
         return self.rows.mT.bmm(self.columns)
+
+    def of_samples(self, span: slice) -> "Outer":
+        return Outer(self.rows[span], self.columns[span])
 
 
 class Lookup(NamedTuple):
@@ -96,7 +109,8 @@ class Lookup(NamedTuple):
 
     def project(self, matrix: Matrix, total: LayerSum) -> None:
         if self.height <= MAX_ONE_HOT_ROWS:
-            return total.add_projection(matrix, self.dense())
+            total.add_projection(matrix, self.dense())
+            return
         samples, tokens, width = self.columns.shape
         device = self.ids.device
         positions = self.ids[..., None].long() * width + torch.arange(width, device=device)
@@ -124,6 +138,9 @@ class Lookup(NamedTuple):
         one_hot = ids[..., None] == torch.arange(self.height, device=ids.device)
         return (self.columns.mT @ one_hot.to(self.columns.dtype)).mT.contiguous()
 
+    def of_samples(self, span: slice) -> "Lookup":
+        return Lookup(self.ids[span], self.columns[span], self.height)
+
 
 class BySamples(NamedTuple):
     """`form(x, delta)`, which takes so much memory that it gets only a few samples at a time."""
@@ -134,30 +151,39 @@ class BySamples(NamedTuple):
     samples: int  # at once
     formed: int  # whose gradients are formed at once
 
-    def _parts(self) -> Iterator[Any]:
-        size = -(len(self.x) // (len(self.x) // -max(1, self.samples)))  # parts of one size
-        return map(self.form, split(self.x, size), split(self.delta, size))
-
     def project(self, matrix: Matrix, total: LayerSum) -> None:
-        sketches = (
-            matrix.project(as_rows(type(part)(*own).dense()), 1, True)
-            for part in self._parts()
-            for own in zip(*(split(each, max(1, self.formed)) for each in part), strict=True)
-        )
         if self.x.is_cuda:  # a copy for each piece would slow the host down
-            return total.add(torch.cat(kept) if (kept := list(sketches))[1:] else kept[0])
-        result, done = self.x.new_empty(len(self.x), matrix.k, dtype=result_dtype(self.x, True)), 0
-        for sketch in sketches:
+            sketches = list(self._sketches(matrix))
+            total.add(sketches[0] if len(sketches) == 1 else torch.cat(sketches))
+            return
+        result = self.x.new_empty(len(self.x), matrix.k, dtype=result_dtype(self.x, True))
+        done = 0
+        for sketch in self._sketches(matrix):
             result[done : done + len(sketch)] = sketch
             done += len(sketch)
             del sketch  # if it stayed, malloc could not reuse the product's memory beside it
         total.add(result)
 
     def entries(self, selection: Selection) -> Tensor:
-        return torch.cat([each.entries(selection) for each in self._parts()])
+        return torch.cat([part.entries(selection) for part in self._parts()])
 
     def dense(self) -> Tensor:
-        return torch.cat([each.dense() for each in self._parts()])
+        return torch.cat([part.dense() for part in self._parts()])
+
+    def of_samples(self, span: slice) -> "BySamples":
+        return self._replace(x=self.x[span], delta=self.delta[span])
+
+    def _parts(self) -> Iterator[Dense | Outer]:
+        size = _even_size(len(self.x), self.samples)
+        return map(self.form, split(self.x, size), split(self.delta, size))
+
+    def _sketches(self, matrix: Matrix) -> Iterator[Tensor]:
+        size = max(1, self.formed)
+        for part in self._parts():
+            samples = len(part[0])
+            for first in range(0, samples, size):
+                piece = part if size >= samples else part.of_samples(slice(first, first + size))
+                yield matrix.project(as_rows(piece.dense()), 1, True)
 
 
 class Blocks(NamedTuple):
@@ -168,21 +194,25 @@ class Blocks(NamedTuple):
     tokens: dict[int, int]  # by the matrix's place in the stack
     matrices: int  # in the stack
 
+    @property
+    def samples(self) -> int:
+        return len(self.rows) // sum(self.tokens.values())
+
     def parts(self) -> Iterator[tuple[int, Outer]]:
-        samples = len(self.rows) // sum(self.tokens.values())
-        sizes = [samples * each for each in self.tokens.values()]
-        for (place, tokens), *both in zip(
-            self.tokens.items(), self.rows.split(sizes), self.columns.split(sizes), strict=True
-        ):
-            yield place, Outer(*(each.reshape(samples, tokens, -1) for each in both))
+        samples = self.samples
+        sizes = [samples * tokens for tokens in self.tokens.values()]
+        blocks = zip(self.tokens, self.rows.split(sizes), self.columns.split(sizes), strict=True)
+        for place, rows, columns in blocks:
+            shape = samples, self.tokens[place], -1
+            yield place, Outer(rows.reshape(shape), columns.reshape(shape))
 
     def project(self, matrix: Matrix, total: LayerSum) -> None:
+        entries = self.rows.shape[1] * self.columns.shape[1]  # of one matrix
         for place, part in self.parts():
-            part.project(matrix.shifted(place * self.rows.shape[1] * self.columns.shape[1]), total)
+            part.project(matrix.shifted(place * entries), total)
 
     def entries(self, selection: Selection) -> Tensor:
-        samples = len(self.rows) // sum(self.tokens.values())
-        found = self.rows.new_zeros(samples, len(selection.positions))
+        found = self.rows.new_zeros(self.samples, len(selection.positions))
         for place, part in self.parts():
             is_inside = selection.rows == place
             found = part.dense().flatten(1)[:, selection.columns].where(is_inside, found)
@@ -192,6 +222,12 @@ class Blocks(NamedTuple):
         parts = {place: part.dense() for place, part in self.parts()}
         zeros = torch.zeros_like(next(iter(parts.values())))
         return torch.stack([parts.get(place, zeros) for place in range(self.matrices)], 1)
+
+    def of_samples(self, span: slice) -> "Blocks":
+        parts = [part.of_samples(span) for _, part in self.parts()]
+        rows = torch.cat([part.rows.flatten(0, 1) for part in parts])
+        columns = torch.cat([part.columns.flatten(0, 1) for part in parts])
+        return self._replace(rows=rows, columns=columns)
 
 
 Gradient = Dense | Outer | Lookup | BySamples | Blocks

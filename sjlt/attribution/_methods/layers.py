@@ -45,13 +45,18 @@ def find_layers(model: nn.Module, parameters: list[Tensor]) -> list[Layer]:
             if parameter in holders:
                 holders[parameter].append(_Holder(name, module, _kind(module)))
     owned: dict[_Holder, list[Tensor]] = defaultdict(list)
-    for parameter, own in holders.items():
-        own[:] = [holder for holder in own if holder.kind is not Kind.CUSTOM] or own
-        owned[own[0]].append(parameter)
-    return [
-        Layer(owner.name, own, _factored(owner, own, holders), owner.kind is Kind.TRANSPOSED_LINEAR)
-        for owner, own in owned.items()
-    ]
+    for parameter, candidates in holders.items():
+        standard = [holder for holder in candidates if holder.kind is not Kind.CUSTOM]
+        if standard:
+            holders[parameter] = standard
+        owner = holders[parameter][0]
+        owned[owner].append(parameter)
+    layers = []
+    for owner, its_parameters in owned.items():
+        factored = _factored(owner, its_parameters, holders)
+        is_transposed = owner.kind is Kind.TRANSPOSED_LINEAR
+        layers.append(Layer(owner.name, its_parameters, factored, is_transposed))
+    return layers
 
 
 def _kind(module: nn.Module) -> Kind:
@@ -75,14 +80,18 @@ def _kind(module: nn.Module) -> Kind:
 
 
 def _factored(
-    owner: _Holder, own: list[Tensor], holders: dict[Tensor, list[_Holder]]
+    owner: _Holder, parameters: list[Tensor], holders: dict[Tensor, list[_Holder]]
 ) -> list[Tensor]:
     """The weight if all layers that hold it are factored, and then the bias unless shared."""
     if owner.kind not in FACTORED_KINDS:
         return []
-    weights = [each for each in own if each is owner.module.weight and each.dim() == 2]
-    kinds = {holder.kind for weight in weights for holder in holders[weight]}
-    is_mixed = owner.kind is Kind.TRANSPOSED_LINEAR and Kind.EMBEDDING in kinds
-    if not weights or is_mixed or not kinds <= FACTORED_KINDS:
+    weight = owner.module.weight
+    if not any(each is weight for each in parameters):
         return []
-    return weights + [each for each in own if each is not weights[0] and len(holders[each]) == 1]
+    assert isinstance(weight, Tensor)
+    kinds = {holder.kind for holder in holders[weight]}
+    is_mixed = owner.kind is Kind.TRANSPOSED_LINEAR and Kind.EMBEDDING in kinds
+    if weight.dim() != 2 or is_mixed or not kinds <= FACTORED_KINDS:
+        return []
+    biases = [each for each in parameters if each is not weight and len(holders[each]) == 1]
+    return [weight, *biases]

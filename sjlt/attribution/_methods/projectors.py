@@ -26,6 +26,14 @@ class Projector:
     def add(self, gradient: Gradient, total: LayerSum) -> None:
         gradient.project(self._matrix, total)
 
+    def sketch(self, gradient: Gradient, max_bytes: int) -> Tensor:
+        """The (samples, k) sketches of this gradient alone."""
+        total = LayerSum(max_bytes)
+        self.add(gradient, total)
+        sketches = total.result()
+        assert sketches is not None
+        return sketches
+
     def shrink(self, factor: Tensor, dim: int) -> Tensor:
         """Shrinks a factor of the parameter's dimension `dim`. `add` takes it either way."""
         return factor
@@ -34,29 +42,37 @@ class Projector:
 class TwoSided(Projector):
     def __init__(self, matrix: Matrix, parameter: Tensor, sides: list[Matrix]) -> None:
         """`sides` project the two dimensions. One that keeps its size is left as it is."""
-        self._matrix, self._sides = matrix, sides
-        self._height, self._device = len(parameter), parameter.device
+        super().__init__(matrix)
+        self._sides = sides
+        self._height = len(parameter)
+        self._device = parameter.device
         self.shrunk_shape = tuple(side.k for side in sides)
 
     def add(self, gradient: Gradient, total: LayerSum) -> None:
         if isinstance(gradient, Outer):
             gradient = Outer(self.shrink(gradient.rows, 0), self.shrink(gradient.columns, 1))
         elif isinstance(gradient, Lookup):
-            ids, columns = gradient.ids, self.shrink(gradient.columns, 1)
-            if gradient.height != self.shrunk_shape[0]:
-                rows, signs = (table.to(ids.device)[ids] for table in self._row_tables)
-                ids, columns = rows[..., 0], columns * signs
-            gradient = Lookup(ids, columns, self.shrunk_shape[0])
+            gradient = self._shrunk_lookup(gradient)
         else:
             values = gradient.dense()
             for dim, side in enumerate(self._sides, 1):
-                values = values if values.shape[dim] == side.k else side.project(values, dim, True)
+                if values.shape[dim] != side.k:
+                    values = side.project(values, dim, True)
             gradient = Dense(values)
         gradient.project(self._matrix, total)
 
     def shrink(self, factor: Tensor, dim: int) -> Tensor:
         side = self._sides[dim]
         return factor if factor.shape[-1] == side.k else project_tokens(factor, side.k, side.seed)
+
+    def _shrunk_lookup(self, gradient: Lookup) -> Lookup:
+        ids = gradient.ids
+        columns = self.shrink(gradient.columns, 1)
+        height = self.shrunk_shape[0]
+        if gradient.height == height:
+            return Lookup(ids, columns, height)
+        rows, signs = (table.to(ids.device)[ids] for table in self._row_tables)
+        return Lookup(rows[..., 0], columns * signs, height)
 
     @functools.cached_property
     def _row_tables(self) -> tuple[Tensor, Tensor]:
@@ -69,7 +85,9 @@ class Masked(Projector):
     """GraSS. The matrix starts at the first of the mask's entries that lie in this parameter."""
 
     def __init__(self, matrix: Matrix, selection: Selection, scale: float) -> None:
-        self._matrix, self._selection, self._scale = matrix, selection, scale
+        super().__init__(matrix)
+        self._selection = selection
+        self._scale = scale
 
     def add(self, gradient: Gradient, total: LayerSum) -> None:
         total.add_projection(self._matrix, _scaled(gradient.entries(self._selection), self._scale))
@@ -86,44 +104,56 @@ class FactoredWeight(Projector):
         transposed: bool,  # the weight is stored as (inputs, outputs)
         scale: float,
     ) -> None:
-        self._matrix, self._transposed, self._scale = matrix, transposed, scale
+        super().__init__(matrix)
+        self._transposed = transposed
+        self._scale = scale
         self._shape = weight.shape
-        stored = masks[::-1] if transposed else masks
-        self._masks = [mask.to(weight.device) for mask in stored]
+        # These lists have an item for each dimension of the weight, as it is stored.
+        self._masks = [mask.to(weight.device) for mask in (masks[::-1] if transposed else masks)]
         self._kept = [
-            mask[mask < size].to(weight.device)
-            for mask, size in zip(stored, weight.shape, strict=True)
+            mask[mask < size] for mask, size in zip(self._masks, weight.shape, strict=True)
         ]
-        self._all = [torch.arange(len(mask), device=weight.device) for mask in stored]
+        self._shrunk_masks = [torch.arange(len(mask), device=weight.device) for mask in self._masks]
         self.shrunk_shape = tuple(map(len, self._kept))
 
     def add(self, gradient: Gradient, total: LayerSum) -> None:
         if isinstance(gradient, Dense):
-            kept = gradient.values[:, self._kept[0][:, None], self._kept[1]]
-            height, width = map(len, self._masks)
-            kept = pad(kept, (0, width - kept.shape[2], 0, height - kept.shape[1]))
-            kept = kept.mT if self._transposed else kept
-            total.add_projection(self._matrix, _scaled(kept, self._scale))
+            total.add_projection(self._matrix, _scaled(self._masked(gradient.values), self._scale))
             return
         if isinstance(gradient, Lookup):
             one_hot = gradient.ids[..., None] == self._kept[0]
             gradient = Outer(one_hot.to(gradient.columns.dtype), gradient.columns)
         assert isinstance(gradient, Outer)  # the other forms have more than two dimensions
-        rows, columns = gradient
-        first = rows, (self._masks if rows.shape[2] == self._shape[0] else self._all)[0]
-        second = columns, (self._masks if columns.shape[2] == self._shape[1] else self._all)[1]
-        outputs, inputs = (second, first) if self._transposed else (first, second)
-        total.add(_scaled(factgrass(self._matrix, *outputs, *inputs), self._scale))
+        rows = gradient.rows, self._mask_for(gradient.rows, 0)
+        columns = gradient.columns, self._mask_for(gradient.columns, 1)
+        if self._transposed:
+            sketches = factgrass(self._matrix, *columns, *rows)
+        else:
+            sketches = factgrass(self._matrix, *rows, *columns)
+        total.add(_scaled(sketches, self._scale))
 
     def shrink(self, factor: Tensor, dim: int) -> Tensor:
         return features(factor, self._kept[dim])
+
+    def _mask_for(self, factor: Tensor, dim: int) -> Tensor:
+        is_shrunk = factor.shape[2] != self._shape[dim]
+        return self._shrunk_masks[dim] if is_shrunk else self._masks[dim]
+
+    def _masked(self, values: Tensor) -> Tensor:
+        """(samples, kept outputs, kept inputs), with zeros in the place of a bias."""
+        kept = values[:, self._kept[0][:, None], self._kept[1]]
+        height, width = map(len, self._masks)
+        kept = pad(kept, (0, width - kept.shape[2], 0, height - kept.shape[1]))
+        return kept.mT if self._transposed else kept
 
 
 class FactoredBias(Projector):
     """The last column of a FactGraSS block whose input mask keeps the bias."""
 
     def __init__(self, matrix: Matrix, output_mask: Tensor, width: int, scale: float) -> None:
-        self._matrix, self._width, self._scale = matrix, width, scale
+        super().__init__(matrix)
+        self._width = width
+        self._scale = scale
         self._selection = Selection(output_mask, 1)
 
     def add(self, gradient: Gradient, total: LayerSum) -> None:

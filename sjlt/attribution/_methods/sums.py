@@ -15,14 +15,36 @@ def as_rows(values: Tensor) -> Tensor:
 
 
 class LayerSum:
+    """Adds each term as it comes."""
+
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes  # of a gradient that is formed at once
+        self._total: Tensor | None = None
+
+    def add(self, sketch: Tensor) -> None:
+        if self._total is None:
+            self._total = sketch
+        else:
+            self._total = self._total + sketch.to(self._total.device)
+
+    def add_projection(self, matrix: Matrix, values: Tensor) -> None:
+        """Adds the projection of (samples, ...) values, flattened."""
+        self.add(matrix.project(as_rows(values), 1, True))
+
+    def result(self) -> Tensor | None:
+        return self._total
+
+
+class WaitingSum(LayerSum):
+    """Lets small terms wait for each other, which saves the host most of its calls."""
+
+    def __init__(self, max_bytes: int) -> None:
+        super().__init__(max_bytes)
         self._max_waiting = max(MIN_WAITING_BYTES, int(max_bytes * WAITING_SHARE))
         self._terms: list[Tensor] = []
         # The pieces that wait for their projection share a seed and a device.
-        self._matrix: Matrix | None = None
+        self._matrices: list[Matrix] = []
         self._pieces: list[Tensor] = []
-        self._offsets: list[int] = []
         self._piece_bytes = 0
 
     def add(self, sketch: Tensor) -> None:
@@ -31,37 +53,42 @@ class LayerSum:
             self._add_terms()
 
     def add_projection(self, matrix: Matrix, values: Tensor) -> None:
-        """Adds the projection of (samples, ...) values, flattened."""
         if values.nbytes > self._max_waiting:  # the small pieces go on waiting
-            return self.add(matrix.project(as_rows(values), 1, True))
-        if self._matrix and (
-            self._matrix.seed != matrix.seed or self._pieces[0].device != values.device
+            super().add_projection(matrix, values)
+            return
+        if self._pieces and (
+            self._matrices[0].seed != matrix.seed or self._pieces[0].device != values.device
         ):
-            self.project_pieces()
-        self._matrix = matrix
+            self._project_pieces()
+        self._matrices.append(matrix)
         self._pieces.append(values)
-        self._offsets.append(matrix.offset)
         self._piece_bytes += values.nbytes
         if self._piece_bytes > self._max_waiting:
-            self.project_pieces()
-
-    def project_pieces(self) -> None:
-        if self._matrix:
-            if len(self._pieces) == 1:  # this call takes the host a third of the time
-                sketch = self._matrix.project(as_rows(self._pieces[0]), 1, True)
-            else:
-                k, c, seed, *_ = self._matrix
-                sketch = Matrix(k, c, seed).project_pieces(self._pieces, self._offsets)
-            self._matrix, self._pieces, self._offsets, self._piece_bytes = None, [], [], 0
-            self.add(sketch)
+            self._project_pieces()
 
     def result(self) -> Tensor | None:
-        self.project_pieces()
+        self._project_pieces()
         self._add_terms()
         return self._terms[0] if self._terms else None
 
+    def _project_pieces(self) -> None:
+        if not self._pieces:
+            return
+        first = self._matrices[0]
+        if len(self._pieces) == 1:  # this call takes the host a third of the time
+            sketch = first.project(as_rows(self._pieces[0]), 1, True)
+        else:
+            offsets = [matrix.offset for matrix in self._matrices]
+            sketch = Matrix(first.k, first.c, first.seed).project_pieces(self._pieces, offsets)
+        self._matrices = []
+        self._pieces = []
+        self._piece_bytes = 0
+        self.add(sketch)
+
     def _add_terms(self) -> None:
-        if len(self._terms) > 1:
-            device = self._terms[0].device
-            terms = [term if term.device == device else term.to(device) for term in self._terms]
-            self._terms = [torch.stack(terms).sum(0) if terms[2:] else terms[0] + terms[1]]
+        if len(self._terms) < 2:
+            return
+        device = self._terms[0].device
+        terms = [term if term.device == device else term.to(device) for term in self._terms]
+        total = terms[0] + terms[1] if len(terms) == 2 else torch.stack(terms).sum(0)
+        self._terms = [total]

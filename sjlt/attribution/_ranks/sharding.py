@@ -24,7 +24,9 @@ from sjlt.attribution._ranks.torch_private import (
 )
 
 # What a rank says in place of a unit's number.
-BETWEEN_BATCHES, FINISHED, FAILED = -1, -2, -3
+BETWEEN_BATCHES = -1
+FINISHED = -2
+FAILED = -3
 
 Loss = Callable[[Any], Tensor]
 
@@ -40,13 +42,13 @@ class Sharding:
     """For a model that is not sharded, it does nothing."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._units = model, fsdp_units(model)
+        self._model = model
+        self._units = fsdp_units(model)
         self._lockstep: _Lockstep | None = None
         for unit in self._units:
             unit.modules[0].unshard()  # the first one makes the whole parameters
             unit.modules[0].reshard()
-        shards = (each for unit in self._units for each in whole_and_shard(unit).values())
-        self.shards_gradients = any(each.requires_grad for each in shards)
+        self.shards_gradients = any(shard.requires_grad for shard in self._shards().values())
 
     @contextlib.contextmanager
     def whole_parameters(self) -> Iterator[None]:
@@ -58,7 +60,7 @@ class Sharding:
 
     def as_held(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         """From whole parameters to those that the user and the optimizer hold."""
-        shards = {key: own for unit in self._units for key, own in whole_and_shard(unit).items()}
+        shards = self._shards()
         return {name: shards.get(each, each) for name, each in parameters.items()}
 
     @contextlib.contextmanager
@@ -73,9 +75,8 @@ class Sharding:
             reset()
             return loss(batch)
 
-        shards = [each for unit in self._units for each in whole_and_shard(unit).values()]
         with (
-            preserved_gradients(shards),  # which a reset would drop
+            preserved_gradients(self._shards().values()),  # which a reset would drop
             Ranks() as ranks,
             _Lockstep(ranks, self._units).running() as self._lockstep,
         ):
@@ -90,10 +91,18 @@ class Sharding:
         if self._lockstep:
             self._lockstep.wait(BETWEEN_BATCHES)
 
+    def _shards(self) -> dict[Tensor, Tensor]:
+        """By their whole parameters."""
+        shards = {}
+        for unit in self._units:
+            shards.update(whole_and_shard(unit))
+        return shards
+
 
 class _Lockstep:
     def __init__(self, ranks: Ranks, units: list[Any]) -> None:
-        self._ranks, self._units = ranks, units
+        self._ranks = ranks
+        self._units = units
         self._failure: str | None = None  # kept, as the slow path catches errors in the loss
 
     @contextlib.contextmanager
@@ -109,26 +118,30 @@ class _Lockstep:
 
     def wait(self, state: int) -> None:
         """Serves the other ranks until they have come as far."""
-        while max(said := self._exchange(state)) > state:
+        said = self._exchange(state)
+        while max(said) > state:
             for number in _units_in(said):
                 self._contribute(number)
+            said = self._exchange(state)
 
-    def _route(self, own: int | None, all_gather: Callable[[], Any]) -> Any:
-        if own is None:
+    def _route(self, needed: int | None, all_gather: Callable[[], Any]) -> Any:
+        if needed is None:
             raise RuntimeError(
                 "the loss runs a module under FSDP2 that is outside the sketcher's model: make "
                 "the sketcher on a module that holds them all"
             )
-        results = {
-            number: all_gather() if number == own else self._contribute(number)
-            for number in _units_in(self._exchange(own))
-        }
-        return results[own]
+        result = None
+        for number in _units_in(self._exchange(needed)):
+            if number == needed:
+                result = all_gather()
+            else:
+                self._contribute(number)
+        return result
 
-    def _exchange(self, own: int) -> list[int]:
+    def _exchange(self, state: int) -> list[int]:
         if self._failure is None:
             try:
-                said = self._ranks.exchange(own)
+                said = self._ranks.exchange(state)
                 if FAILED not in said:
                     return said
                 self._failure = f"sketching has failed on rank {said.index(FAILED)}"

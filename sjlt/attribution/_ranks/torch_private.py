@@ -1,15 +1,14 @@
 """The private names of FSDP2 and DistributedDataParallel that we need, each with its reason."""
 
 import contextlib
-import functools
-import gc
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from sjlt.attribution._model import replaced
 
 # The parameters that one call of fully_shard took, and that one all-gather brings together.
 Unit = Any
@@ -67,21 +66,23 @@ def routing_all_gathers(
 
     def contribute(number: int) -> None:
         unit = units[number]
-        group, stream = unit.mesh_info.shard_process_group, unit.device_handle.current_stream()
+        group = unit.mesh_info.shard_process_group
+        stream = unit.device_handle.current_stream()
         with contextlib.ExitStack() as stack, torch.no_grad():
             for each in unit.fsdp_params:  # it refuses to read the shard while it has the whole
                 sharded = _fsdp_param.ShardedState.SHARDED
-                stack.enter_context(mock.patch.object(each, "sharded_state", sharded))
-            how = False, stream, stream, unit.device, unit._all_gather_comm
-            all_gather(unit.fsdp_params, group, *how)
+                stack.enter_context(replaced(each, "sharded_state", sharded))
+            is_async = False
+            comm = unit._all_gather_comm
+            all_gather(unit.fsdp_params, group, is_async, stream, stream, unit.device, comm)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(home, "foreach_all_gather", routed))
+        stack.enter_context(replaced(home, "foreach_all_gather", routed))
         for unit in units:
             # Under reshard_after_forward=n, a rank would need shards that the others have dropped.
             if unit._use_post_forward_mesh:
                 full = unit.mesh_info
-                stack.enter_context(mock.patch.object(unit, "post_forward_mesh_info", full))
+                stack.enter_context(replaced(unit, "post_forward_mesh_info", full))
         yield contribute
 
 
@@ -93,7 +94,8 @@ def fsdp_resetter(model: nn.Module) -> Callable[[], None]:
         for state in states:
             if not state._is_root:
                 continue
-            if hasattr(root := state._modules[0], "reset_iter_state"):
+            root = state._modules[0]
+            if hasattr(root, "reset_iter_state"):
                 root.reset_iter_state()
             else:  # PyTorch 2.11 has no public way
                 state._state_ctx.iter_forward_root = None
@@ -109,21 +111,18 @@ def sync_ddp_buffers(model: nn.Module) -> None:
             module._sync_buffers()
 
 
-@contextlib.contextmanager
-def ddp_without_collectives() -> Iterator[None]:
-    """Even under no_sync(), DDP's next forward pass waits for all ranks, and some may have none."""
+def ddp_without_collectives() -> contextlib.AbstractContextManager[None]:
+    """Even under no_sync(), DDP's next forward pass waits for all ranks, and some may have none.
 
-    def forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        if wrapper.device_ids and (args or kwargs):
-            device = torch.device(wrapper.device_type, wrapper.device_ids[0])
-            (args,), (kwargs,) = torch.distributed.utils._to_kwargs(args, kwargs, device, False)
-        return wrapper.module(*args, **kwargs)
+    It changes the class, as the loss may call a wrapper that the sketcher's model does not hold.
+    """
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return contextlib.nullcontext()
+    return replaced(DistributedDataParallel, "forward", _forward_without_collectives)
 
-    # The loss may call a wrapper that the sketcher's model does not hold. No module knows its own.
-    is_possible = torch.distributed.is_available() and torch.distributed.is_initialized()
-    with contextlib.ExitStack() as stack:
-        for each in gc.get_objects() if is_possible else ():
-            if issubclass(type(each), DistributedDataParallel) and hasattr(each, "reducer"):
-                own = functools.partial(forward, each)
-                stack.enter_context(mock.patch.object(each, "forward", own))
-        yield
+
+def _forward_without_collectives(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    if wrapper.device_ids and (args or kwargs):
+        device = torch.device(wrapper.device_type, wrapper.device_ids[0])
+        (args,), (kwargs,) = torch.distributed.utils._to_kwargs(args, kwargs, device, False)
+    return wrapper.module(*args, **kwargs)

@@ -1,0 +1,55 @@
+"""Looks into a call of a PyTorch function, and makes it again with other tensors."""
+
+from typing import Any
+
+from torch import Tensor
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+def name_of(func: Any) -> str:
+    """That of a property, for its getter or setter."""
+    name: str = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return name_of(func.__self__)
+    return name
+
+
+def tensors_in(args: Args, kwargs: Kwargs) -> list[Tensor]:
+    if kwargs:
+        args = (*args, *kwargs.values())
+    found = []
+    for arg in args:
+        if isinstance(arg, Tensor):
+            found.append(arg)
+        elif type(arg) in (list, tuple):
+            found += [item for item in arg if isinstance(item, Tensor)]
+    return found
+
+
+def call_with(func: Any, args: Args, kwargs: Kwargs, old: list[Any], new: list[Any]) -> Any:
+    """Calls `func` with the new tensors in place of the old ones."""
+    new_kwargs = {name: _replaced(arg, old, new) for name, arg in kwargs.items()}
+    return func(*_replaced(args, old, new), **new_kwargs)
+
+
+def _replaced(arg: Any, old: list[Tensor], new: list[Tensor]) -> Any:
+    if type(arg) in (list, tuple):
+        return type(arg)([_replaced(item, old, new) for item in arg])
+    if isinstance(arg, Tensor):
+        for before, after in zip(old, new, strict=True):
+            if arg is before:
+                return after
+    return arg
+
+
+def changes_in_place(name: str, args: Args, kwargs: Kwargs, result: Any) -> bool:
+    """Whether the call changed its first argument or `out`, or lets the user do so unseen."""
+    if name in ("__setitem__", "data") or kwargs.get("out") is not None:
+        return True
+    # A positional True may be `inplace`.
+    may_be_in_place = (
+        name.endswith("_") or kwargs.get("inplace") or any([arg is True for arg in args])
+    )
+    return bool(may_be_in_place) and isinstance(result, Tensor) and result is args[0]

@@ -1,0 +1,124 @@
+"""Adds up one batch's sketches, from its parameters' per-sample gradients as they come."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from sjlt.attribution._methods.adam import Adam, HeldGradient
+from sjlt.attribution._methods.assignment import first_columns
+from sjlt.attribution._methods.gradients import Gradient
+from sjlt.attribution._methods.plan import Plan
+from sjlt.attribution._methods.sums import LayerSum, WaitingSum
+
+MAX_STEP_BYTES = 2**28  # Adam's steps gain nothing from larger pieces
+
+
+class Sums(Protocol):
+    # If so, `add` must get each gradient for all samples at once, and no `owners`.
+    needs_all_samples: bool
+
+    def add(self, index: int, gradient: Gradient, owners: Tensor | None = None) -> None:
+        """Adds a term of a parameter's gradients. `owners` names each one's sample, if given."""
+
+    def stacked(self) -> Tensor:
+        """(layers, samples, k), in at least float32, on the device of the first parameter."""
+
+
+class GradientSketches:
+    needs_all_samples = False
+
+    def __init__(
+        self,
+        plan: Plan,
+        samples: int,
+        max_bytes: int,
+        weights: Tensor | None = None,  # that the samples' gradients carry, and that we divide out
+        make_sum: type[LayerSum] = WaitingSum,
+    ) -> None:
+        self._plan = plan
+        self._samples = samples
+        self._weights = weights
+        self._layers = [make_sum(max_bytes) for _ in plan.layer_names]
+        # By layer, the sum of the terms that came with `owners`.
+        self._scattered: dict[int, Tensor] = {}
+
+    def add(self, index: int, gradient: Gradient, owners: Tensor | None = None) -> None:
+        projector = self._plan.projectors[index]
+        if projector is None:
+            return
+        layer = self._plan.layer_of[index]
+        total = self._layers[layer]
+        if owners is not None:
+            self._scatter(layer, projector.sketch(gradient, total.max_bytes), owners)
+            return
+        projector.add(gradient, total)
+        if self._plan.settings.per_layer:  # or terms would wait in every layer at once
+            total.result()
+
+    def stacked(self) -> Tensor:
+        while self._scattered:
+            layer, sketches = self._scattered.popitem()
+            self._layers[layer].add(sketches)
+        stacked = _stacked(self._plan, self._samples, self._layers)
+        if self._weights is None:
+            return stacked
+        return stacked / self._weights.to(stacked)[:, None]
+
+    def _scatter(self, layer: int, sketches: Tensor, owners: Tensor) -> None:
+        if layer not in self._scattered:
+            self._scattered[layer] = sketches.new_zeros(self._samples, sketches.shape[1])
+        total = self._scattered[layer]
+        total.index_put_((owners.to(total.device),), sketches.to(total), accumulate=True)
+
+
+class StepSketches:
+    """Of the step that Adam would take on each sample."""
+
+    needs_all_samples = True
+
+    def __init__(
+        self, plan: Plan, adam: Adam, samples: int, max_bytes: int, weights: Tensor | None = None
+    ) -> None:
+        self._plan = plan
+        self._adam = adam
+        self._samples = samples
+        self._max_bytes = max_bytes
+        self._weights = weights
+        self._held = {
+            index: HeldGradient(parameter, samples)
+            for index, parameter in enumerate(plan.parameters)
+            if parameter.numel() and samples
+        }
+
+    def add(self, index: int, gradient: Gradient, owners: Tensor | None = None) -> None:
+        assert owners is None
+        if index in self._held:
+            self._held[index].add(gradient)
+
+    def stacked(self) -> Tensor:
+        """A parameter that got no gradient has a step too, as its momentum still moves it."""
+        plan = self._plan
+        layers: list[LayerSum] = [WaitingSum(self._max_bytes) for _ in plan.layer_names]
+        starts = first_columns(plan.parameters)
+        moments = self._adam.moments()
+        max_bytes = min(self._max_bytes, MAX_STEP_BYTES)
+        for index, held in self._held.items():
+            total = layers[plan.layer_of[index]]
+            for offset, steps in held.steps(moments[index], max_bytes, self._weights):
+                total.add_projection(plan.settings.matrix.shifted(starts[index] + offset), steps)
+            if plan.settings.per_layer:
+                total.result()
+        return _stacked(plan, self._samples, layers)
+
+
+def _stacked(plan: Plan, samples: int, layers: list[LayerSum]) -> Tensor:
+    first = plan.parameters[0]
+    zero = first.new_zeros((), dtype=torch.promote_types(first.dtype, torch.float32))
+    results = []
+    for layer in layers:
+        result = layer.result()
+        if result is None:
+            result = zero.expand(samples, plan.settings.matrix.k)
+        results.append(result.to(first.device))
+    return torch.stack(results)
