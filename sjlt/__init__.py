@@ -29,13 +29,15 @@ __all__ = [
     "transpose",
 ]
 
-# A pickle names a function by its module. New pickles say "sjlt", and 0.2.0 wrote the names below.
+# A pickle names a function by its module. Naming "sjlt" lets the function move between files.
 for _function in (get_cuda_info, proj_dim_for, project, sampled_matmul, transpose):
     _function.__module__ = __name__
+# Pickles of release 0.2.0 name these modules instead.
 for _name in ("_functional", "_info", "_sampled", "_sizing"):
     _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]
 
-if not _typing.TYPE_CHECKING:  # or every misspelt name would pass a type check
+# Hidden from type checkers, which would otherwise accept every misspelt name.
+if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name == "sklearn":  # scikit-learn is optional, and slow to import

@@ -40,13 +40,14 @@ def _check_products(device: str) -> None:
     entries = plain.seeded_entries(k, c, seed, None, 0, x.device)
     y = plain.project(x.double(), k, -1, c, entries, torch.float64)
     _compare(sjlt.project(x.to(device), k, c, seed=seed), y)
-    back = plain.transpose(y, d, -1, c, entries, torch.float64)
-    _compare(sjlt.transpose(y.float().to(device), d, c, seed=seed), back)
+    transposed = plain.transpose(y, d, -1, c, entries, torch.float64)
+    _compare(sjlt.transpose(y.float().to(device), d, c, seed=seed), transposed)
 
 
 def _devices() -> dict[str, str]:
     """Maps each device to a description of what runs on it."""
-    devices = {"cpu": f"{native._instruction_sets()[-1]} kernels"}
+    best_instruction_set = native._instruction_sets()[-1]
+    devices = {"cpu": f"{best_instruction_set} kernels"}
     method = "CUDA kernels" if native._with_cuda else "plain PyTorch"
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)

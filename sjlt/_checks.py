@@ -18,7 +18,7 @@ _SKLEARN_HINT = (
 
 def integer(name: str, value: Any) -> int:
     """Takes Python, NumPy and symbolic integers, but neither a float nor a bool."""
-    # operator.index would make torch.compile specialise on the value.
+    # Return these as they are, since operator.index makes torch.compile specialise on the value.
     if type(value) is int or isinstance(value, torch.SymInt):
         return value  # type: ignore[return-value]
     if not isinstance(value, bool):
@@ -73,8 +73,8 @@ def given_or_drawn_seed(seed: SupportsIndex | None) -> int:
 def is_dense(tensor: Tensor) -> bool:
     """Whether it is neither sparse nor nested."""
     if is_dynamo_compiling() and type(tensor) is Tensor:
-        # torch.compile refuses to read the layout in a backward pass. But any look at a sparse
-        # tensor breaks its graph, and this function then runs uncompiled.
+        # torch.compile refuses to read the layout in a backward pass, so call a method instead.
+        # On a sparse tensor that breaks the graph, and this function then runs uncompiled.
         tensor.dim()
         return True
     return tensor.layout is torch.strided and not tensor.is_nested
@@ -89,7 +89,7 @@ def is_plain_dense(tensor: Any) -> TypeGuard[Tensor]:
     return (
         type(tensor) is Tensor
         and tensor.dtype in DTYPES
-        # As is_dense, without the time of a call.
+        # is_dense, inlined to save a call.
         and (is_dynamo_compiling() or (tensor.layout is torch.strided and not tensor.is_nested))
     )
 
@@ -144,7 +144,8 @@ def axis_of_width(name: str, tensor: Tensor, dim: Any, width_name: str, width: i
 def indices_below(name: str, indices: Tensor, size: int) -> None:
     if indices.is_meta or not indices.numel():
         return
-    for index in map(int, indices.aminmax()):
+    lowest, highest = indices.aminmax()
+    for index in (int(lowest), int(highest)):
         if not 0 <= index < size:
             raise IndexError(f"{name} must lie in [0, {size}), but holds {index}")
 

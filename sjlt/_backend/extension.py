@@ -5,9 +5,11 @@ from pathlib import Path
 import torch
 
 _FOLDER = Path(__file__).parents[1]
+_IS_IN_SOURCE_FOLDER = _FOLDER.with_name("setup.py").exists()
+_PIP_TARGET = "-e ." if _IS_IN_SOURCE_FOLDER else "."
 # Without --no-cache-dir, pip can reuse the wheel that it built last time.
-REBUILD = "pip install --no-build-isolation --no-deps --no-cache-dir --force-reinstall " + (
-    "-e ." if _FOLDER.with_name("setup.py").exists() else "."
+REBUILD = (
+    f"pip install --no-build-isolation --no-deps --no-cache-dir --force-reinstall {_PIP_TARGET}"
 )
 
 

@@ -29,27 +29,47 @@ def is_native(device: torch.device) -> bool:
     return False
 
 
-def _seeded(transposed: bool, tensor: Tensor, size: int, dim: int, *matrix: Any) -> Tensor:
-    c, seed, seed_tensor, offset, unrounded = matrix
+def _apply_seeded(
+    transposed: bool,
+    tensor: Tensor,
+    size: int,
+    dim: int,
+    c: int,
+    seed: int,
+    seed_tensor: Tensor | None,
+    offset: int,
+    unrounded: bool,
+) -> Tensor:
     warn_once(tensor.device.type)
-    k, apply = (tensor.shape[dim], plain.transpose) if transposed else (size, plain.project)
+    k = tensor.shape[dim] if transposed else size
     entries = plain.seeded_entries(k, c, seed, seed_tensor, offset, tensor.device)
-    return apply(tensor, size, dim, c, entries, result_dtype(tensor, unrounded))
+    multiply = plain.transpose if transposed else plain.project
+    return multiply(tensor, size, dim, c, entries, result_dtype(tensor, unrounded))
 
 
-def _tables(transposed: bool, tensor: Tensor, size: int, dim: int, *matrix: Any) -> Tensor:
-    indices, signs, offset, unrounded = matrix
+def _apply_tables(
+    transposed: bool,
+    tensor: Tensor,
+    size: int,
+    dim: int,
+    indices: Tensor,
+    signs: Tensor,
+    offset: int,
+    unrounded: bool,
+) -> Tensor:
     warn_once(tensor.device.type)
-    k, apply = (tensor.shape[dim], plain.transpose) if transposed else (size, plain.project)
+    k = tensor.shape[dim] if transposed else size
+    c = indices.shape[1]
     entries = plain.table_entries(k, indices, signs, offset)
-    return apply(tensor, size, dim, indices.shape[1], entries, result_dtype(tensor, unrounded))
+    multiply = plain.transpose if transposed else plain.project
+    return multiply(tensor, size, dim, c, entries, result_dtype(tensor, unrounded))
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
-    "project": functools.partial(_seeded, False),
-    "transpose": functools.partial(_seeded, True),
-    "project_tables": functools.partial(_tables, False),
-    "transpose_tables": functools.partial(_tables, True),
+    "project": functools.partial(_apply_seeded, False),
+    "transpose": functools.partial(_apply_seeded, True),
+    "project_tables": functools.partial(_apply_tables, False),
+    "transpose_tables": functools.partial(_apply_tables, True),
     "tables": plain.tables,
 }
 

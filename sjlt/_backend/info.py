@@ -14,7 +14,7 @@ EXTENSION_AVAILABLE: bool = native._with_cuda or not CUDA_AVAILABLE
 
 
 def _warn_of_unusable_gpu(driver: Path) -> None:
-    # Such a PyTorch makes no CUDA tensors, so no call would ever reach the plain path's warning.
+    # Warn on import: a CPU-only PyTorch makes no CUDA tensors, so the fallback would never warn.
     if torch.version.cuda is None and driver.exists():
         warnings.warn(
             f"sjlt cannot use this machine's NVIDIA GPU, because PyTorch {torch.__version__} is "

@@ -23,7 +23,7 @@ write_tables: Callable[..., tuple[Tensor, Tensor]] = torch.ops.sjlt.tables.defau
 
 
 def route(tensor: Tensor) -> Operators:
-    """Both ways reach the same operators. The extension's is quicker, but tracers cannot see it."""
+    """The extension's quick entry points, or `torch.ops` if a tracer or subclass must see them."""
     if is_compiling() or type(tensor) is not Tensor or has_torch_function_unary(tensor):
         return torch.ops.sjlt  # type: ignore[return-value]
     return native._operators

@@ -9,6 +9,15 @@ from torch import Tensor
 
 from sjlt._backend.operators import result_dtype
 
+# Each takes (tensor, size, dim, ..., unrounded).
+_PRODUCTS = (
+    "project",
+    "transpose",
+    "project_tables",
+    "transpose_tables",
+    "project_tables_in_order",
+)
+
 
 def _fake_result(tensor: Tensor, size: int, dim: int, *matrix: Any) -> Tensor:
     shape = list(tensor.shape)
@@ -17,29 +26,40 @@ def _fake_result(tensor: Tensor, size: int, dim: int, *matrix: Any) -> Tensor:
 
 
 def _fake_tables(seed_tensor: Tensor, d: int, k: int, c: int) -> tuple[Tensor, Tensor]:
-    return seed_tensor.new_empty((d, c)), seed_tensor.new_empty((d, c), dtype=torch.int8)
+    indices = seed_tensor.new_empty((d, c))
+    signs = seed_tensor.new_empty((d, c), dtype=torch.int8)
+    return indices, signs
 
 
 def _batched(
     operator: Callable[..., Tensor], info: Any, in_dims: tuple[int | None, ...], *arguments: Any
 ) -> tuple[Tensor, int]:
     tensor, size, dim, *matrix = arguments
-    if in_dims[0] is not None and all(batch_dim is None for batch_dim in in_dims[1:]):
-        batch_first = tensor.movedim(in_dims[0], 0)
-        return operator(batch_first, size, dim + 1 if dim >= 0 else dim, *matrix), 0
+    batch_dim, *other_batch_dims = in_dims
+    if batch_dim is not None and all(other is None for other in other_batch_dims):
+        batch_first = tensor.movedim(batch_dim, 0)
+        shifted_dim = dim + 1 if dim >= 0 else dim
+        return operator(batch_first, size, shifted_dim, *matrix), 0
 
-    # An ensemble of modules: each member has a matrix of its own.
-    def member(index: int) -> list[Any]:
-        pairs = zip(arguments, in_dims, strict=True)
-        return [each if where is None else each.select(where, index) for each, where in pairs]
+    # An ensemble of modules has a matrix for each member, so each needs a separate call.
+    results = [
+        operator(*_member_arguments(arguments, in_dims, index)) for index in range(info.batch_size)
+    ]
+    return torch.stack(results), 0
 
-    return torch.stack([operator(*member(index)) for index in range(info.batch_size)]), 0
+
+def _member_arguments(
+    arguments: tuple[Any, ...], in_dims: tuple[int | None, ...], index: int
+) -> list[Any]:
+    return [
+        argument if batch_dim is None else argument.select(batch_dim, index)
+        for argument, batch_dim in zip(arguments, in_dims, strict=True)
+    ]
 
 
 def register() -> None:
     torch.library.register_fake("sjlt::tables", _fake_tables)
-    names = "project", "transpose", "project_tables", "transpose_tables", "project_tables_in_order"
-    for name in names:
+    for name in _PRODUCTS:
         operator = getattr(torch.ops.sjlt, name).default
         torch.library.register_fake(operator, _fake_result)
         torch.library.register_vmap(operator, functools.partial(_batched, operator))

@@ -39,6 +39,8 @@ def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments,
 
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments, **options)
+        if "torch._dynamo" in sys.modules:
+            return disabled(*arguments, **options)
+        return function(*arguments, **options)
 
     return call
