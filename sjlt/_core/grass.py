@@ -45,14 +45,18 @@ def factgrass(
     dtype = torch.promote_types(result_dtype(left, True), right.dtype)
     device = right_mask.device
     left = left[..., left_mask.to(left.device)].to(device, dtype)
+    # The appended feature is not stored, so read feature 0 in its place and overwrite that.
     is_appended = right_mask == right.shape[-1]
-    right = right[..., right_mask.masked_fill(is_appended, 0).to(right.device)]
+    stored_features = right_mask.masked_fill(is_appended, 0)
+    right = right[..., stored_features.to(right.device)]
     right = right.to(device, dtype).masked_fill(is_appended, appended)
     if counted is not None:
         skipped = ~counted[..., None].to(device)
-        left, right = left.masked_fill(skipped, 0), right.masked_fill(skipped, 0)
+        left = left.masked_fill(skipped, 0)
+        right = right.masked_fill(skipped, 0)
     with torch.autocast(device.type, enabled=False):
-        return matrix.project((left.mT @ right).flatten(1), 1, True)
+        gradients = left.mT @ right
+        return matrix.project(gradients.flatten(1), 1, unrounded=True)
 
 
 def as_tokens(tensor: Tensor) -> Tensor:

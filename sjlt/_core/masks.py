@@ -15,7 +15,9 @@ Mask = Tensor | Sequence[int] | SupportsIndex | None
 
 MAX_SIZE = 2**31 - 1
 # The streams of a seed that draw the mask of GraSS, and the two of FactGraSS.
-GRASS_STREAM, OUTPUT_STREAM, INPUT_STREAM = 2, 3, 4
+GRASS_STREAM = 2
+OUTPUT_STREAM = 3
+INPUT_STREAM = 4
 
 
 def derived_seed(signed_seed: int, stream: int) -> int:
@@ -24,7 +26,7 @@ def derived_seed(signed_seed: int, stream: int) -> int:
 
 
 def side_of(size: int) -> int:
-    """Of the least square with so many cells."""
+    """The side of the smallest square with at least `size` cells."""
     return math.isqrt(size - 1) + 1
 
 
@@ -32,21 +34,25 @@ def make(name: str, mask: Any, default_size: int, features: int, key: int) -> Te
     """Returns int64 indices below `features`."""
     if mask is None:
         mask = min(default_size, features)
-    if (
-        isinstance(mask, (str, bytes))
-        or not hasattr(mask, "__len__")
-        or getattr(mask, "ndim", 1) == 0
-    ):
+    if _is_scalar(mask):
         size = _checks.in_range(f"the size of {name}", mask, 1, min(features, MAX_SIZE))
         return seeded_subset(features, size, key)
-    # The copy also serves NumPy arrays with negative strides, which PyTorch refuses.
-    indices = torch.as_tensor(mask.copy() if hasattr(mask, "flags") else mask, device="cpu")
-    indices = checked_indices(name, indices, features)
-    if len(indices) == features > 2 and indices.long().max() <= 1:
+    if hasattr(mask, "flags"):  # a NumPy array, whose strides PyTorch refuses if they are negative
+        mask = mask.copy()
+    indices = checked_indices(name, torch.as_tensor(mask, device="cpu"), features)
+    has_one_for_each_feature = len(indices) == features
+    if has_one_for_each_feature and features > 2 and indices.long().max() <= 1:
         raise ValueError(
             f"{name} holds only 0 and 1, but integers are indices: pass it as booleans"
         )
     return indices.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+
+
+def _is_scalar(mask: Any) -> bool:
+    """Strings count as scalars, so that they are refused as sizes that are not integers."""
+    if isinstance(mask, (str, bytes)) or not hasattr(mask, "__len__"):
+        return True
+    return getattr(mask, "ndim", 1) == 0
 
 
 def checked_indices(name: str, mask: Tensor, features: int) -> Tensor:
@@ -80,10 +86,14 @@ def seeded_subset(features: int, size: int, key: int) -> Tensor:
     low_bits = (1 << (features - 1).bit_length()) - 1
     count = 3 * size
     while True:
-        numbers = torch.arange(count, device="cpu")
-        draws = plain.stream(numbers.new_tensor(key), numbers) & low_bits
-        draws, order = draws[draws < features].sort(stable=True)
-        is_new = draws.diff(prepend=draws.new_full((1,), -1)) != 0
-        if is_new.sum() >= size:
-            return draws[is_new][order[is_new].argsort()[:size]].sort().values
+        counters = torch.arange(count, device="cpu")
+        draws = plain.stream(counters.new_tensor(key), counters) & low_bits
+        draws = draws[draws < features]
+        # A stable sort puts the earliest of equal draws first.
+        sorted_draws, positions = draws.sort(stable=True)
+        is_first = sorted_draws.diff(prepend=draws.new_full((1,), -1)) != 0
+        if is_first.sum() >= size:
+            distinct = sorted_draws[is_first]
+            earliest = positions[is_first].argsort()[:size]
+            return distinct[earliest].sort().values
         count *= 2

@@ -58,7 +58,9 @@ class Matrix(NamedTuple):
             device = seed_tensor.device
             pieces = [piece if piece.device == device else piece.to(device) for piece in pieces]
         offsets = [offset + start for start in starts]
-        return project_list(pieces, offsets, k, c, seed, seed_tensor, *tables or ())
+        if tables is None:
+            return project_list(pieces, offsets, k, c, seed, seed_tensor)
+        return project_list(pieces, offsets, k, c, seed, seed_tensor, *tables)
 
     def entries(self, device: torch.device) -> plain.Entries:
         """A function from columns to their rows and signs."""
@@ -77,17 +79,20 @@ class Matrix(NamedTuple):
 
     def save_for_backward(self, ctx: Any, *others: Tensor) -> None:
         """Until the backward pass the tables and `others` must not change. The seed tensor may."""
-        ctx.save_for_backward(*self.tables or (None, None), *others)
-        copy = None if self.seed_tensor is None else self.seed_tensor.clone()
-        ctx.matrix = self._replace(seed_tensor=copy, tables=None)
+        indices, signs = (None, None) if self.tables is None else self.tables
+        ctx.save_for_backward(indices, signs, *others)
+        seed_copy = None if self.seed_tensor is None else self.seed_tensor.clone()
+        ctx.matrix = self._replace(seed_tensor=seed_copy, tables=None)
 
     @staticmethod
     def saved_in(ctx: Any) -> tuple["Matrix", list[Tensor]]:
+        """The matrix and the other tensors that `save_for_backward` was given."""
         indices, signs, *others = ctx.saved_tensors
-        return ctx.matrix._replace(tables=None if indices is None else (indices, signs)), others
+        tables = None if indices is None else (indices, signs)
+        return ctx.matrix._replace(tables=tables), others
 
 
-# A module's usual calls. Making and unpacking a Matrix would add a tenth to a small one's time.
+# A module's usual calls skip Matrix, since making one would add a tenth to a small call's time.
 def project_seeded(x: Tensor, k: int, dim: int, c: int, seed_tensor: Tensor) -> Tensor:
     if x.device != seed_tensor.device:
         x = x.to(seed_tensor.device)

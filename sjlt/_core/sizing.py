@@ -25,15 +25,19 @@ def proj_dim_for(
             raise ValueError(f"{name} must lie between 0 and 1, but is {value}")
     c = _checks.in_range("c", c, 1, _checks.MAX_PROJ_DIM)
 
-    def failures(k: int) -> float:
+    def failure_probability(k: int) -> float:
         if proved:
             return 2 / k / error / error
         half = torch.tensor(k / 2, dtype=torch.float64, device="cpu")  # ‖Sx‖² is χ²(k) / k
         below = torch.special.gammainc(half, half * (1 - error))
-        return float(below + torch.special.gammaincc(half, half * (1 + error)))
+        above = torch.special.gammaincc(half, half * (1 + error))
+        return float(below + above)
+
+    def is_large_enough(k: int) -> bool:
+        return failure_probability(k) <= 1 - confidence
 
     sizes = range(c, _checks.MAX_PROJ_DIM + 1, c)
-    index = bisect.bisect_left(sizes, True, key=lambda k: failures(k) <= 1 - confidence)
+    index = bisect.bisect_left(sizes, True, key=is_large_enough)
     if index == len(sizes):
         raise ValueError(f"error={error} needs a proj_dim above the limit, {_checks.MAX_PROJ_DIM}")
     return sizes[index]
