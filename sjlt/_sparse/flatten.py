@@ -27,13 +27,15 @@ def flatten_samples(x: Tensor) -> Tensor:
     else:
         values = stored_values(x).detach()
     indices = coo_indices(x)
+    # Each stored entry is a dense block. Number the blocks in row-major order, then their cells.
     blocks = indices.new_zeros(indices.shape[1])
     for size, coordinates in zip(x.shape, indices, strict=False):
         blocks = blocks * size + coordinates
-    block, width = math.prod(values.shape[1:]), math.prod(x.shape[1:])
-    cells = (blocks[:, None] * block + torch.arange(block, device=x.device)).flatten()
-    where = torch.stack([cells // width, cells % width])
-    return coo_tensor(where, values.flatten(), (x.shape[0], width), False)
+    block_size = math.prod(values.shape[1:])
+    cells = (blocks[:, None] * block_size + torch.arange(block_size, device=x.device)).flatten()
+    width = math.prod(x.shape[1:])
+    flat_indices = torch.stack([cells // width, cells % width])
+    return coo_tensor(flat_indices, values.flatten(), (x.shape[0], width), coalesced=False)
 
 
 @never_compiled
@@ -43,6 +45,10 @@ def sparse_columns(x: Tensor, columns: Tensor) -> Tensor:
     keys = Pattern.of(x).keys()
     wanted = torch.arange(x.shape[0], device=x.device)[:, None] * x.shape[1] + columns
     slots = torch.searchsorted(keys, wanted)
-    is_stored = torch.cat([keys, keys.new_full((1,), -1)])[slots] == wanted
+    # One more slot, which holds a zero, stands for every cell that is not stored.
+    zero_slot = len(keys)
+    padded_keys = torch.cat([keys, keys.new_full((1,), -1)])
+    is_stored = padded_keys[slots] == wanted
     values = values_of(x)
-    return torch.cat([values, values.new_zeros(1)])[slots.where(is_stored, len(keys))]
+    padded_values = torch.cat([values, values.new_zeros(1)])
+    return padded_values[slots.where(is_stored, zero_slot)]

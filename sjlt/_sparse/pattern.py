@@ -29,7 +29,8 @@ class Pattern(NamedTuple):
     def of(x: Tensor) -> "Pattern":
         """Reads a CSR, CSC or COO tensor. Only a batch is checked here, as stacking hides flaws."""
         *leading, length = x.shape
-        if len(leading) > 1:
+        is_batch = len(leading) > 1
+        if is_batch:
             check_pattern(x)
         if x.layout == torch.sparse_csc:
             return Pattern(True, x.ccol_indices(), x.row_indices(), length, leading[0])
@@ -40,9 +41,11 @@ class Pattern(NamedTuple):
             for size, coordinate in zip(leading[1:], coordinates[1:], strict=True):
                 major = major * size + coordinate
             return Pattern(False, major, minor, lines, length)
-        starts, minor = x.crow_indices(), x.col_indices()
-        if len(leading) > 1:
-            starts = torch.cat([starts.new_zeros(1), starts.diff().flatten()]).cumsum(0)
+        starts = x.crow_indices()
+        minor = x.col_indices()
+        if is_batch:
+            entries_per_line = starts.diff().flatten()
+            starts = torch.cat([starts.new_zeros(1), entries_per_line]).cumsum(0)
             minor = minor.flatten()
         return Pattern(True, starts, minor, lines, length)
 
@@ -61,9 +64,9 @@ class Pattern(NamedTuple):
 
     def to_save(self) -> tuple[Tensor, Tensor]:
         """The indices for `save_for_backward`, which notices later writes to their tensor."""
-        major, minor = self.major, self.minor
-        is_refused = major.is_inference() or minor.is_inference()
-        return (major.clone(), minor.clone()) if is_refused else (major, minor)
+        if self.major.is_inference() or self.minor.is_inference():  # autograd refuses to save these
+            return self.major.clone(), self.minor.clone()
+        return self.major, self.minor
 
     def with_indices(self, major: Tensor, minor: Tensor) -> "Pattern":
         return self._replace(major=major, minor=minor)
@@ -78,31 +81,42 @@ def check_pattern(x: Tensor) -> None:
     if x.layout == torch.sparse_coo:
         for dim, (indices, size) in enumerate(zip(coo_indices(x), x.shape, strict=False)):
             _checks.indices_below(f"the sparse tensor's indices()[{dim}]", indices, size)
-        return
+    else:
+        _check_compressed(x)
+
+
+def _check_compressed(x: Tensor) -> None:
     if x.layout == torch.sparse_csr:
-        names, starts, minor = ("crow_indices", "col_indices"), x.crow_indices(), x.col_indices()
+        starts_name, minor_name = "crow_indices", "col_indices"
+        starts, minor = x.crow_indices(), x.col_indices()
         lines, length = x.shape[-2:]
     else:
-        names, starts, minor = ("ccol_indices", "row_indices"), x.ccol_indices(), x.row_indices()
+        starts_name, minor_name = "ccol_indices", "row_indices"
+        starts, minor = x.ccol_indices(), x.row_indices()
         length, lines = x.shape[-2:]
+    batch = x.shape[:-2]
     entries = x.values().shape[-1]
-    for name, indices, size in zip(names, (starts, minor), (lines + 1, entries), strict=True):
-        if indices.shape != (*x.shape[:-2], size):
-            raise ValueError(
-                f"the sparse tensor's {name} must have shape {[*x.shape[:-2], size]}, "
-                f"but have {list(indices.shape)}"
-            )
+    _check_shape(starts_name, starts, (*batch, lines + 1))
+    _check_shape(minor_name, minor, (*batch, entries))
     falls = starts[..., 1:] < starts[..., :-1]
     if starts[..., 0].any() or (starts[..., -1] != entries).any() or falls.any():
         raise ValueError(
-            f"the sparse tensor's {names[0]} must rise from 0 to its {entries} entries and never "
-            f"fall, but are {starts.cpu()}"
+            f"the sparse tensor's {starts_name} must rise from 0 to its {entries} entries and "
+            f"never fall, but are {starts.cpu()}"
         )
-    _checks.indices_below(f"the sparse tensor's {names[1]}", minor, length)
+    _checks.indices_below(f"the sparse tensor's {minor_name}", minor, length)
+
+
+def _check_shape(name: str, indices: Tensor, shape: tuple[int, ...]) -> None:
+    if indices.shape != shape:
+        raise ValueError(
+            f"the sparse tensor's {name} must have shape {list(shape)}, "
+            f"but have {list(indices.shape)}"
+        )
 
 
 def call_kernel(x: Tensor | None, kernel: Callable[..., Result], *arguments: Any) -> Result:
-    """A kernel finds only that the indices of `x` are malformed. This says in what way."""
+    """Calls a kernel. If it finds the indices of `x` malformed, raises an error that says how."""
     try:
         return kernel(*arguments)
     except ValueError:

@@ -21,7 +21,8 @@ def check_sparse_input(x: Tensor, dim: SupportsIndex, to_csr: bool) -> int:
     _checks.float_dtype("x", x.dtype)
     if x.layout not in LAYOUTS:
         raise TypeError(f"x must be dense, CSR, CSC or COO, but is {x.layout}")
-    if x.dense_dim() or x.dim() not in ((2,) if to_csr else (1, 2)):
+    allowed_ranks = (2,) if to_csr else (1, 2)
+    if x.dense_dim() or x.dim() not in allowed_ranks:
         raise ValueError(
             "a sparse x must be a matrix, or a vector if the result is dense, with no dense "
             f"dimensions, but has shape {list(x.shape)} with {x.dense_dim()} dense"
@@ -34,25 +35,27 @@ def project_sparse(x: Tensor, matrix: Matrix, dim: int, to_csr: bool, unrounded:
     """Projects a checked `x` along `dim`, which counts from 0."""
     if matrix.device not in (None, x.device):
         x = x.to(matrix.device)
-    tracked = x.requires_grad and torch.is_grad_enabled()
-    if tracked and x.layout == torch.sparse_coo and not x.is_coalesced():
+    needs_grad = x.requires_grad and torch.is_grad_enabled()
+    if needs_grad and x.layout == torch.sparse_coo and not x.is_coalesced():
         check_pattern(x)
         x = x.coalesce()  # only then are its values differentiable
-    values = values_of(x) if tracked else stored_values(x)
+    values = values_of(x) if needs_grad else stored_values(x)
     samples_first = dim == x.dim() - 1
-    samples_are_lines = samples_first != (x.layout == torch.sparse_csc)
+    lines_are_rows = x.layout != torch.sparse_csc
+    samples_are_lines = samples_first == lines_are_rows
     dtype = operators.result_dtype(values, unrounded)
     job = _Job(x, Pattern.of(x), matrix, samples_are_lines, samples_first, dtype)
     if to_csr:
-        return job.to_csr(values, tracked)
-    y: Tensor = _Tracked.apply(values, job) if tracked else job.to_dense(values)
+        return job.to_csr(values, needs_grad)
+    y: Tensor = _ProjectToDense.apply(values, job) if needs_grad else job.to_dense(values)
     return y if x.dim() == 2 else y[0]
 
 
 def project_rows(pattern: Pattern, values: Tensor, matrix: Matrix) -> Tensor:
     """The unrounded result for rows that are known to be well formed, with no wait for a check."""
     dtype = operators.result_dtype(values, True)
-    return _Job(None, pattern, matrix, True, True, dtype).to_dense(values)
+    job = _Job(None, pattern, matrix, samples_are_lines=True, samples_first=True, dtype=dtype)
+    return job.to_dense(values)
 
 
 class _Job(NamedTuple):
@@ -67,55 +70,72 @@ class _Job(NamedTuple):
         return self.pattern.lines if self.samples_are_lines else self.pattern.length
 
     def shape(self) -> tuple[int, int]:
-        samples, k = self.samples(), self.matrix.k
-        return (samples, k) if self.samples_first else (k, samples)
+        if self.samples_first:
+            return self.samples(), self.matrix.k
+        return self.matrix.k, self.samples()
 
     def to_dense(self, values: Tensor) -> Tensor:
-        scale = self.matrix.c**-0.5
         if not self._has_kernel(values):
-            self._check()
-            sums = values.new_zeros(
-                self.samples() * self.matrix.k, dtype=plain.widest_dtype(values)
+            return self._plain_to_dense(values)
+        lines = self._compressed_samples(values, to_csr=False)
+        if lines is not None:
+            unrounded = self.dtype != values.dtype
+            must_check = self.x is not None
+            y = call_kernel(
+                self.x, native._project_lines, lines, values, self.matrix, unrounded, must_check
             )
-            for piece, keys, signs in self.pieces():
-                sums.index_add_(0, keys.flatten(), (values[piece, None] * signs).flatten().to(sums))
-            return sums.mul_(scale).to(self.dtype).view(self.shape())
-        if lines := self._own_lines(values, to_csr=False):
-            options = self.dtype != values.dtype, self.x is not None
-            y = call_kernel(self.x, native._project_lines, lines, values, self.matrix, *options)
             return y if self.samples_first else y.T.contiguous()
-        arguments = self.pattern, values, self.matrix, self.samples_are_lines, self.samples_first
-        sums = call_kernel(self.x, native._scatter_entries, *arguments)
-        return torch.mul(sums, scale, out=torch.empty_like(sums, dtype=self.dtype))
+        sums = call_kernel(
+            self.x,
+            native._scatter_entries,
+            self.pattern,
+            values,
+            self.matrix,
+            self.samples_are_lines,
+            self.samples_first,
+        )
+        # Scale and round in one pass.
+        return torch.mul(sums, self.matrix.c**-0.5, out=torch.empty_like(sums, dtype=self.dtype))
 
-    def to_csr(self, values: Tensor, tracked: bool) -> Tensor:
-        has_kernel = not tracked and self._has_kernel(values)
-        operands = values, self.matrix, self.dtype != values.dtype
-        if has_kernel and self.samples_first and (lines := self._own_lines(values, to_csr=True)):
-            parts = call_kernel(self.x, native._project_lines_to_csr, lines, *operands)
+    def to_csr(self, values: Tensor, needs_grad: bool) -> Tensor:
+        if needs_grad or not self._has_kernel(values):
+            return self._plain_to_csr(values)
+        unrounded = self.dtype != values.dtype
+        lines = self._compressed_samples(values, to_csr=True) if self.samples_first else None
+        if lines is not None:
+            parts = call_kernel(
+                self.x, native._project_lines_to_csr, lines, values, self.matrix, unrounded
+            )
             return csr_tensor(*parts, self.shape())
-        if has_kernel and values.is_cpu:
-            arguments = self.pattern, *operands, self.samples_are_lines, self.samples_first
-            parts = call_kernel(self.x, native._project_to_csr_on_cpu, *arguments)
+        if values.is_cpu:
+            parts = call_kernel(
+                self.x,
+                native._project_to_csr_on_cpu,
+                self.pattern,
+                values,
+                self.matrix,
+                unrounded,
+                self.samples_are_lines,
+                self.samples_first,
+            )
             return csr_tensor(*parts, self.shape())
-        return self._sort_terms(values)
+        return self._plain_to_csr(values)
 
     def pieces(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Some entries at a time: where their terms go in the flattened result, and their signs."""
-        lines, minor = self.pattern.line_of_entries(), self.pattern.minor
+        lines = self.pattern.line_of_entries()
+        minor = self.pattern.minor
         samples, columns = (lines, minor) if self.samples_are_lines else (minor, lines)
         entries = self.matrix.entries(minor.device)
         step = max(1, plain.TERMS_PER_PIECE // self.matrix.c)
         width = self.shape()[1]
+        # Yield one piece even with no entries, so that callers have something to concatenate.
         for first in range(0, max(1, len(minor)), step):
             piece = slice(first, first + step)
             rows, signs = entries(columns[piece].long())
             sample = samples[piece, None].long()
-            yield (
-                piece,
-                sample * width + rows if self.samples_first else rows * width + sample,
-                signs,
-            )
+            keys = sample * width + rows if self.samples_first else rows * width + sample
+            yield piece, keys, signs
 
     def _check(self) -> None:
         if self.x is not None:
@@ -127,15 +147,26 @@ class _Job(NamedTuple):
             return False
         return values.numel() > 0 and self.samples() > 0 and fallback.is_native(values.device)
 
-    def _own_lines(self, values: Tensor, to_csr: bool) -> Pattern | None:
+    def _compressed_samples(self, values: Tensor, to_csr: bool) -> Pattern | None:
         """The samples as compressed lines, if the planner prefers that and it takes no sorting."""
+        if not self.samples_are_lines:
+            return None
         sizes = self.pattern.lines, values.numel(), self.matrix.k, self.matrix.c
-        if not (self.samples_are_lines and native._prefers_lines(*sizes, to_csr, values.is_cuda)):
+        if not native._prefers_lines(*sizes, to_csr, values.is_cuda):
             return None
         pattern = self.pattern.compress()
         return pattern if pattern.compressed else None
 
-    def _sort_terms(self, values: Tensor) -> Tensor:
+    def _plain_to_dense(self, values: Tensor) -> Tensor:
+        self._check()
+        sums = values.new_zeros(self.samples() * self.matrix.k, dtype=plain.widest_dtype(values))
+        for piece, keys, signs in self.pieces():
+            terms = values[piece, None] * signs
+            sums.index_add_(0, keys.flatten(), terms.flatten().to(sums))
+        return sums.mul_(self.matrix.c**-0.5).to(self.dtype).view(self.shape())
+
+    def _plain_to_csr(self, values: Tensor) -> Tensor:
+        """Sorts the terms by their cell of the result, and adds those that share one."""
         self._check()
         height, width = self.shape()
         if height * width > _checks.MAX_INT64:
@@ -144,9 +175,10 @@ class _Job(NamedTuple):
         distinct, slots = torch.cat(keys).flatten().unique(return_inverse=True)
         terms = values.to(plain.widest_dtype(values))[:, None] * torch.cat(signs)
         sums = terms.new_zeros(len(distinct)).index_add(0, slots, terms.flatten())
-        starts = torch.searchsorted(distinct, torch.arange(height + 1, device=slots.device) * width)
-        narrow = max(len(distinct), width) < 2**31
-        index_dtype = self.pattern.minor.dtype if narrow else torch.int64
+        first_key_of_rows = torch.arange(height + 1, device=slots.device) * width
+        starts = torch.searchsorted(distinct, first_key_of_rows)
+        fits_int32 = max(len(distinct), width) < 2**31
+        index_dtype = self.pattern.minor.dtype if fits_int32 else torch.int64
         return csr_tensor(
             starts.to(index_dtype),
             (distinct % max(1, width)).to(index_dtype),
@@ -155,8 +187,8 @@ class _Job(NamedTuple):
         )
 
 
-class _Tracked(torch.autograd.Function):
-    """A dense result, whose gradient is gathered at the stored entries alone."""
+class _ProjectToDense(torch.autograd.Function):
+    """Projects to a dense result. The gradient is computed only at the stored entries."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, job: _Job) -> Tensor:
@@ -167,7 +199,8 @@ class _Tracked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         matrix, indices = Matrix.saved_in(ctx)
-        job = ctx.job._replace(matrix=matrix, pattern=ctx.job.pattern.with_indices(*indices))
+        pattern = ctx.job.pattern.with_indices(*indices)
+        job = ctx.job._replace(matrix=matrix, pattern=pattern)
         dtype = operators.result_dtype(gradient, True)
         sums = [
             (gradient.take(keys) * signs).sum(1, dtype=dtype) for _, keys, signs in job.pieces()

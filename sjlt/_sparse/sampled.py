@@ -27,61 +27,85 @@ def sampled_matmul(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
     Returns:
         A sparse (..., m, n) tensor in the pattern's layout.
     """
-    return _transformable(pattern, a, b) if is_transforming() else _native(pattern, a, b)
+    if is_transforming():
+        return _matmul_under_transform(pattern, a, b)
+    return _matmul(pattern, a, b)
 
 
 @never_compiled
-def _transformable(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def _matmul_under_transform(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Gathers in plain PyTorch, which every transform and derivative passes through."""
     with outside_transforms():
         batch = _check_operands(pattern, a, b)
         m, n = pattern.shape[-2:]
-        nothing = torch.empty((*batch, m, 0), dtype=a.dtype, device=a.device)
-        zeros = _native(pattern, nothing, nothing.new_empty((0, n)))
-        where, shape = _block_diagonal(Pattern.of(zeros), m, batch.numel()), zeros.values().shape
+        # A product with an inner size of 0 gives the result's pattern at little cost.
+        empty_a = torch.empty((*batch, m, 0), dtype=a.dtype, device=a.device)
+        empty_b = empty_a.new_empty((0, n))
+        zeros = _matmul(pattern, empty_a, empty_b)
+        values_shape = zeros.values().shape
+        where = _block_diagonal(Pattern.of(zeros), m, batch.numel())
         lines = where.line_of_entries()
-    left, right = (_as_groups(each, batch).flatten(0, 1) for each in (a, b.mT))
-    return transformed.with_values(zeros, _gather(lines, where.minor, left, right).view(shape))
+    left = _as_groups(a, batch).flatten(0, 1)
+    right = _as_groups(b.mT, batch).flatten(0, 1)
+    values = _gather(lines, where.minor, left, right)
+    return transformed.with_values(zeros, values.view(values_shape))
 
 
 @never_compiled
-def _native(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """The result gets copies of the indices, since `add_` and `zero_` write to a tensor's own."""
+def _matmul(pattern: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """The result gets copies of the indices, since `add_` and `zero_` write to them in place."""
     batch = _check_operands(pattern, a, b)
     if pattern.layout == torch.sparse_coo:
         check_pattern(pattern)
         pattern = _coalesced(pattern)
     where = Pattern.of(pattern)
-    # The usual call, whose time is often the host's.
-    if where.compressed and not batch and not _is_tracked(a, b) and _has_kernel(where, a, b):
+    # The usual case takes one native call, since the host's overhead often outlasts the kernel.
+    if where.compressed and not batch and not _needs_grad(a, b) and _has_kernel(where, a, b):
         return call_kernel(pattern, native._sample_to_csr, where, a, b.mT)
-    left, right = _as_groups(a, batch), _as_groups(b.mT, batch)
+    left = _as_groups(a, batch)
+    right = _as_groups(b.mT, batch)
     if pattern.dim() > 2:
         where = _block_diagonal(where, a.shape[-2], len(right))
-        left, right = left.flatten(0, 1)[None], right.flatten(0, 1)[None]
+        left = left.flatten(0, 1)[None]
+        right = right.flatten(0, 1)[None]
     values = sample(where.compress(), left, right, pattern)
-
-    shape = *batch, *pattern.shape[-2:]
     if pattern.layout == torch.sparse_csr:
-        copies = (*batch, 1) if len(shape) > pattern.dim() else (1,) * (len(shape) - 1)
-        starts, columns = (
-            pattern.crow_indices().repeat(copies),
-            pattern.col_indices().repeat(copies),
-        )
-        return csr_tensor(starts, columns, values.view(columns.shape), shape)
+        return _csr_result(pattern, batch, values)
+    return _coo_result(pattern, batch, values)
+
+
+def _csr_result(pattern: Tensor, batch: torch.Size, values: Tensor) -> Tensor:
+    shape = (*batch, *pattern.shape[-2:])
+    is_broadcast = len(shape) > pattern.dim()
+    repeats = (*batch, 1) if is_broadcast else (1,) * (len(shape) - 1)
+    starts = pattern.crow_indices().repeat(repeats)
+    columns = pattern.col_indices().repeat(repeats)
+    return csr_tensor(starts, columns, values.view(columns.shape), shape)
+
+
+def _coo_result(pattern: Tensor, batch: torch.Size, values: Tensor) -> Tensor:
+    shape = (*batch, *pattern.shape[-2:])
+    is_broadcast = len(shape) > pattern.dim()
     indices = coo_indices(pattern)
-    if len(shape) > pattern.dim():
-        groups = torch.arange(len(left), device=a.device).repeat_interleave(indices.shape[1])
-        leading = torch.unravel_index(groups, batch) if len(left) else [groups] * len(batch)
-        indices = torch.cat([torch.stack(list(leading)), indices.repeat(1, len(left))])
-    else:
-        indices = indices.clone()
-    return coo_tensor(indices, values.flatten(), shape, True)
+    indices = _repeat_over_batch(indices, batch) if is_broadcast else indices.clone()
+    return coo_tensor(indices, values.flatten(), shape, coalesced=True)
+
+
+def _repeat_over_batch(indices: Tensor, batch: torch.Size) -> Tensor:
+    """The COO indices of a batch of matrices that each have these."""
+    groups = batch.numel()
+    if groups == 0:
+        return indices.new_empty((len(batch) + len(indices), 0))
+    entries = indices.shape[1]
+    group_of_entries = torch.arange(groups, device=indices.device).repeat_interleave(entries)
+    batch_indices = torch.stack(torch.unravel_index(group_of_entries, batch))
+    return torch.cat([batch_indices, indices.repeat(1, groups)])
 
 
 def _block_diagonal(where: Pattern, height: int, groups: int) -> Pattern:
-    """A batch of patterns, each of this height, as one."""
-    shifts = where.line_of_entries() // max(1, height) * where.length
+    """A batch of patterns, each of this height, as the blocks of one block-diagonal pattern."""
+    group_of_entries = where.line_of_entries() // max(1, height)
+    shifts = group_of_entries * where.length
     return where._replace(minor=where.minor + shifts, length=groups * where.length)
 
 
@@ -90,10 +114,12 @@ def sample(where: Pattern, left: Tensor, right: Tensor, source: Tensor | None = 
 
     `source` is the sparse tensor behind a pattern that is still to be checked.
     """
-    if _is_tracked(left, right):
-        groups = (_as_groups(each, left.shape[:-2]) for each in (left, right))
-        tracked: Tensor = _Sample.apply(where, *groups, source)
-        return tracked if left.dim() == 3 else tracked[0]
+    if _needs_grad(left, right):
+        batch = left.shape[:-2]
+        left_groups = _as_groups(left, batch)
+        right_groups = _as_groups(right, batch)
+        values: Tensor = _Sample.apply(where, left_groups, right_groups, source)
+        return values if left.dim() == 3 else values[0]
     if _has_kernel(where, left, right):
         return call_kernel(source, native._sample_product, where, left, right, source is not None)
     if source is not None:
@@ -101,7 +127,7 @@ def sample(where: Pattern, left: Tensor, right: Tensor, source: Tensor | None = 
     return _gather(where.line_of_entries(), where.minor, left, right)
 
 
-def _is_tracked(left: Tensor, right: Tensor) -> bool:
+def _needs_grad(left: Tensor, right: Tensor) -> bool:
     return torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
 
 
@@ -112,7 +138,8 @@ def _has_kernel(where: Pattern, left: Tensor, right: Tensor) -> bool:
 
 def _gather(lines: Tensor, minor: Tensor, left: Tensor, right: Tensor) -> Tensor:
     dtype = operators.result_dtype(left, True)
-    step = max(1, plain.TERMS_PER_PIECE // max(1, left.shape[:-2].numel() * left.shape[-1]))
+    terms_per_entry = left.shape[:-2].numel() * left.shape[-1]
+    step = max(1, plain.TERMS_PER_PIECE // max(1, terms_per_entry))
     pieces = zip(lines.split(step), minor.split(step), strict=True)
     sums = [(left[..., i, :].to(dtype) * right[..., j, :]).sum(-1) for i, j in pieces]
     return torch.cat(sums, -1).to(left.dtype)
@@ -130,25 +157,32 @@ def _check_operands(pattern: Any, a: Tensor, b: Tensor) -> torch.Size:
     if not pattern.device == a.device == b.device:
         devices = f"{pattern.device}, {a.device} and {b.device}"
         raise ValueError(f"pattern, a and b must be on one device, but are on {devices}")
-    own, left, right = pattern.shape, a.shape, b.shape
-    fits = min(len(left), len(right)) >= 2 and not pattern.dense_dim()
-    if not fits or left[-1] != right[-2] or own[-2:] != (left[-2], right[-1]):
+    pattern_shape, a_shape, b_shape = pattern.shape, a.shape, b.shape
+    shapes_fit = (
+        len(a_shape) >= 2
+        and len(b_shape) >= 2
+        and a_shape[-1] == b_shape[-2]
+        and pattern_shape[-2:] == (a_shape[-2], b_shape[-1])
+    )
+    if not shapes_fit or pattern.dense_dim():
         raise ValueError(
             "pattern, a and b must be (..., m, n) with no dense dimensions, (..., m, inner) and "
-            f"(..., inner, n), but are {list(own)}, {list(left)} and {list(right)}"
+            f"(..., inner, n), but are {list(pattern_shape)}, {list(a_shape)} and {list(b_shape)}"
         )
-    if len(own) == len(left) == len(right) == 2:
+    if len(pattern_shape) == len(a_shape) == len(b_shape) == 2:
         return torch.Size()
-    batch: torch.Size = torch.broadcast_shapes(own[:-2], left[:-2], right[:-2])
-    if own[:-2] not in ((), batch):
+    pattern_batch = pattern_shape[:-2]
+    batch: torch.Size = torch.broadcast_shapes(pattern_batch, a_shape[:-2], b_shape[:-2])
+    if pattern_batch not in ((), batch):
         raise ValueError(
-            f"pattern's batch dimensions must be {list(batch)} or none, but are {list(own[:-2])}"
+            f"pattern's batch dimensions must be {list(batch)} or none, "
+            f"but are {list(pattern_batch)}"
         )
     return batch
 
 
 def _coalesced(pattern: Tensor) -> Tensor:
-    """Goes by the indices, and not by a flag that may be wrong."""
+    """Inspects the indices, since the `is_coalesced` flag may be wrong."""
     if (Pattern.of(pattern).keys().diff() > 0).all():
         return pattern
     indices = coo_indices(pattern)
@@ -163,6 +197,8 @@ def _as_groups(matrices: Tensor, batch: torch.Size) -> Tensor:
 
 
 class _Sample(torch.autograd.Function):
+    """`sample` for grouped operands, with its derivative."""
+
     @staticmethod
     def forward(
         ctx: Any, where: Pattern, left: Tensor, right: Tensor, source: Tensor | None
@@ -175,26 +211,32 @@ class _Sample(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         left, right, *indices = ctx.saved_tensors
         where = ctx.where.with_indices(*indices)
-        _, of_left, of_right, _ = ctx.needs_input_grad
-        return (
-            None,
-            _Spread.apply(where, gradient, right, False) if of_left else None,
-            _Spread.apply(where, gradient, left, True) if of_right else None,
-            None,
-        )
+        _, left_needs_grad, right_needs_grad, _ = ctx.needs_input_grad
+        left_gradient = None
+        right_gradient = None
+        if left_needs_grad:
+            left_gradient = _SparseTimesDense.apply(where, gradient, right, False)
+        if right_needs_grad:
+            right_gradient = _SparseTimesDense.apply(where, gradient, left, True)
+        return None, left_gradient, right_gradient, None
 
 
-class _Spread(torch.autograd.Function):
+class _SparseTimesDense(torch.autograd.Function):
     """For each group, the pattern with these values, or its transpose, times a dense matrix."""
 
     @staticmethod
     def forward(
         ctx: Any, where: Pattern, values: Tensor, dense: Tensor, transposed: bool
     ) -> Tensor:
-        ctx.where, ctx.transposed = where, transposed
+        ctx.where = where
+        ctx.transposed = transposed
         ctx.save_for_backward(values, dense, *where.to_save())
-        axes = [(where.line_of_entries(), where.lines), (where.minor, where.length)]
-        (rows, height), (columns, width) = axes[::-1] if transposed else axes
+        rows, columns = where.line_of_entries(), where.minor
+        height, width = where.lines, where.length
+        if transposed:
+            rows, columns = columns, rows
+            height, width = width, height
+        # One block-diagonal product serves all groups.
         groups = torch.arange(len(dense), device=dense.device)[:, None]
         indices = torch.stack([groups * height + rows, groups * width + columns]).flatten(1)
         dtype = operators.result_dtype(dense, True)
@@ -209,5 +251,6 @@ class _Spread(torch.autograd.Function):
         values, dense, *indices = ctx.saved_tensors
         where = ctx.where.with_indices(*indices)
         factors = (dense, gradient) if ctx.transposed else (gradient, dense)
-        of_dense = _Spread.apply(where, values, gradient, not ctx.transposed)
-        return None, sample(where, *factors), of_dense, None
+        dense_gradient = _SparseTimesDense.apply(where, values, gradient, not ctx.transposed)
+        values_gradient = sample(where, *factors)
+        return None, values_gradient, dense_gradient, None

@@ -27,7 +27,7 @@ def coo_indices(x: Tensor) -> Tensor:
 
 
 def stored_values(x: Tensor) -> Tensor:
-    """So does `values()`. For COO, the result has no gradient."""
+    """The public `values()` refuses uncoalesced COO. For COO, the result has no gradient."""
     return x._values() if x.layout == torch.sparse_coo else x.values()
 
 

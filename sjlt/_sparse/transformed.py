@@ -13,12 +13,33 @@ from sjlt._sparse import torch_private
 from sjlt._sparse.build import coo_tensor, csr_tensor
 from sjlt._sparse.pattern import Pattern
 
-# What may be asked of the pattern alone.
-PROPERTIES = "shape dtype device layout ndim is_sparse is_sparse_csr is_cuda is_cpu is_nested"
-METHODS = "size dim numel _nnz is_coalesced indices _indices crow_indices col_indices"
-OF_THE_PATTERN = {
-    *(getattr(Tensor, name).__get__ for name in PROPERTIES.split()),
-    *(getattr(Tensor, name) for name in METHODS.split()),
+# The properties and methods that need only the pattern, as `__torch_function__` sees them.
+_PATTERN_PROPERTIES = (
+    "shape",
+    "dtype",
+    "device",
+    "layout",
+    "ndim",
+    "is_sparse",
+    "is_sparse_csr",
+    "is_cuda",
+    "is_cpu",
+    "is_nested",
+)
+_PATTERN_METHODS = (
+    "size",
+    "dim",
+    "numel",
+    "_nnz",
+    "is_coalesced",
+    "indices",
+    "_indices",
+    "crow_indices",
+    "col_indices",
+)
+_PATTERN_QUERIES = {
+    *(getattr(Tensor, name).__get__ for name in _PATTERN_PROPERTIES),
+    *(getattr(Tensor, name) for name in _PATTERN_METHODS),
 }
 
 
@@ -27,7 +48,7 @@ def with_values(pattern: Tensor, values: Tensor) -> Tensor:
     if not is_transformed(values):
         return _plain(pattern, values)
     with outside_transforms():
-        # Whatever reads the stand-in's own values must not pass for the result.
+        # Fill the stand-in with NaN, so that code which bypasses the subclass fails visibly.
         pattern.values().fill_(torch.nan)
         result = torch_private.as_class(_Transformed, pattern)
     result.parts = pattern, values
@@ -47,7 +68,8 @@ class _Transformed(Tensor):
     parts: tuple[Tensor, Tensor]  # the pattern and the values
 
     def values(self) -> Tensor:
-        return self.parts[1]
+        _, values = self.parts
+        return values
 
     def coalesce(self) -> Tensor:
         return self
@@ -69,31 +91,37 @@ class _Transformed(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if args and isinstance(args[0], cls):
-            (pattern, values), rest = args[0].parts, args[1:]
-            if function in OF_THE_PATTERN:
+            tensor, *rest = args
+            pattern, values = tensor.parts
+            if function in _PATTERN_QUERIES:
                 with outside_transforms():
                     return function(pattern, *rest, **kwargs)
             if function in (Tensor.values, Tensor.to_dense):
-                return getattr(args[0], function.__name__)(*rest, **kwargs)
+                method = getattr(tensor, function.__name__)
+                return method(*rest, **kwargs)
             if function in (Tensor.detach, torch.detach):
                 return with_values(pattern.clone(), values.detach())
             if function is torch_private.unpack_dual:
-                parts = function(values, *rest, **kwargs)
-                return tuple(each if each is None else _plain(pattern, each) for each in parts)
+                primal, tangent = function(values, *rest, **kwargs)
+                sparse_primal = _plain(pattern, primal)
+                sparse_tangent = None if tangent is None else _plain(pattern, tangent)
+                return sparse_primal, sparse_tangent
             name = getattr(function, "__name__", "")
             if name.endswith("_") and not name.endswith("__"):  # it would write to a copy
                 raise NotImplementedError(
                     f"{name} cannot change a result of sampled_matmul that was made under forward "
                     "mode or a torch.func transform: use an operation that is not in place"
                 )
-
-        def settled(result: _Transformed) -> Tensor:
-            if is_transformed(result.parts[1]):
-                raise NotImplementedError(
-                    "PyTorch's sparse tensors carry no forward-mode derivative or torch.func "
-                    "transform: call values() or to_dense() on the result of sampled_matmul first"
-                )
-            return _plain(*result.parts)
-
-        args, kwargs = torch_private.map_instances(cls, settled, (args, kwargs))
+        args, kwargs = torch_private.map_instances(cls, _unwrap, (args, kwargs))
         return function(*args, **kwargs)
+
+
+def _unwrap(result: _Transformed) -> Tensor:
+    """As an ordinary sparse tensor, which is possible only once the transform has ended."""
+    pattern, values = result.parts
+    if is_transformed(values):
+        raise NotImplementedError(
+            "PyTorch's sparse tensors carry no forward-mode derivative or torch.func "
+            "transform: call values() or to_dense() on the result of sampled_matmul first"
+        )
+    return _plain(pattern, values)
