@@ -14,11 +14,13 @@ from torch.distributed.tensor.placement_types import Placement
 from sjlt._backend.torch_private import assert_async
 from sjlt._core.matrix import Matrix
 from sjlt._inputs.lists import Pieces
+from sjlt._integers import ceil_div
 
 # The most numbers of a shard that are copied at once, unless one row of it has more.
 NUMBERS_PER_COPY = 2**24
-# Reading all of the tables could take longer than projecting a shard.
+# Ranks compare only this much of their tables, since reading all could outlast the projection.
 COMPARED_COLUMNS = 4096
+_FINGERPRINT_BITS = 64
 
 
 class _Placed(NamedTuple):
@@ -29,50 +31,64 @@ class _Placed(NamedTuple):
 def project(pieces: Pieces, matrix: Matrix) -> Tensor:
     """The unrounded sums over the dense tensors, the same on every rank."""
     by_mesh: dict[DeviceMesh, list[_Placed]] = {}
-    whole: list[_Placed] = []  # the plain tensors, which every rank holds
+    plain_tensors: list[_Placed] = []  # every rank holds the whole of these
     for tensor, start in zip(pieces.tensors, pieces.starts, strict=True):
         _refuse_derivative(tensor)
         if isinstance(tensor, DTensor):
             by_mesh.setdefault(tensor.device_mesh, []).append(_Placed(tensor, start))
         else:
-            whole.append(_Placed(tensor, start))
-    first = pieces.tensors[0]
-    device = matrix.device or (first.to_local() if isinstance(first, DTensor) else first).device
-    are_stages = any(mesh.get_coordinate() is None for mesh in by_mesh)
-    if are_stages:
+            plain_tensors.append(_Placed(tensor, start))
+    device = matrix.device or _local_device(pieces.tensors[0])
+    # Under pipeline parallelism each stage has its mesh, and a rank is outside all the others.
+    meshes_are_stages = any(mesh.get_coordinate() is None for mesh in by_mesh)
+    if meshes_are_stages:
         _check_stages(list(by_mesh))
 
     total = _Sums(pieces, matrix, device)
     for mesh, placed in by_mesh.items():
         if mesh.get_coordinate() is None:
             continue
-        own = _Sums(pieces, matrix, device)
-        axes = _add_shards(own, mesh, placed, over_all_axes=are_stages)
-        groups = [distributed.group.WORLD] if are_stages else [mesh.get_group(a) for a in axes]
+        if meshes_are_stages:
+            axes = list(range(mesh.ndim))
+            groups = [distributed.group.WORLD]
+        else:
+            axes = _unreplicated_axes(mesh, placed)
+            groups = [mesh.get_group(axis) for axis in axes]
+        local_sums = _Sums(pieces, matrix, device)
+        for tensor, start in placed:
+            _add_shard(local_sums, tensor, start, mesh, axes)
+        sums = local_sums.result()
         # Offloaded shards are on the CPU, where the mesh's back end may be unable to add them.
-        sums = own.result()
-        sums = sums if sums.device.type == mesh.device_type else sums.to(mesh.device_type)
+        if sums.device.type != mesh.device_type:
+            sums = sums.to(mesh.device_type)
         total.sums += _add_over_ranks(sums, groups, matrix).to(device)
-    for tensor, start in whole:
+    for tensor, start in plain_tensors:
         total.add(tensor, start)
     return total.result()
+
+
+def _local_device(tensor: Tensor) -> torch.device:
+    return tensor.to_local().device if isinstance(tensor, DTensor) else tensor.device
 
 
 def _add_over_ranks(sums: Tensor, groups: list[Any], matrix: Matrix) -> Tensor:
     """The matrix's fingerprint travels with the sums, since FSDP2 leaves each rank its own seed."""
     if not groups:
         return sums
-    shifts = torch.arange(64, device=sums.device)
-    bits = (_fingerprint(matrix, sums.device) >> shifts & 1).to(sums.dtype)
+    fingerprint = _fingerprint(matrix, sums.device)
+    shifts = torch.arange(_FINGERPRINT_BITS, device=sums.device)
+    bits = ((fingerprint >> shifts) & 1).to(sums.dtype)
     message = torch.cat([sums.flatten(), bits])
     for group in groups:
         distributed.all_reduce(message, group=group)
     ranks = math.prod(distributed.get_world_size(group) for group in groups)
+    total_sums = message[:-_FINGERPRINT_BITS]
+    total_bits = message[-_FINGERPRINT_BITS:]
     assert_async(
-        (message[-64:] == ranks * bits).all(),
+        (total_bits == ranks * bits).all(),
         "sjlt: the ranks have different matrices. Give them all the same seed or tables.",
     )
-    return message[:-64].view(sums.shape)
+    return total_sums.view(sums.shape)
 
 
 def _fingerprint(matrix: Matrix, device: torch.device) -> Tensor:
@@ -96,17 +112,17 @@ class _Sums:
         self._waiting: list[_Placed] = []
 
     def add(self, tensor: Tensor, start: int) -> None:
-        sums = self.sums
-        is_too_coarse = sums.dtype == torch.float64 != tensor.dtype
-        if tensor.device == sums.device and not is_too_coarse:
+        needs_cast = self.sums.dtype == torch.float64 and tensor.dtype != torch.float64
+        if tensor.device == self.sums.device and not needs_cast:
             self._waiting.append(_Placed(tensor, start))
         else:
             self.add_now(tensor, start, slice(None))
 
     def add_now(self, tensor: Tensor, start: int, samples: slice, weight: float = 1) -> None:
-        sums = self.sums
-        tensor = tensor.to(sums.device, sums.dtype if sums.dtype == torch.float64 else tensor.dtype)
-        sums[samples].add_(self._matrix.project_pieces([tensor], [start]), alpha=weight)
+        dtype = torch.float64 if self.sums.dtype == torch.float64 else tensor.dtype
+        tensor = tensor.to(self.sums.device, dtype)
+        projected = self._matrix.project_pieces([tensor], [start])
+        self.sums[samples].add_(projected, alpha=weight)
 
     def result(self) -> Tensor:
         if self._waiting:
@@ -123,7 +139,7 @@ def _refuse_derivative(tensor: Tensor) -> None:
 
 
 def _check_stages(meshes: list[DeviceMesh]) -> None:
-    """Only if each rank is in exactly one mesh do all ranks see that the meshes are apart."""
+    """Each rank must be in exactly one mesh, or some would not see that the meshes are stages."""
     ranks = sorted(rank for mesh in meshes for rank in mesh.mesh.flatten().tolist())
     if ranks != list(range(distributed.get_world_size())):
         raise ValueError(
@@ -132,61 +148,76 @@ def _check_stages(meshes: list[DeviceMesh]) -> None:
         )
 
 
-def _add_shards(
-    sums: _Sums, mesh: DeviceMesh, placed: list[_Placed], over_all_axes: bool
-) -> list[int]:
-    """Adds this rank's share. Returns the axes of the mesh over which the shares add up."""
-    axes = [
-        axis
-        for axis in range(mesh.ndim)
-        if over_all_axes or any(not _placements(each)[axis].is_replicate() for each, _ in placed)
-    ]
-    for tensor, start in placed:
-        assert isinstance(tensor, DTensor)
-        placements = _placements(tensor)
-        is_gathered = placements != tensor.placements
-        shard = (tensor.full_tensor() if is_gathered else tensor.to_local()).detach()
-        ranges = _ranges(tensor.shape, shard.shape, placements, mesh)
-        # Of the ranks that hold the same copy, one counts it.
-        is_copy = any(
-            placements[axis].is_replicate() and mesh.get_local_rank(axis) for axis in axes
-        )
-        if is_copy or not shard.numel():
-            continue
-        means = [mesh.size(axis) for axis, each in enumerate(placements) if each == Partial("avg")]
-        first = start + (ranges[1].start * math.prod(tensor.shape[2:]) if shard.dim() > 1 else 0)
-        is_stretch = (shard.shape[0], shard.shape[2:]) == (tensor.shape[0], tensor.shape[2:])
-        if is_stretch and not (means or is_gathered):
-            sums.add(shard, first)
-            continue
-        for part, skipped in _stretches(shard, tensor.shape, ranges):
-            sums.add_now(part, first + skipped, ranges[0], 1 / math.prod(means))
+def _unreplicated_axes(mesh: DeviceMesh, placed: list[_Placed]) -> list[int]:
+    """The axes of the mesh along which ranks hold different shares of some tensor."""
+    axes = []
+    for axis in range(mesh.ndim):
+        if not all(_placements(tensor)[axis].is_replicate() for tensor, _ in placed):
+            axes.append(axis)
     return axes
 
 
-def _placements(tensor: Tensor) -> tuple[Placement, ...]:
-    """The tensor's own, or those that it has once gathered, if its shards are not plain blocks."""
+def _add_shard(
+    sums: _Sums, tensor: Tensor, start: int, mesh: DeviceMesh, summed_axes: list[int]
+) -> None:
+    """Adds this rank's share of a DTensor. The ranks along `summed_axes` add theirs up later."""
     assert isinstance(tensor, DTensor)
-    # Exact types, because their subclasses lay the data out in other ways.
-    is_plain = all(
-        type(each) in (Shard, Replicate)
-        or (type(each) is Partial and each.reduce_op in ("sum", "avg"))
-        for each in tensor.placements
+    placements = _placements(tensor)
+    is_gathered = placements != tensor.placements
+    shard = tensor.full_tensor() if is_gathered else tensor.to_local()
+    shard = shard.detach()
+    ranges = _ranges(tensor.shape, shard.shape, placements, mesh)
+    # Of the ranks that hold the same copy, only the first counts it.
+    is_duplicate = any(
+        placements[axis].is_replicate() and mesh.get_local_rank(axis) != 0 for axis in summed_axes
     )
-    return tensor.placements if is_plain else (Replicate(),) * len(tensor.placements)
+    if is_duplicate or not shard.numel():
+        return
+
+    first_column = start
+    if shard.dim() > 1:
+        first_column += ranges[1].start * math.prod(tensor.shape[2:])
+    averaged_sizes = [
+        mesh.size(axis) for axis, placement in enumerate(placements) if placement == Partial("avg")
+    ]
+    has_all_samples = shard.shape[0] == tensor.shape[0]
+    has_adjacent_columns = shard.shape[2:] == tensor.shape[2:]
+    if has_all_samples and has_adjacent_columns and not averaged_sizes and not is_gathered:
+        sums.add(shard, first_column)
+        return
+    weight = 1 / math.prod(averaged_sizes)
+    for part, offset in _column_runs(shard, tensor.shape, ranges):
+        sums.add_now(part, first_column + offset, ranges[0], weight)
+
+
+def _placements(tensor: Tensor) -> tuple[Placement, ...]:
+    """The tensor's placements, or those after gathering it if its shards are not plain blocks."""
+    assert isinstance(tensor, DTensor)
+    if all(_is_plain(placement) for placement in tensor.placements):
+        return tensor.placements
+    return (Replicate(),) * len(tensor.placements)
+
+
+def _is_plain(placement: Placement) -> bool:
+    # Test exact types, because their subclasses lay the data out in other ways.
+    if type(placement) is Partial:
+        return placement.reduce_op in ("sum", "avg")
+    return type(placement) in (Shard, Replicate)
 
 
 def _ranges(
     shape: torch.Size, shard_shape: torch.Size, placements: tuple[Placement, ...], mesh: DeviceMesh
 ) -> list[slice]:
     """Where this rank's shard lies along each dimension."""
-    firsts, sizes = [0] * len(shape), list(shape)
+    firsts = [0] * len(shape)
+    sizes = list(shape)
     for axis, placement in enumerate(placements):
         if isinstance(placement, Shard):  # cut as torch.chunk does
             dim = placement.dim
-            chunk = -(-sizes[dim] // mesh.size(axis))
+            chunk = ceil_div(sizes[dim], mesh.size(axis))
             skipped = min(sizes[dim], chunk * mesh.get_local_rank(axis))
-            firsts[dim], sizes[dim] = firsts[dim] + skipped, min(chunk, sizes[dim] - skipped)
+            firsts[dim] += skipped
+            sizes[dim] = min(chunk, sizes[dim] - skipped)
     if list(shard_shape) != sizes:
         raise ValueError(
             f"this rank's shard of a DTensor of shape {list(shape)} must have shape {sizes}, "
@@ -195,7 +226,7 @@ def _ranges(
     return [slice(first, first + size) for first, size in zip(firsts, sizes, strict=True)]
 
 
-def _stretches(
+def _column_runs(
     shard: Tensor, shape: torch.Size, ranges: list[slice]
 ) -> Iterator[tuple[Tensor, int]]:
     """The shard as runs of neighbouring columns, each with its distance from the first.
@@ -205,9 +236,9 @@ def _stretches(
     if shard.shape[2:] == shape[2:]:
         yield shard, 0
         return
-    row = math.prod(shape[2:])
-    step = max(1, NUMBERS_PER_COPY // (len(shard) * row))
+    row_width = math.prod(shape[2:])
+    step = max(1, NUMBERS_PER_COPY // (len(shard) * row_width))
     for index, rows in enumerate(shard.split(step, 1)):
         padded = rows.new_zeros(*rows.shape[:2], *shape[2:])
         padded[(slice(None), slice(None), *ranges[2:])] = rows
-        yield padded, index * step * row
+        yield padded, index * step * row_width

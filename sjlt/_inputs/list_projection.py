@@ -1,5 +1,6 @@
 """The projection of a list, and its backward pass."""
 
+import functools
 import math
 from collections.abc import Iterator
 from operator import attrgetter
@@ -20,22 +21,28 @@ def project_dense(pieces: Pieces, matrix: Matrix, unrounded: bool) -> Tensor:
     # Tracers and transforms know the operators, which record a derivative for each tensor.
     is_eager = not (torch.compiler.is_compiling() or is_transforming() or is_tracing())
     if is_eager and torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), tensors)):
-        tracked: Tensor = _Tracked.apply(pieces, matrix, unrounded, *tensors)
-        return tracked
+        sums: Tensor = _ProjectList.apply(pieces, matrix, unrounded, *tensors)
+        return sums
     return _sums(pieces, matrix)
 
 
 def project_sparse_pieces(pieces: Pieces, matrix: Matrix) -> Tensor:
     """The unrounded sum over the sparse tensors."""
     terms = (
-        project_sparse(_as_precise(tensor, pieces.dtype), matrix.shifted(start), 1, False, True)
+        project_sparse(
+            _widened(tensor, pieces.dtype),
+            matrix.shifted(start),
+            dim=1,
+            to_csr=False,
+            unrounded=True,
+        )
         for tensor, start in pieces.sparse
     )
-    return sum(terms, next(terms))
+    return functools.reduce(torch.add, terms)
 
 
-def _as_precise(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The sums of all other dtypes are kept in float32."""
+def _widened(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Only a float64 list needs a cast, since the sums of all other dtypes are kept in float32."""
     return tensor.double() if dtype == torch.float64 else tensor
 
 
@@ -47,23 +54,24 @@ def _sums(pieces: Pieces, matrix: Matrix) -> Tensor:
         matrix.project_pieces([tensor.double()], [start])
         for tensor, start in zip(pieces.tensors, pieces.starts, strict=True)
     )
-    return sum(terms, next(terms))
+    return functools.reduce(torch.add, terms)
 
 
-class _Tracked(torch.autograd.Function):
-    """One call for the whole list. Its gradients are views of one transpose."""
+class _ProjectList(torch.autograd.Function):
+    """Projects a whole list in one call. Its gradients are views of one transpose."""
 
     @staticmethod
     def forward(
         ctx: Any, pieces: Pieces, matrix: Matrix, unrounded: bool, *tensors: Tensor
     ) -> Tensor:
         matrix.save_for_backward(ctx)
-        ctx.starts, ctx.shapes = pieces.starts, [tensor.shape for tensor in tensors]
+        ctx.starts = pieces.starts
+        ctx.shapes = [tensor.shape for tensor in tensors]
         ctx.dtype = pieces.dtype
         # A module moves its input to its own device.
         ctx.devices = None if matrix.device is None else [tensor.device for tensor in tensors]
         sums = _sums(pieces, matrix)
-        # Rounding here brings a gradient of the list's own dtype, whose transpose needs no cast.
+        # Round here, so that the gradient arrives in the list's dtype and needs no cast.
         return sums if unrounded else sums.to(pieces.dtype)
 
     @staticmethod
@@ -71,23 +79,34 @@ class _Tracked(torch.autograd.Function):
         matrix, _ = Matrix.saved_in(ctx)
         widths = [math.prod(shape[1:]) for shape in ctx.shapes]
         results: list[Tensor | None] = [None] * len(widths)
-        for run in _runs(ctx.starts, widths, ctx.needs_input_grad[3:]):
-            whole = matrix.shifted(ctx.starts[run.start]).transpose(gradient, sum(widths[run]), 1)
-            parts = whole.to(ctx.dtype).split(widths[run], 1)
+        needs_grad = ctx.needs_input_grad[3:]  # those of the tensors
+        for run in _runs(ctx.starts, widths, needs_grad):
+            run_matrix = matrix.shifted(ctx.starts[run.start])
+            run_gradient = run_matrix.transpose(gradient, sum(widths[run]), 1)
+            parts = run_gradient.to(ctx.dtype).split(widths[run], 1)
             for index, part in enumerate(parts, run.start):
                 shape = ctx.shapes[index]
-                part = part if len(shape) == 2 else part.view(shape)
-                results[index] = part if ctx.devices is None else part.to(ctx.devices[index])
+                if len(shape) != 2:
+                    part = part.view(shape)
+                if ctx.devices is not None:
+                    part = part.to(ctx.devices[index])
+                results[index] = part
         return None, None, None, *results
 
 
-def _runs(starts: list[int], widths: list[int], wanted: tuple[bool, ...]) -> Iterator[slice]:
-    """The stretches of tensors that want a gradient and whose columns follow one another."""
+def _runs(starts: list[int], widths: list[int], needs_grad: tuple[bool, ...]) -> Iterator[slice]:
+    """The ranges of tensors that need a gradient and whose columns follow one another."""
     first = 0
-    for end in range(1, len(starts) + 1):
-        last = end - 1
-        if not wanted[last]:
-            first = end
-        elif end == len(starts) or not wanted[end] or starts[end] != starts[last] + widths[last]:
-            yield slice(first, end)
-            first = end
+    for index, start in enumerate(starts):
+        following = index + 1
+        if not needs_grad[index]:
+            first = following
+            continue
+        run_continues = (
+            following < len(starts)
+            and needs_grad[following]
+            and starts[following] == start + widths[index]
+        )
+        if not run_continues:
+            yield slice(first, following)
+            first = following

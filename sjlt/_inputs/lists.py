@@ -21,7 +21,7 @@ def is_list(x: object) -> bool:
 
 
 class Pieces:
-    """The tensors that have columns, and the number of each one's first."""
+    """A checked list: the tensors that have columns, and the column at which each one starts."""
 
     def __init__(self, x: Any, dim: SupportsIndex) -> None:
         if _checks.integer("dim", dim) not in (-1, 1):
@@ -30,27 +30,30 @@ class Pieces:
         self.starts: list[int] = []
         self.sparse: list[tuple[Tensor, int]] = []  # (batch, width) matrices, and their starts
         self.width = 0
-        self.batch = -1
+        self.batch = -1  # until the first tensor is seen
         self.is_distributed = False
         values = list(x.values() if isinstance(x, Mapping) else x)
         # A model has hundreds of tensors, and checking each in Python can outlast the kernel.
         if not torch.compiler.is_compiling() and native._are_plain_pieces(values):
-            self.tensors, self.batch = values, values[0].shape[0]
+            self.tensors = values
+            self.batch = values[0].shape[0]
             widths = [tensor.numel() // self.batch for tensor in values]
+            # The last running total is the whole width.
             *self.starts, self.width = itertools.accumulate(widths, initial=0)
         else:
-            self._check_each(x)
+            self._check_and_add(x)
         dtypes = {tensor.dtype for tensor in values}
         self.dtype: torch.dtype = functools.reduce(torch.promote_types, dtypes)
         self.is_mixed = len(dtypes) > 1
 
-    def _check_each(self, x: Any) -> None:
-        for key, tensor in x.items() if isinstance(x, Mapping) else enumerate(x):
+    def _check_and_add(self, x: Any) -> None:
+        items = x.items() if isinstance(x, Mapping) else enumerate(x)
+        for key, tensor in items:
             is_sparse = False
-            if not (_checks.is_plain_dense(tensor) and (shape := tensor.shape)):
+            if not _checks.is_plain_dense(tensor) or tensor.ndim == 0:
                 is_sparse = _check_piece(f"x[{key!r}]", tensor)
                 self.is_distributed |= _checks.is_distributed(tensor)
-                shape = tensor.shape
+            shape = tensor.shape
             batch = shape[0]
             if self.batch == -1:
                 self.batch = batch
@@ -60,13 +63,15 @@ class Pieces:
                     f"the tensors before it, but has shape {list(tensor.shape)}. "
                     "For one gradient with no batch dimension, pass each tensor as g[None]."
                 )
-            if width := tensor.numel() // batch if batch else math.prod(shape[1:]):
-                if is_sparse:
-                    self.sparse.append((flatten_samples(tensor), self.width))
-                else:
-                    self.tensors.append(tensor)
-                    self.starts.append(self.width)
-                self.width += width
+            width = tensor.numel() // batch if batch else math.prod(shape[1:])
+            if not width:
+                continue
+            if is_sparse:
+                self.sparse.append((flatten_samples(tensor), self.width))
+            else:
+                self.tensors.append(tensor)
+                self.starts.append(self.width)
+            self.width += width
         if not self.width:
             raise ValueError("x must hold at least one tensor with a column, but holds none")
 

@@ -41,12 +41,16 @@ def read(x: Any, dim: SupportsIndex, layout: torch.layout | None) -> Input:
 
 
 def _read_dense(x: Tensor, axis: int) -> Input:
-    return Input(x.shape[axis], x.dtype, lambda matrix, wide: matrix.project(x, axis, wide))
+    return Input(
+        x.shape[axis], x.dtype, lambda matrix, unrounded: matrix.project(x, axis, unrounded)
+    )
 
 
 def _read_sparse(x: Tensor, axis: int, to_csr: bool) -> Input:
     return Input(
-        x.shape[axis], x.dtype, lambda matrix, wide: project_sparse(x, matrix, axis, to_csr, wide)
+        x.shape[axis],
+        x.dtype,
+        lambda matrix, unrounded: project_sparse(x, matrix, axis, to_csr, unrounded),
     )
 
 
@@ -66,9 +70,12 @@ def _read_pieces(pieces: Pieces) -> Input:
 
             sums = distributed.project(pieces, matrix)
         elif pieces.tensors:
-            sums = project_dense(pieces, matrix, unrounded or bool(pieces.sparse))
+            has_more_terms = bool(pieces.sparse)
+            sums = project_dense(pieces, matrix, unrounded or has_more_terms)
         else:
             return project_sparse_pieces(pieces, matrix)
-        return sums + project_sparse_pieces(pieces, matrix) if pieces.sparse else sums
+        if pieces.sparse:
+            return sums + project_sparse_pieces(pieces, matrix)
+        return sums
 
     return Input(pieces.width, pieces.dtype, project)
