@@ -49,7 +49,8 @@ def project(
     if out is not None:
         _check_out(out, out_dtype, layout)
     # Sums that are still to be added or converted stay in float32, so they are rounded only once.
-    y = source.project(matrix, out is not None or out_dtype not in (None, source.dtype))
+    unrounded = out is not None or out_dtype not in (None, source.dtype)
+    y = source.project(matrix, unrounded)
     if out is not None:
         return _add_to(out, y)
     dtype = out_dtype or source.dtype
@@ -71,7 +72,7 @@ def transpose(
     """
     dim = _checks.dense_input("y", y, dim)
     d, k, c = _checks.matrix_sizes(original_dim, y.shape[dim], c)
-    matrix = Matrix(k, c, _checks.signed_seed(seed), None, None, _checks.column_offset(offset, d))
+    matrix = Matrix(k, c, _checks.signed_seed(seed), offset=_checks.column_offset(offset, d))
     return matrix.transpose(y, d, dim)
 
 

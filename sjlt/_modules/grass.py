@@ -50,25 +50,29 @@ class GraSSProjection(MaskedProjection):
     ) -> None:
         d, k, c = _checks.matrix_sizes(original_dim, proj_dim, c)
         seed = _checks.given_or_drawn_seed(seed)
-        indices = masks.make("mask", mask, 4 * k, d, masks.derived_seed(seed, masks.GRASS_STREAM))
+        mask_seed = masks.derived_seed(seed, masks.GRASS_STREAM)
+        indices = masks.make("mask", mask, 4 * k, d, mask_seed)
         super().__init__({"mask": (indices, d)}, k, c, rescale, device, seed)
-        self.original_dim, self.proj_dim = d, k
+        self.original_dim = d
+        self.proj_dim = k
 
     def forward(self, x: Tensor | TensorList, dim: SupportsIndex = -1) -> Tensor:
         """Takes a dense tensor, or a list or dict of (batch, ...) tensors."""
         buffers: dict[str, Any] = self._buffers  # quicker than the attribute
-        mask, gain = unguarded(buffers["mask"]), self._gain()
+        mask = unguarded(buffers["mask"])
+        gain = self._gain()
         if is_list(x):
             pieces = Pieces(x, dim)
             self._check_input(pieces.width, pieces.is_distributed)
-            sums = self._matrix().project(gather(pieces, mask), 1, gain != 1)
+            sums = self._matrix().project(gather(pieces, mask), 1, unrounded=gain != 1)
             return _scaled(sums, gain).to(pieces.dtype)
         axis = _checks.dense_input("x", x, dim)
         assert isinstance(x, Tensor)
         self._check_input(x.shape[axis], _checks.is_distributed(x))
         if gain == 1:
-            return grass(self._matrix(), x, mask, axis, False)
-        return (grass(self._matrix(), x, mask, axis, True) * gain).to(x.dtype)
+            return grass(self._matrix(), x, mask, axis, unrounded=False)
+        sums = grass(self._matrix(), x, mask, axis, unrounded=True)
+        return (sums * gain).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"original_dim={self.original_dim}, rescale={self._rescale}"
@@ -113,20 +117,24 @@ class FactGraSSProjection(MaskedProjection):
         device: Device | None = None,
         seed: SupportsIndex | None = None,
     ) -> None:
-        inputs = _checks.in_range("in_features", in_features, 1)
-        outputs = _checks.in_range("out_features", out_features, 1)
+        in_features = _checks.in_range("in_features", in_features, 1)
+        out_features = _checks.in_range("out_features", out_features, 1)
         _, k, c = _checks.matrix_sizes(1, proj_dim, c)
         seed = _checks.given_or_drawn_seed(seed)
         side = masks.side_of(4 * k)
-        made = {
-            name: (masks.make(name, mask, side, size, masks.derived_seed(seed, stream)), size)
-            for name, mask, size, stream in (
-                ("output_mask", output_mask, outputs, masks.OUTPUT_STREAM),
-                ("input_mask", input_mask, inputs + bool(bias), masks.INPUT_STREAM),
-            )
+        input_width = in_features + 1 if bias else in_features
+        output_seed = masks.derived_seed(seed, masks.OUTPUT_STREAM)
+        input_seed = masks.derived_seed(seed, masks.INPUT_STREAM)
+        output_indices = masks.make("output_mask", output_mask, side, out_features, output_seed)
+        input_indices = masks.make("input_mask", input_mask, side, input_width, input_seed)
+        named_masks = {
+            "output_mask": (output_indices, out_features),
+            "input_mask": (input_indices, input_width),
         }
-        super().__init__(made, k, c, rescale, device, seed, bool(bias))
-        self.in_features, self.out_features, self.proj_dim = inputs, outputs, k
+        super().__init__(named_masks, k, c, rescale, device, seed, bool(bias))
+        self.in_features = in_features
+        self.out_features = out_features
+        self.proj_dim = k
 
     def forward(
         self, inputs: Tensor, output_grads: Tensor, token_mask: Tensor | None = None
@@ -138,31 +146,35 @@ class FactGraSSProjection(MaskedProjection):
         if not (_checks.is_plain_dense(inputs) and _checks.is_plain_dense(output_grads)):
             _checks.dense_input("inputs", inputs, -1)
             _checks.dense_input("output_grads", output_grads, -1)
-        # The host's time is most of a call, so the usual shapes take the quickest test.
-        right, left = inputs.shape, output_grads.shape
-        if not (
-            len(left) == len(right) == 3
-            and left == (right[0], right[1], self.out_features)
-            and right[2] == self.in_features
-        ):
-            self._check_shapes(right, left)
-            inputs, output_grads = as_tokens(inputs), as_tokens(output_grads)
+        input_shape = inputs.shape
+        grad_shape = output_grads.shape
+        # Test for the usual shapes inline, since the host's overhead is most of a call's time.
+        has_usual_shapes = (
+            len(input_shape) == len(grad_shape) == 3
+            and grad_shape == (input_shape[0], input_shape[1], self.out_features)
+            and input_shape[2] == self.in_features
+        )
+        if not has_usual_shapes:
+            self._check_shapes(input_shape, grad_shape)
+            inputs = as_tokens(inputs)
+            output_grads = as_tokens(output_grads)
         if token_mask is not None:
             token_mask = torch.as_tensor(token_mask, device=inputs.device).bool()
-            if token_mask.shape != right[:-1]:
+            if token_mask.shape != input_shape[:-1]:
                 raise ValueError(
-                    f"token_mask must have shape {list(right[:-1])}, "
+                    f"token_mask must have shape {list(input_shape[:-1])}, "
                     f"but has {list(token_mask.shape)}"
                 )
             token_mask = as_tokens(token_mask[..., None])[..., 0]
         buffers: dict[str, Any] = self._buffers
-        rows, columns = unguarded(buffers["output_mask"]), unguarded(buffers["input_mask"])
+        rows = unguarded(buffers["output_mask"])
+        columns = unguarded(buffers["input_mask"])
         sums = factgrass(self._matrix(), output_grads, rows, inputs, columns, 1.0, token_mask)
         return _scaled(sums, self._gain())
 
     def _check_shapes(self, inputs: torch.Size, output_grads: torch.Size) -> None:
-        wanted = self.in_features, (*inputs[:-1], self.out_features)
-        if len(inputs) < 2 or (inputs[-1], output_grads) != wanted:
+        wanted_grads = (*inputs[:-1], self.out_features)
+        if len(inputs) < 2 or inputs[-1] != self.in_features or output_grads != wanted_grads:
             raise ValueError(
                 f"inputs and output_grads must be (batch, ..., {self.in_features}) and "
                 f"(batch, ..., {self.out_features}), "

@@ -23,8 +23,10 @@ Screen = Callable[[Tensor, Tensor], Tensor]
 
 class Guarded(Tensor):
     screen: Screen
-    unguarded: Tensor  # the same memory, for sjlt's own calls, which have no time for the guard
-    home = 0  # the id of the buffers that it was made for. torch.func can swap it into others.
+    # The same memory as a plain tensor, so that sjlt's calls skip `__torch_function__`.
+    unguarded: Tensor
+    # The id of the dict of buffers that it was made for. torch.func can swap it into another.
+    owner_id = 0
 
     @classmethod
     def __torch_function__(
@@ -32,23 +34,21 @@ class Guarded(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(function, "__name__", "").partition(".")[0]
-        is_in_place = name.endswith("_") and not name.endswith("__")
-        if is_in_place or name in ("__set__", "__setitem__", "all_reduce") or "out" in kwargs:
-            targets = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
-            targets = targets if isinstance(targets, (list, tuple)) else [targets]
-            if any(isinstance(each, cls) for each in targets):
-                return _write(function, name, targets, args, kwargs)
-        if is_compiling() or any(kind not in (cls, Tensor) for kind in types):
-            # Compiled code refuses a subclass, and another subclass must have its turn.
+        targets = _written_arguments(name, args, kwargs)
+        if any(isinstance(target, cls) for target in targets):
+            return _write(function, name, targets, args, kwargs)
+        has_other_subclass = any(kind not in (cls, Tensor) for kind in types)
+        if is_compiling() or has_other_subclass:
+            # Compiled code refuses a subclass, and another subclass must get to handle the call.
             args, kwargs = torch_private.map_instances(cls, unguarded, (args, kwargs))
-            if any(kind not in (cls, Tensor) for kind in types) and not is_tracing():
+            if has_other_subclass and not is_tracing():
                 return function(*args, **kwargs)
         with torch_private.as_plain_tensors():
             result = function(*args, **kwargs)
             if is_compiling() or not args or not isinstance(args[0], cls) or is_transforming():
                 return result
             if type(result) is tuple:  # as from split
-                return tuple(_guard_if_view(each, args[0]) for each in result)
+                return tuple(_guard_if_view(part, args[0]) for part in result)
             return _guard_if_view(result, args[0])
 
     def set_(self, *arguments: Any, **options: Any) -> Any:
@@ -76,40 +76,64 @@ def _guard_if_view(result: Any, source: Guarded) -> Any:
     return guard(result, source.screen) if is_view else result
 
 
+def _written_arguments(name: str, args: Any, kwargs: Any) -> Any:
+    """The arguments that a PyTorch function of this name writes to, as a list or a tuple."""
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    if "out" in kwargs:
+        written = kwargs["out"]
+    elif is_in_place or name in ("__set__", "__setitem__", "all_reduce"):
+        written = args[0] if args else kwargs.get("tensor")
+    else:
+        return []
+    return written if isinstance(written, (list, tuple)) else [written]
+
+
 @never_compiled
 def _write(function: Any, name: str, targets: Any, args: Any, kwargs: Any) -> Any:
+    """Calls a function that writes to `targets`, and screens what it writes to guarded ones."""
     if name == "_foreach_copy_":
         for target, source in zip(*args[:2], strict=True):
             target.copy_(source)
         return targets
-    # AveragedModel's way on a GPU, which PyTorch refuses for integers.
+    # AveragedModel calls this on a GPU, but PyTorch refuses it for integers.
     if name == "_foreach_addcdiv_" and len(args) == 3 and not kwargs:
         for target, difference, count in zip(*args, strict=True):
             target.copy_(target + difference / count)
         return targets
 
-    guarded, earlier = [each for each in targets if isinstance(each, Guarded)], []
+    guarded = [target for target in targets if isinstance(target, Guarded)]
+    snapshots = []
     if name == "__setitem__":
-        args = *args[:2], screened(args[0], args[2], args[1])
+        target, index, source = args
+        args = (target, index, screened(target, source, index))
     elif name in ("copy_", "__set__"):
         source = args[1] if len(args) > 1 else kwargs.pop("other")
-        args = args[0], screened(args[0], source), *args[2:]
+        args = (args[0], screened(args[0], source), *args[2:])
     else:
-        # PyTorch keeps floats out of all other writes, so only a seal needs to see them.
-        sealed = (each for each in guarded if each.screen is not seal.screen_integers)
-        earlier = [(each, each.clone()) for each in sealed if has_values(each)]
+        # What any other function writes is known only afterwards. PyTorch keeps floats out of
+        # such writes, so only sealed vectors need screening.
+        for target in guarded:
+            is_sealed = target.screen is not seal.screen_integers
+            if is_sealed and has_values(target):
+                snapshots.append((target, target.clone()))
     with torch_private.as_plain_tensors():
         result = function(*args, **kwargs)
-        if earlier and hasattr(result, "wait"):  # an all-reduce that is still running
+        if snapshots and hasattr(result, "wait"):  # an all-reduce that is still running
             result.wait()
         for target in guarded:  # its memory or its shape may be new
             target.unguarded = torch_private.as_class(Tensor, target)
-    written = [target.clone() for target, _ in earlier]
-    for target, held in earlier:
-        target.unguarded.copy_(held)
-    for (target, _), new in zip(earlier, written, strict=True):
-        target.copy_(new)
+    _redo_through_screens(snapshots)
     return result
+
+
+def _redo_through_screens(snapshots: list[tuple[Guarded, Tensor]]) -> None:
+    """Undoes the writes since the snapshots, and repeats them as copies, which are screened."""
+    written = [target.clone() for target, _ in snapshots]
+    # Restore them all first, since a screen may raise.
+    for target, snapshot in snapshots:
+        target.unguarded.copy_(snapshot)
+    for (target, _), new in zip(snapshots, written, strict=True):
+        target.copy_(new)
 
 
 def screened(held: Any, new: Any, index: Any = ...) -> Any:
@@ -149,27 +173,32 @@ def unguarded(tensor: Any) -> Any:
     return tensor.unguarded
 
 
-def guard(tensor: Any, screen: Screen, home: int = 0) -> Any:
+def guard(tensor: Any, screen: Screen, owner_id: int = 0) -> Any:
     """A guarded tensor with the same memory. The stand-ins of tracers are left as they are."""
     if is_compiling() or is_tracing() or not _is_real(tensor):
         return tensor
-    if type(tensor) is not Guarded or not home or tensor.home != home:
-        source, tensor = tensor, torch_private.as_class(Guarded, tensor)
-        tensor.unguarded = torch_private.as_class(Tensor, source)
-    tensor.screen, tensor.home = screen, home
-    return tensor
+    is_already_owned = type(tensor) is Guarded and owner_id != 0 and tensor.owner_id == owner_id
+    if is_already_owned:
+        guarded = tensor
+    else:
+        guarded = torch_private.as_class(Guarded, tensor)
+        guarded.unguarded = torch_private.as_class(Tensor, tensor)
+    guarded.screen = screen
+    guarded.owner_id = owner_id
+    return guarded
 
 
 class GuardedModule(torch.nn.Module):
     """Guards its buffers, however they reach the module."""
 
     def _screens(self) -> Mapping[str, Screen]:
-        """For each of sjlt's buffers. The sealed vector comes first."""
+        """The screen for each of sjlt's buffers, by name. The sealed vector comes first."""
         raise NotImplementedError
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Assignment to a buffer also comes here."""
-        super().register_buffer(name, screened(self._buffers.get(name), tensor), persistent)
+        accepted = screened(self._buffers.get(name), tensor)
+        super().register_buffer(name, accepted, persistent)
         self._hold({name: self._buffers[name]})
 
     def __getattr__(self, name: str) -> Any:
@@ -179,17 +208,24 @@ class GuardedModule(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if has_values(vector := self._buffers[next(iter(self._screens()))]):
+        sealed_name = next(iter(self._screens()))
+        vector = self._buffers[sealed_name]
+        if has_values(vector):
             old_saves.seal_unpickled(unguarded(vector))
         self._hold(self._buffers)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
-        self._hold(self._buffers)  # PyTorch may be set to swap tensors, and with them their classes
+        # PyTorch may be set to load by swapping tensors, which swaps their classes too.
+        self._hold(self._buffers)
 
     def _hold(self, buffers: Mapping[str, Any]) -> None:
-        """Other threads see all of them or none."""
-        screens, home = self._screens(), id(self._buffers)
-        self._buffers.update(
-            {name: guard(buffers[name], screens[name], home) for name in buffers if name in screens}
-        )
+        """Guards and stores buffers, in one update so that other threads see all or none."""
+        screens = self._screens()
+        owner_id = id(self._buffers)
+        guarded = {
+            name: guard(tensor, screens[name], owner_id)
+            for name, tensor in buffers.items()
+            if name in screens
+        }
+        self._buffers.update(guarded)

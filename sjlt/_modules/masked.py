@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sjlt._core.masks import check_mask, checked_indices
 from sjlt._core.matrix import Matrix
-from sjlt._modules import guarded, seal, state, torch_private
+from sjlt._modules import guarded, loading, reading, screens, seal, state, torch_private
 from sjlt._modules.projection import Device, SJLTProjection
 
 SETTINGS = "settings"
@@ -34,7 +34,8 @@ class MaskedProjection(guarded.GuardedModule):
         self._features = {name: features for name, (_, features) in masks.items()}
         kept = math.prod(len(indices) for indices, _ in masks.values())
         self.projection = SJLTProjection(kept, proj_dim, c, device=device, seed=seed)
-        self._rescale, self._bias = bool(rescale), bias
+        self._rescale = bool(rescale)
+        self._bias = bias
         self._set_scale()
         numbers = seal.sealed([*self._features.values(), int(bias), int(self._rescale)])
         self.register_buffer(SETTINGS, torch.tensor(numbers, device="cpu"))
@@ -43,12 +44,12 @@ class MaskedProjection(guarded.GuardedModule):
         self._follow_projection(copy=True)
 
     def _screens(self) -> Mapping[str, guarded.Screen]:
-        of_settings = functools.partial(state.screen_beside_integers, SETTINGS)
-        return {SETTINGS: of_settings, **dict.fromkeys(self._features, seal.screen_integers)}
+        settings_screen = functools.partial(screens.screen_beside_integers, SETTINGS)
+        return {SETTINGS: settings_screen, **dict.fromkeys(self._features, seal.screen_integers)}
 
     def _set_scale(self) -> None:
-        share = math.prod(self._features.values()) / self.projection.original_dim
-        self._scale = math.sqrt(share) if self._rescale else 1.0
+        total_over_kept = math.prod(self._features.values()) / self.projection.original_dim
+        self._scale = math.sqrt(total_over_kept) if self._rescale else 1.0
 
     def __setattr__(self, name: str, value: Any) -> None:
         attributes = vars(self)
@@ -69,13 +70,14 @@ class MaskedProjection(guarded.GuardedModule):
         if not isinstance(mask, Tensor):
             raise TypeError(f"{name} must be a torch.Tensor, but is {type(mask).__name__}")
         indices = checked_indices(name, mask, self._features[name]).long()
-        others = math.prod(len(getattr(self, each)) for each in self._features if each != name)
-        self.projection.original_dim = others * len(indices)
+        other_sizes = [len(getattr(self, other)) for other in self._features if other != name]
+        self.projection.original_dim = math.prod(other_sizes) * len(indices)
         self._set_scale()
         return indices
 
     def _follow_projection(self, copy: bool = False) -> None:
-        # Under a meta projection the masks wait on the CPU, since meta tensors hold no values.
+        """Moves the buffers to the projection's device."""
+        # Keep them on the CPU in place of the meta device, which would lose their values.
         device = "cpu" if self.projection.device.type == "meta" else self.projection.device
         # A tensor made in inference mode could never be loaded into.
         with torch.inference_mode(False):
@@ -86,7 +88,7 @@ class MaskedProjection(guarded.GuardedModule):
         projection: Any = self._modules["projection"]  # quicker than the attribute
         buffers = torch_private.buffers_of(projection)
         factor = projection.normalization_factor
-        return state.matrix_in(buffers, projection.proj_dim, projection.c, factor)
+        return reading.matrix_in(buffers, projection.proj_dim, projection.c, factor)
 
     def _gain(self) -> float:
         """What the matrix's sums must still be multiplied by."""
@@ -101,30 +103,31 @@ class MaskedProjection(guarded.GuardedModule):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         buffers = torch_private.buffers_of(self.projection)
-        # Raising at once keeps the projection from loading when the masks do not.
+        # Raise at once, so that the projection is not loaded without its masks.
         try:
-            state.undo_averaging(state_dict, prefix, SETTINGS, self._buffers)
-            state.undo_averaging(state_dict, f"{prefix}projection.", state.SEED_TENSOR, buffers)
+            loading.undo_averaging(state_dict, prefix, SETTINGS, self._buffers)
+            loading.undo_averaging(state_dict, f"{prefix}projection.", state.SEED_TENSOR, buffers)
             self._check_saved(state_dict, prefix)
         except (TypeError, ValueError, IndexError) as error:
-            raise RuntimeError(f"{prefix.rstrip('.') or type(self).__name__}: {error}") from None
+            module_name = prefix.rstrip(".") or type(self).__name__
+            raise RuntimeError(f"{module_name}: {error}") from None
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _check_saved(self, state_dict: dict[str, Any], prefix: str) -> None:
-        own = {name: getattr(self, name) for name in (SETTINGS, *self._features)}
-        saved = {name: state_dict.get(prefix + name, tensor) for name, tensor in own.items()}
+        held = {name: getattr(self, name) for name in (SETTINGS, *self._features)}
+        saved = {name: state_dict.get(prefix + name, tensor) for name, tensor in held.items()}
         seal.check(SETTINGS, saved[SETTINGS])
-        if saved[SETTINGS].tolist() != own[SETTINGS].tolist():
+        if saved[SETTINGS].tolist() != held[SETTINGS].tolist():
             raise ValueError(
                 f"(features, bias, rescale) is {saved[SETTINGS][1:].tolist()} in the "
-                f"state_dict, but {own[SETTINGS][1:].tolist()} in the module"
+                f"state_dict, but {held[SETTINGS][1:].tolist()} in the module"
             )
         for name, features in self._features.items():
             check_mask(name, saved[name], features)
-            if len(saved[name]) != len(own[name]):
+            if len(saved[name]) != len(held[name]):
                 raise ValueError(
                     f"{name} has size {len(saved[name])} in the state_dict, "
-                    f"but {len(own[name])} in the module"
+                    f"but {len(held[name])} in the module"
                 )
         sizes = self.projection.original_dim, self.projection.proj_dim, self.projection.c
-        state.check_saved(state.saved_in(state_dict, f"{prefix}projection."), sizes)
+        loading.check_saved(loading.saved_in(state_dict, f"{prefix}projection."), sizes)

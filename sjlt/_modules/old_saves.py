@@ -16,20 +16,32 @@ _LEAST_DRAWN_SEED = 2**48
 _MOST_DISTINCT = 2**20
 
 
-def with_checksum(saved: Tensor, own: Tensor) -> Tensor:
-    """Seals an old vector. What may be an average gets the checksum of `own`, to be compared."""
+def with_checksum(saved: Tensor, held: Tensor) -> Tensor:
+    """Seals an old vector, and returns any other as it is.
+
+    One that may be an average gets the checksum of the module's vector, `held`, so that the two
+    can be compared.
+    """
     if saved.dim() != 1 or len(saved) < 4 or abs(float(saved[0]) - seal.FORMAT) > 1e-6:
         return saved
     if saved.dtype == torch.int64 and not _seems_rounded(int(saved[-1])):
         return saved.new_tensor(seal.sealed(saved[1:].tolist()))
-    if own.is_meta or _MOST_DISTINCT < abs(int(own[-1])) < _LEAST_DRAWN_SEED:
+    if held.is_meta:
         return saved
-    return torch.cat([own[:1].to(saved), saved[1:]])
+    # Seeds of this size may be neighbours, which rounding would make equal.
+    if _MOST_DISTINCT < abs(int(held[-1])) < _LEAST_DRAWN_SEED:
+        return saved
+    return torch.cat([held[:1].to(saved), saved[1:]])
 
 
 def _seems_rounded(seed: int) -> bool:
-    """Fewer than one drawn seed in 10⁷ fits float32, and people choose rounder ones."""
-    fits_float32 = len(f"{abs(seed):b}".rstrip("0")) <= 24
+    """Whether a seed seems to have passed through float32.
+
+    Fewer than one drawn seed in 10⁷ fits float32. A chosen one that does, such as 2**60, has few
+    bits set.
+    """
+    significant_bits = len(f"{abs(seed):b}".rstrip("0"))
+    fits_float32 = significant_bits <= 24
     return abs(seed) > _LEAST_DRAWN_SEED and fits_float32 and seed.bit_count() > 4
 
 

@@ -13,7 +13,7 @@ from sjlt._backend.torch_private import outside_transforms
 from sjlt._core.matrix import Matrix, project_seeded, transpose_seeded
 from sjlt._inputs import readers
 from sjlt._inputs.lists import TensorList
-from sjlt._modules import guarded, old_saves, seal, state
+from sjlt._modules import guarded, loading, old_saves, reading, screens, seal, state
 from sjlt._modules.state import SEED_TENSOR, TABLES
 
 Device = torch.device | str | int
@@ -84,7 +84,7 @@ class SJLTProjection(guarded.GuardedModule):
         d, c = rand_indices.shape
         module = cls(d, proj_dim, c, device=rand_indices.device, seed=0)
         tables = {"rand_indices": rand_indices, "rand_signs": rand_signs}
-        state.check_saved(tables, (d, module.proj_dim, c))
+        loading.check_saved(tables, (d, module.proj_dim, c))
         for name, table in tables.items():
             getattr(module, name).copy_(table.detach())
         return module
@@ -97,12 +97,12 @@ class SJLTProjection(guarded.GuardedModule):
         It takes every kind of `x` and `layout` that `sjlt.project` takes.
         """
         buffers: dict[str, Any] = self._buffers
-        # A small call has no time to spare.
+        # The usual call skips `readers`, whose overhead would show in a small call's time.
         if layout is None and not self._is_scaled and _checks.is_plain_dense(x):
             dim = _checks.axis_of_width("x", x, dim, "original_dim", self.original_dim)
             if "rand_indices" in buffers:
                 return self._matrix().project(x, dim, False)
-            seed_tensor = state.seed_tensor_in(buffers, self.c, self.normalization_factor)
+            seed_tensor = reading.seed_tensor_in(buffers, self.c, self.normalization_factor)
             return project_seeded(x, self.proj_dim, dim, self.c, seed_tensor)
         source = readers.read(x, dim, layout)
         _checks.input_width(source.width, "original_dim", self.original_dim)
@@ -123,7 +123,7 @@ class SJLTProjection(guarded.GuardedModule):
         dim = _checks.axis_of_width("y", y, dim, "proj_dim", self.proj_dim)
         buffers: dict[str, Any] = self._buffers
         if not self._is_scaled and "rand_indices" not in buffers:
-            seed_tensor = state.seed_tensor_in(buffers, self.c, self.normalization_factor)
+            seed_tensor = reading.seed_tensor_in(buffers, self.c, self.normalization_factor)
             return transpose_seeded(y, self.original_dim, dim, self.c, seed_tensor)
         matrix = self._matrix()
         if self._is_scaled:
@@ -141,11 +141,11 @@ class SJLTProjection(guarded.GuardedModule):
         """Returns S as a coalesced COO tensor, in the default dtype unless given one."""
         rows, values = self._entries(dtype)
         columns = torch.arange(self.original_dim, device=rows.device).repeat_interleave(self.c)
-        where = torch.stack([rows.flatten(), columns])
+        indices = torch.stack([rows.flatten(), columns])
         # The rows are known to be in range. Passing this as an argument would still warn.
         with torch.sparse.check_sparse_tensor_invariants(False):
             shape = self.proj_dim, self.original_dim
-            return torch.sparse_coo_tensor(where, values.flatten(), shape).coalesce()
+            return torch.sparse_coo_tensor(indices, values.flatten(), shape).coalesce()
 
     def get_compression_ratio(self) -> float:
         """The input's size over the output's."""
@@ -174,7 +174,7 @@ class SJLTProjection(guarded.GuardedModule):
         return f"original_dim={self.original_dim}, proj_dim={self.proj_dim}, c={self.c}, {form}"
 
     def _matrix(self) -> Matrix:
-        return state.matrix_in(self._buffers, self.proj_dim, self.c, self.normalization_factor)
+        return reading.matrix_in(self._buffers, self.proj_dim, self.c, self.normalization_factor)
 
     def _sizes(self) -> state.Sizes:
         return self.original_dim, self.proj_dim, self.c
@@ -188,7 +188,8 @@ class SJLTProjection(guarded.GuardedModule):
 
     def _signed_seed(self) -> int:
         seed_tensor = guarded.unguarded(self.sizes_and_seed)
-        if guarded.has_values(seed_tensor):  # or a move would give a damaged seed a new seal
+        # Check the seal, or moving the module would give a damaged seed a new one.
+        if guarded.has_values(seed_tensor):
             seal.check(SEED_TENSOR, old_saves.with_checksum(seed_tensor, seed_tensor))
         return self._meta_seed if seed_tensor.is_meta else int(seed_tensor[-1])
 
@@ -196,13 +197,13 @@ class SJLTProjection(guarded.GuardedModule):
         return "rand_indices" in self._buffers
 
     def _screens(self) -> Mapping[str, guarded.Screen]:
-        of_seed = state.screen_unused_seed if self._has_tables() else state.screen_seed
-        return {SEED_TENSOR: of_seed, **dict.fromkeys(TABLES, seal.screen_integers)}
+        seed_screen = screens.screen_unused_seed if self._has_tables() else screens.screen_seed
+        return {SEED_TENSOR: seed_screen, **dict.fromkeys(TABLES, seal.screen_integers)}
 
     def _has_written_tables(self) -> bool:
         """Whether there are tables, and they differ from the seed's matrix."""
         is_known = all(guarded.has_values(self._buffers.get(name)) for name in self._screens())
-        return is_known and state.differs_from_seed(self._matrix())
+        return is_known and reading.differs_from_seed(self._matrix())
 
     def _entries(self, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
         dtype = torch.get_default_dtype() if dtype is None else dtype
@@ -216,24 +217,26 @@ class SJLTProjection(guarded.GuardedModule):
             return
         if torch.compiler.is_compiling():
             raise RuntimeError("read rand_indices once before compiling code that uses the tables")
-        if getattr(self.sizes_and_seed, "home", id(self._buffers)) != id(self._buffers):
-            # They would stay in the module, and hold the other's matrix.
+        owner_id = getattr(self.sizes_and_seed, "owner_id", None)
+        if owner_id is not None and owner_id != id(self._buffers):
+            # The tables would outlast the swap, and hold another module's matrix.
             raise RuntimeError("read rand_indices once before functional_call swaps the seed")
         # The tables outlive any inference mode or torch.func transform that first asks for them.
         with _allocating, torch.inference_mode(False), outside_transforms():
             if self._has_tables():  # another thread came first
                 return
-            tables = self._matrix().as_tables(self.original_dim)
-            if tables[0].is_cuda and guarded.has_values(tables[0]):
+            indices, signs = self._matrix().as_tables(self.original_dim)
+            if indices.is_cuda and guarded.has_values(indices):
                 # Other threads may go on to write them on other streams.
                 torch.cuda.current_stream(self.device).synchronize()
-            self._hold(dict(zip(TABLES, tables, strict=True)))
+            self._hold({"rand_indices": indices, "rand_signs": signs})
             self._hold({SEED_TENSOR: self.sizes_and_seed})  # its screen depends on the form
 
     def _resize(self, name: str, value: Any) -> None:
-        wanted = dict(zip(SIZES, self._sizes(), strict=True)) | {name: value}
-        d, k, c = sizes = _checks.matrix_sizes(*wanted.values())
-        if sizes == self._sizes():
+        wanted = dict(zip(SIZES, self._sizes(), strict=True))
+        wanted[name] = value
+        d, k, c = _checks.matrix_sizes(*wanted.values())
+        if (d, k, c) == self._sizes():
             return
         if self._has_tables():
             if (d, c) != (self.original_dim, self.c):
@@ -243,11 +246,13 @@ class SJLTProjection(guarded.GuardedModule):
                 )
             _checks.table_rows(self.rand_indices, k)
         factor = self.normalization_factor if c == self.c else c**-0.5
-        vars(self).update(zip(SIZES, sizes, strict=True))
+        # Bypass __setattr__, which would come back here.
+        vars(self).update(original_dim=d, proj_dim=k, c=c)
         self._set_factor(factor)
 
     def _set_factor(self, factor: float) -> None:
-        vars(self).update(normalization_factor=factor, _is_scaled=factor != self.c**-0.5)
+        is_scaled = factor != self.c**-0.5
+        vars(self).update(normalization_factor=factor, _is_scaled=is_scaled)
         self._renew_seed_tensor(self.device)
 
     def __getattr__(self, name: str) -> Any:
@@ -279,7 +284,9 @@ class SJLTProjection(guarded.GuardedModule):
             return self
         # Take only the device: type() would cast the integers, and to_empty() would lose them.
         keeps_tables = self._has_tables() and not seed_tensor.is_meta
-        moved = {name: getattr(self, name).to(result.device) for name in TABLES if keeps_tables}
+        moved = {}
+        if keeps_tables:
+            moved = {name: getattr(self, name).to(result.device) for name in TABLES}
         self._renew_seed_tensor(result.device)
         self._hold(moved)
         if self._has_tables() and not keeps_tables:  # meta tables hold no values
@@ -292,12 +299,13 @@ class SJLTProjection(guarded.GuardedModule):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        # As a buffer it comes first, since assigned tables follow it to its device.
+        # Save the seed tensor last. Among the buffers it stays first, since assigned tables
+        # follow it to its device.
         seed_tensor = destination.pop(prefix + SEED_TENSOR)
         if self._has_tables() and not keep_vars:
             if self._has_written_tables():
                 seed_tensor = self._seed_tensor(state.NO_SEED, self.device)
-            seed_tensor = guarded.guard(seed_tensor, state.screen_unused_seed)
+            seed_tensor = guarded.guard(seed_tensor, screens.screen_unused_seed)
         destination[prefix + SEED_TENSOR] = seed_tensor
 
     def _load_from_state_dict(
@@ -311,11 +319,12 @@ class SJLTProjection(guarded.GuardedModule):
         error_msgs: list[str],
     ) -> None:
         try:
-            state.undo_averaging(state_dict, prefix, SEED_TENSOR, self._buffers)
-            saved = state.saved_in(state_dict, prefix)
-            state.check_saved(saved, self._sizes())
+            loading.undo_averaging(state_dict, prefix, SEED_TENSOR, self._buffers)
+            saved = loading.saved_in(state_dict, prefix)
+            loading.check_saved(saved, self._sizes())
         except (TypeError, ValueError, IndexError) as error:
-            error_msgs.append(f"{prefix.rstrip('.') or 'SJLTProjection'}: {error}")
+            module_name = prefix.rstrip(".") or "SJLTProjection"
+            error_msgs.append(f"{module_name}: {error}")
             return
         if saved:
             state_dict[prefix + SEED_TENSOR] = self._take_form(saved)

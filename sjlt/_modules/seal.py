@@ -23,8 +23,12 @@ _MOST_SUMMED = 256
 
 
 def sealed(numbers: list[int]) -> list[int]:
-    digest = hashlib.sha256(struct.pack(f"<{1 + len(numbers)}q", FORMAT, *numbers)).digest()
-    return [int.from_bytes(digest[:8], "little") % _LEAST_CHECKSUM | _LEAST_CHECKSUM | 1, *numbers]
+    """The numbers, with their checksum in front."""
+    packed = struct.pack(f"<{1 + len(numbers)}q", FORMAT, *numbers)
+    digest = hashlib.sha256(packed).digest()
+    low_bits = int.from_bytes(digest[:8], "little") % _LEAST_CHECKSUM
+    checksum = _LEAST_CHECKSUM | low_bits | 1
+    return [checksum, *numbers]
 
 
 def is_intact(vector: Tensor) -> bool:
@@ -41,7 +45,8 @@ def check(name: str, vector: Tensor) -> None:
         raise ValueError(f"{name} must be an int64 vector, but is {vector!r}. {ADVICE}")
     if vector.is_meta or is_intact(vector):
         return
-    if len(vector) > 1 and FORMAT < (first := int(vector[0])) < 100:
+    first = int(vector[0])
+    if len(vector) > 1 and FORMAT < first < 100:  # too small for a checksum, so a format's number
         raise ValueError(f"{name} has format {first}, but this sjlt reads {FORMAT}: upgrade sjlt")
     raise ValueError(f"{name} fails its checksum, so it was averaged, rounded or edited. {ADVICE}")
 
@@ -49,10 +54,14 @@ def check(name: str, vector: Tensor) -> None:
 def _are_close(held: Tensor, new: Tensor) -> Tensor:
     """Whether rounding explains each number of `new`. Integers may have lost a fraction too."""
     dtype = torch.float64 if new.dtype == torch.float64 else torch.float32
-    wanted, found = held.to(new.device, dtype), new.to(dtype)
+    wanted = held.to(new.device, dtype)
+    found = new.to(dtype)
     slack = 4 * torch.finfo(dtype).eps * wanted.abs()
-    is_cut = not new.is_floating_point() and found == (wanted - slack * wanted.sign()).trunc()
-    return ((found - wanted).abs() <= slack) | is_cut
+    is_close = (found - wanted).abs() <= slack
+    if new.is_floating_point():
+        return is_close
+    truncated = (wanted - slack * wanted.sign()).trunc()
+    return is_close | (found == truncated)
 
 
 def is_average(held: Tensor, new: Tensor) -> bool:
@@ -64,7 +73,8 @@ def is_sealed_average(held: Tensor, new: Tensor) -> bool:
     """The same for a sealed vector. Its checksum tells it from one with a neighbouring seed."""
     if held.shape != new.shape or new.dim() != 1:
         return False
-    # A sum of seeds, or of a factor's bits, overflows before it is divided.
+    # A sum of seeds, or of a factor's bits, overflows before it is divided. So compute the mean
+    # that each number of copies would give.
     counts = torch.arange(1, _MOST_SUMMED + 1, device=held.device)[:, None]
     means = (held * counts).double() / counts
     return bool(_are_close(means, new).all(1).any())
