@@ -10,10 +10,11 @@ from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from sjlt import _checks
 from sjlt._lstsq import routes
+from sjlt._lstsq.numerics import column_norms
 from sjlt._lstsq.problem import Problem
-from sjlt._lstsq.products import Dense, Sparse, as_coo, lengths
+from sjlt._lstsq.products import Dense, Sparse, as_coo
 from sjlt._lstsq.refine import Refinement
-from sjlt._lstsq.start import check_finite, from_sketch
+from sjlt._lstsq.start import Start, check_finite, from_sketch
 from sjlt._sparse.pattern import check_pattern
 from sjlt._sparse.projection import check_sparse_input
 from sjlt._sparse.torch_private import stored_values
@@ -62,18 +63,20 @@ def lstsq(
     _check_problem(A, b)
     if method not in ("precondition", "sketch"):
         raise ValueError(f"method must be 'precondition' or 'sketch', but is {method!r}")
-    for name, value in (("ridge", ridge), ("tol", 0 if tol is None else tol)):
-        if not 0 <= value < math.inf:
-            raise ValueError(f"{name} must be finite and at least 0, but is {value}")
+    _check_non_negative("ridge", ridge)
+    if tol is not None:
+        _check_non_negative("tol", tol)
+        tol = float(tol)
     max_iterations = _checks.in_range("max_iterations", max_iterations, 0)
     seed = _checks.signed_seed(seed)
 
     with torch.no_grad():
         matrix = _read_matrix(A, may_densify=method == "precondition")
-        problem = Problem(matrix, b[:, None] if b.dim() == 1 else b, float(ridge), seed)
+        right_sides = b[:, None] if b.dim() == 1 else b
+        problem = Problem(matrix, right_sides, float(ridge), seed)
         check_finite(problem.b.sum())
         with torch.autocast(A.device.type, enabled=False):
-            result = _solve(problem, method, None if tol is None else float(tol), max_iterations)
+            result = _solve(problem, method, tol, max_iterations)
     if result.rank < problem.n:
         advice = "add a ridge" if A.dtype == torch.float64 else "add a ridge, or use float64"
         warnings.warn(
@@ -90,26 +93,42 @@ def lstsq(
 def _read_matrix(A: Tensor, may_densify: bool) -> Dense | Sparse:
     if A.layout == torch.strided:
         return Dense(A)
-    # From here on, a dense copy is quicker, and no larger than what sorting the entries takes.
+    # From a density of 1/8, a dense copy is quicker, and needs no more memory than a sort does.
     if may_densify and 8 * stored_values(A).numel() >= A.numel():
         return Dense(as_coo(A).to_dense())
     return Sparse(A)
 
 
-def _solve(problem: Problem, method: str, tol: float | None, limit: int) -> LstsqResult:
+def _solve(problem: Problem, method: str, tol: float | None, max_iterations: int) -> LstsqResult:
     if method == "sketch":
         start = from_sketch(problem)
-        x, iterations = start.x, 0
+        x = start.x
+        iterations = 0
     else:
-        start = next(filter(None, (route(problem) for route in routes.in_order(problem))))
-        refinement = Refinement(problem, start, tol, limit)
-        x, iterations = refinement.solve(), refinement.iterations
+        start = _first_start(problem)
+        refinement = Refinement(problem, start, tol, max_iterations)
+        x = refinement.solve()
+        iterations = refinement.iterations
     solution = (x * problem.scales).to(problem.dtype).contiguous()
-    # That of the solution as it is returned, after rounding.
-    residual = lengths(problem.misfit(solution / problem.scales)) * problem.scales
+    # Measure the residual after rounding, so that it is that of the returned solution.
+    residual = column_norms(problem.residual(solution / problem.scales)) * problem.scales
     if not solution.isfinite().all():
         raise LinAlgError(f"the solution is too large for {problem.dtype}")
-    return LstsqResult(solution, residual.to(problem.dtype), iterations, start.basis.shape[1])
+    rank = start.preconditioner.shape[1]
+    return LstsqResult(solution, residual.to(problem.dtype), iterations, rank)
+
+
+def _first_start(problem: Problem) -> Start:
+    for route in routes.in_order(problem):
+        start = route(problem)
+        if start is not None:
+            return start
+    raise AssertionError("the last route always gives a start")
+
+
+def _check_non_negative(name: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, but is {value}")
 
 
 def _check_problem(A: Tensor, b: Tensor) -> None:
@@ -125,5 +144,5 @@ def _check_problem(A: Tensor, b: Tensor) -> None:
     if b.dim() > 2 or len(b) != len(A):
         raise ValueError(f"b must be ({len(A)},) or ({len(A)}, r), but has shape {list(b.shape)}")
     if A.layout != torch.strided:
-        check_sparse_input(A, 0, False)
+        check_sparse_input(A, 0, to_csr=False)
         check_pattern(A)

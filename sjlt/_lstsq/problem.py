@@ -5,35 +5,39 @@ import math
 import torch
 from torch import Tensor
 
-from sjlt._lstsq.products import Dense, Sparse, lengths, power_of_two
+from sjlt._lstsq.numerics import column_norms, power_of_two
+from sjlt._lstsq.products import Dense, Sparse
 
 
 class Problem:
     def __init__(self, matrix: Dense | Sparse, b: Tensor, ridge: float, seed: int) -> None:
-        self.matrix, self.ridge, self.seed = matrix, ridge, seed
+        self.matrix = matrix
+        self.ridge = ridge
+        self.seed = seed
         self.m, self.n = matrix.A.shape
         self.dtype = b.dtype  # of the input and the result
         self.eps = torch.finfo(b.dtype).eps
         # Scaling keeps sums of squares within range.
-        self.scales = power_of_two(torch.maximum(b.amax(0), -b.amin(0)).double())
+        largest_magnitudes = torch.maximum(b.amax(0), -b.amin(0))
+        self.scales = power_of_two(largest_magnitudes.double())
         self.b = b / self.scales
 
-    def misfit(self, x: Tensor) -> Tensor:
+    def residual(self, x: Tensor) -> Tensor:
         image = self.matrix.times(x)
         return torch.sub(self.b, image, out=image)
 
-    def with_ridge(self, image_lengths: Tensor, x: Tensor) -> Tensor:
-        """The lengths of the same vectors with the ridge's rows below them."""
+    def with_ridge(self, image_norms: Tensor, x: Tensor) -> Tensor:
+        """The norms of the same vectors with the ridge's rows, √ridge x, below them."""
         if not self.ridge:
-            return image_lengths
-        return torch.hypot(image_lengths, lengths(math.sqrt(self.ridge) * x))
+            return image_norms
+        return torch.hypot(image_norms, column_norms(math.sqrt(self.ridge) * x))
 
-    def there_and_back(self, x: Tensor, in_float32: bool) -> tuple[Tensor, Tensor]:
-        """The lengths of A x, and Aᵀ A x, both with the ridge."""
-        image_lengths, back = self.matrix.there_and_back(x, in_float32)
+    def apply_normal_equations(self, x: Tensor, in_float32: bool) -> tuple[Tensor, Tensor]:
+        """The column norms of A x, and Aᵀ A x, both with the ridge."""
+        image_norms, normal_product = self.matrix.apply_normal_equations(x, in_float32)
         if self.ridge:
-            back.add_(x, alpha=self.ridge)
-        return self.with_ridge(image_lengths, x), back
+            normal_product.add_(x, alpha=self.ridge)
+        return self.with_ridge(image_norms, x), normal_product
 
     def sketch_rows(self) -> int:
         """More rows cost time in the factorisation, and save iterations."""

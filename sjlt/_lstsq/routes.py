@@ -38,23 +38,29 @@ def costs_on(device: torch.device) -> Costs:
         is_fast = torch.cuda.get_device_capability(device) in _FAST_FLOAT64_CAPABILITIES
         return _H100 if is_fast else _SLOW_FLOAT64
     # Arithmetic gains more from threads than memory does.
-    threads, core = torch.get_num_threads(), _ONE_CORE
-    scaled = Costs(*(each / math.sqrt(threads) for each in core))
-    return scaled._replace(multiply_add=core.multiply_add / threads, iteration=core.iteration)
+    threads = torch.get_num_threads()
+    scaled = Costs(*(cost / math.sqrt(threads) for cost in _ONE_CORE))
+    return scaled._replace(
+        multiply_add=_ONE_CORE.multiply_add / threads, iteration=_ONE_CORE.iteration
+    )
 
 
 def in_order(problem: Problem) -> list[Route]:
     """The routes to try. The last one always gives a start."""
-    costs, m, n = costs_on(problem.b.device), problem.m, problem.n
-    k, sides = problem.sketch_rows(), problem.b.shape[1]
+    costs = costs_on(problem.b.device)
+    m, n = problem.m, problem.n
+    k = problem.sketch_rows()
+    sides = problem.b.shape[1]
     # Each iteration shrinks the error by √(n/k), and reads A twice.
     iterations = 0.7 * math.log(problem.eps) / math.log(math.sqrt(n / k))
     one_pass = m * n * (costs.read * problem.dtype.itemsize / 8 + sides * costs.multiply_add)
-    sketch = m * n * costs.sketch + costs.qr(k, n) + iterations * (2 * one_pass + costs.iteration)
-    qr = costs.qr(m, n + min(n, sides))
+    iteration_time = 2 * one_pass + costs.iteration
+    sketch_time = m * n * costs.sketch + costs.qr(k, n) + iterations * iteration_time
+    cholesky_time = 0.6 * m * n * n * costs.multiply_add
+    qr_time = costs.qr(m, n + min(n, sides))
     order: list[Route] = []
-    if 0.6 * m * n * n * costs.multiply_add < sketch:
+    if cholesky_time < sketch_time:
         order.append(start.from_cholesky)
-    if k < m and qr < sketch:  # a matrix of k rows or fewer is its own sketch
+    if k < m and qr_time < sketch_time:  # a matrix of k rows or fewer is its own sketch
         order.append(start.from_householder)
     return [*order, start.from_sketch]
