@@ -162,7 +162,8 @@ class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
                 )
         k = _checks.in_range("n_components", k, 1, _checks.MAX_PROJ_DIM)
         c = self._choose_c(k)
-        if not isinstance(inverts := self.compute_inverse_components, (bool, np.bool_)):
+        inverts = self.compute_inverse_components
+        if not isinstance(inverts, (bool, np.bool_)):
             raise TypeError(f"compute_inverse_components must be a bool, but is {inverts!r}")
         if k > features:
             message = f"n_components is {k}, so it does not reduce the {features} features of X"
@@ -171,7 +172,9 @@ class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         if not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(2**64, dtype=np.uint64)
         self.seed_ = _checks.signed_seed(seed) % 2**64
-        self.n_components_, self.c_, self._is_float32 = k, c, X.dtype == np.float32
+        self.n_components_ = k
+        self.c_ = c
+        self._is_float32 = X.dtype == np.float32
         self.__dict__.pop("inverse_components_", None)  # that of an earlier fit
         if inverts:
             dtype = np.float32 if self._is_float32 else np.float64
@@ -201,10 +204,11 @@ class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
 
     def _project(self, X: Any) -> Any:
         projection = self._projection(self.device)
-        if not scipy.sparse.issparse(X):
-            y = _project_dense(projection, _as_tensor(X))
+        if scipy.sparse.issparse(X):
+            layout = None if self.dense_output else torch.sparse_csr
+            y = projection(_as_sparse(X), layout=layout)
         else:
-            y = projection(_as_sparse(X), layout=None if self.dense_output else torch.sparse_csr)
+            y = _project_dense(projection, _as_tensor(X))
         is_dense = y.layout == torch.strided
         # A NaN or an infinity in X reaches the result, so the smaller of the two can be searched.
         values = y if is_dense else y.values()
@@ -212,15 +216,17 @@ class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
             self._require_finite(X)
         if is_dense:
             return y.numpy(force=True)
-        parts = (each.numpy(force=True) for each in (values, y.col_indices(), y.crow_indices()))
+        data = values.numpy(force=True)
+        indices = y.col_indices().numpy(force=True)
+        indptr = y.crow_indices().numpy(force=True)
         kind = scipy.sparse.csr_matrix if scipy.sparse.isspmatrix(X) else scipy.sparse.csr_array
-        return kind(tuple(parts), shape=tuple(y.shape))
+        return kind((data, indices, indptr), shape=tuple(y.shape))
 
 
 def _project_dense(projection: SJLTProjection, x: Tensor) -> Tensor:
     if x.is_floating_point():
         return projection.forward(x)
-    # A float64 copy of all the integers would take longer than their projection.
+    # Convert a block at a time, since one float64 copy of all would outlast the projection.
     rows = max(16, _BLOCK_ELEMENTS * torch.get_num_threads() // x.shape[1])
     y = x.new_empty((len(x), projection.proj_dim), dtype=torch.float64)
     for block, result in zip(x.split(rows), y.split(rows), strict=True):
@@ -230,17 +236,22 @@ def _project_dense(projection: SJLTProjection, x: Tensor) -> Tensor:
 
 def _as_sparse(X: Any) -> Tensor:
     by_rows = X if X.format == "csr" else X.T
-    parts = by_rows.indptr, by_rows.indices[: X.nnz], by_rows.data[: X.nnz]
-    starts, positions, values = (_as_tensor(each).contiguous() for each in parts)
-    values = values if values.is_floating_point() else values.double()
+    starts = _as_tensor(by_rows.indptr).contiguous()
+    positions = _as_tensor(by_rows.indices[: X.nnz]).contiguous()
+    values = _as_tensor(by_rows.data[: X.nnz]).contiguous()
+    if not values.is_floating_point():
+        values = values.double()
     x = csr_tensor(starts, positions, values, by_rows.shape)
     return x if by_rows is X else x.t()
 
 
 def _as_tensor(array: NDArray[Any]) -> Tensor:
     """Shares the array's memory, unless a tensor cannot describe it."""
-    if not array.flags.aligned or any(step < 0 or step % array.itemsize for step in array.strides):
+    has_tensor_strides = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+    if not array.flags.aligned or not has_tensor_strides:
         array = array.copy()
-    # PyTorch warns of read-only arrays, which data frames and memory maps give. Nothing is written.
-    writable = array.__array_interface__ | {"data": (array.ctypes.data, False)}
-    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=writable, base=array)))
+    # PyTorch warns of read-only arrays, which data frames and memory maps give. Nothing is written,
+    # so clear the read-only flag in a view. `base` keeps the memory alive.
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    writable = np.asarray(SimpleNamespace(__array_interface__=interface, base=array))
+    return torch.from_numpy(writable)
