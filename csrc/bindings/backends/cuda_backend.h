@@ -1,4 +1,5 @@
 // Runs jobs on PyTorch's current device and stream, with scratch space from its allocator.
+// The cuda_*.cpp files define it. setup.py leaves files of that name out of a CPU-only build.
 #pragma once
 
 #include <ATen/core/Tensor.h>

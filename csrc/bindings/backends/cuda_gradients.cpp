@@ -1,0 +1,35 @@
+// The kernels for masks and for sums over tokens, which GraSS and the sketcher use.
+#include "bindings/backends/cuda_backend.h"
+#include "bindings/backends/cuda_launch.h"
+#include "bindings/call.h"
+
+namespace sjlt::bindings {
+
+void CudaBackend::gather_columns(const std::vector<Piece>& pieces, const at::Tensor& columns,
+                                 int64_t width, const at::Tensor& out) {
+  check_launch(cuda::gather_columns(pieces, columns.const_data_ptr<int64_t>(), columns.numel(),
+                                    width, out.size(0), dtype_of(out), out.data_ptr(),
+                                    current_device().queue()));
+}
+
+void CudaBackend::project_short_rows(const Job& job, const Seed& seed) {
+  check_launch(cuda::project_short_rows(job, seed, current_device().queue()));
+}
+
+void CudaBackend::token_sums(const at::Tensor& terms, const std::optional<at::Tensor>& factors,
+                             const at::Tensor& out) {
+  check_launch(cuda::token_sums(
+      view_of(terms), factors ? std::optional(view_of(*factors)) : std::nullopt, terms.size(0),
+      terms.size(1), terms.size(2), dtype_of(terms), out.data_ptr(), current_device().queue()));
+}
+
+void CudaBackend::depthwise_sums(const DepthwiseJob& job, DType dtype) {
+  check_launch(cuda::depthwise_sums(job, dtype, current_device().queue()));
+}
+
+void CudaBackend::project_factored(const Job& job, const FactoredJob& factors, const Seed& seed) {
+  const Gpu& device = current_device();
+  launch(job, device, cuda::plan_factored(job, factors.tokens, device), factors, seed);
+}
+
+}  // namespace sjlt::bindings
