@@ -23,10 +23,9 @@ from benchmarks.workloads.comparisons import Comparison, check
 from benchmarks.workloads.store import quickest, seconds
 from sjlt.attribution import SketchStore
 from sjlt.attribution._scores import reader_of
-from sjlt.attribution._scoring import packed
-from sjlt.attribution._scoring.pieces import Piece
-from sjlt.attribution._store import folder, writer
+from sjlt.attribution._store import folder, packed, writer
 from sjlt.attribution._store.manifest import Manifest
+from sjlt.attribution._store.pieces import Piece
 from sjlt.attribution._store.shards import RECORD, Shards, bytes_of
 
 QUERIES, CHECKED_QUERIES, TOP = 1000, 8, 10

@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sjlt.attribution._methods.plan import Plan
 from sjlt.attribution._ranks.sharding import whole
-from sjlt.attribution._scoring.packed import MAX_DIRECTIONS
 from sjlt.attribution._store.checksums import checksum, start_checksum
 from sjlt.attribution._store.manifest import Manifest, listed
+from sjlt.attribution._store.packed import MAX_DIRECTIONS
 
 # Sketches in memory carry the checksums of only some tensors, which keeps small calls quick.
 MAX_TENSORS, MAX_IN_TRAINING = 16, 2  # the first for each of trainable, frozen and buffers

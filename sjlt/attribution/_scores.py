@@ -12,9 +12,9 @@ from sjlt import _checks
 from sjlt._backend.torch_private import is_transforming
 from sjlt.attribution import _description
 from sjlt.attribution._scoring.scorer import Scorer
-from sjlt.attribution._scoring.tables import InMemory, Table, matching
 from sjlt.attribution._store.files import local_path
 from sjlt.attribution._store.reader import Reader
+from sjlt.attribution._store.tables import InMemory, Table, matching
 
 Sketches = Tensor | Mapping[str, Tensor]
 Folder = str | os.PathLike[str]

@@ -25,11 +25,11 @@ from sjlt.attribution._model import copy_to_host
 from sjlt.attribution._ranks.group import Ranks
 from sjlt.attribution._ranks.torch_private import sync_ddp_buffers
 from sjlt.attribution._scores import SketchStore
-from sjlt.attribution._scoring.packed import FITTED_ROWS, STEPS, Quantizer, leading_directions
 from sjlt.attribution._sketcher import GradientSketcher, State
 from sjlt.attribution._store import folder as store_folder
 from sjlt.attribution._store.files import local_path
 from sjlt.attribution._store.manifest import DTYPES, MAX_SAMPLES, NAME, Manifest
+from sjlt.attribution._store.packed import FITTED_ROWS, STEPS, Quantizer, leading_directions
 from sjlt.attribution._store.shards import RECORD, Array, Shards, cover
 from sjlt.attribution._store.writer import Writer
 

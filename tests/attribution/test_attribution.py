@@ -16,7 +16,7 @@ from sjlt.attribution import (
     scores,
     sketch_dataset,
 )
-from sjlt.attribution._scoring import tables
+from sjlt.attribution._store import tables
 
 
 @pytest.mark.parametrize("per_layer", [False, True])

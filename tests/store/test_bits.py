@@ -14,7 +14,7 @@ from support import normal
 from test_search import KINDS, _products, _small_pieces, truth  # noqa: F401 (fixtures)
 
 from sjlt.attribution import scores, self_scores
-from sjlt.attribution._scoring import packed
+from sjlt.attribution._store import packed
 
 # The variance that each quantiser adds to a standard normal variable, once it is unbiased.
 NOISE = {1: math.pi / 2 - 1, 2: 0.135, 4: 0.0117}

@@ -13,9 +13,9 @@ from support import normal, peak_bytes
 from torch.nn.functional import normalize
 
 from sjlt.attribution import SketchStore, scores, self_scores
-from sjlt.attribution._scoring import estimates, influence, scorer, tables, top
-from sjlt.attribution._scoring.pieces import Piece
-from sjlt.attribution._store import reader, shards, writer
+from sjlt.attribution._scoring import estimates, influence, scorer, top
+from sjlt.attribution._store import reader, shards, tables, writer
+from sjlt.attribution._store.pieces import Piece
 
 KINDS = ["dot", "cosine", "influence"]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sjlt.attribution._scoring.pieces import HALF_SCALE, Half, or_one
+from sjlt.attribution._store.pieces import HALF_SCALE, Half, or_one
 
 # Tensor cores truncate as they add, by less than 2⁻²³ of the largest sum for each term. So each
 # product takes only this many columns.

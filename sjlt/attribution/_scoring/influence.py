@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from sjlt.attribution._scoring.tables import InMemory, Table, by_layer, values_of
+from sjlt.attribution._store.tables import InMemory, Table, by_layer, values_of
 
 MAX_EXACT = 2**14  # of k or the rows, whichever is less
 NUMBERS_PER_PASS = 2**26  # of H, or of rows, that one pass over the sketches holds

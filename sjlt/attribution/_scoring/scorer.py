@@ -10,11 +10,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sjlt.attribution._scoring import tables
 from sjlt.attribution._scoring.influence import Curvature, fit, numbers_in_curvatures
-from sjlt.attribution._scoring.pieces import Piece, or_one
-from sjlt.attribution._scoring.tables import Table, by_layer, piece_size, values_of, width_of
 from sjlt.attribution._scoring.top import Top
+from sjlt.attribution._store import tables
+from sjlt.attribution._store.pieces import Piece, or_one
+from sjlt.attribution._store.tables import Table, by_layer, piece_size, values_of, width_of
 
 KINDS = ("dot", "cosine", "influence")
 # Each block of queries takes one pass over the training sketches.

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from sjlt.attribution._scoring import estimates
-from sjlt.attribution._scoring.pieces import Piece, or_one
-from sjlt.attribution._scoring.tables import piece_size
+from sjlt.attribution._store.pieces import Piece, or_one
+from sjlt.attribution._store.tables import piece_size
 
 # With more candidates than this share of a tile, one product scores them sooner than pair by pair.
 MAX_SHARE = 1 / 64

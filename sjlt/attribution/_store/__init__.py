@@ -1,1 +1,1 @@
-"""The folder of a store. docs/store-format.md defines it."""
+"""Sketches at rest: the folder that docs/store-format.md defines, and rows read in pieces."""

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from zlib_ng.zlib_ng import crc32
 
-from sjlt.attribution._scoring.packed import STEPS, packed_bytes
 from sjlt.attribution._store.files import open_plain, write_whole
+from sjlt.attribution._store.packed import STEPS, packed_bytes
 
 NAME = "manifest.json"
 KIND, FORMAT = "sjlt sketch store", 2

@@ -7,18 +7,18 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
-from sjlt.attribution._scoring.packed import PackedPiece, Quantizer
-from sjlt.attribution._scoring.pieces import Piece
-from sjlt.attribution._scoring.scorer import Kept
-from sjlt.attribution._scoring.tables import values_of
 from sjlt.attribution._store.folder import open_complete
 from sjlt.attribution._store.manifest import DTYPES
+from sjlt.attribution._store.packed import PackedPiece, Quantizer
+from sjlt.attribution._store.pieces import Piece
 from sjlt.attribution._store.shards import Array, Shards
+from sjlt.attribution._store.tables import values_of
 
 # One thread copies from the page cache at a fraction of the speed of the bus to a GPU.
 MAX_THREADS = 16
@@ -55,7 +55,7 @@ class Reader:
         self.bits = manifest.bits or 32
         self.widths = dict.fromkeys(manifest.layers or [""], manifest.row_shape[1])
         # Once a score by influence has fitted them. Autograd cannot use those of inference mode.
-        self.curvatures: dict[bool, Kept] = {False: {}, True: {}}
+        self.curvatures: dict[bool, dict[Any, Any]] = {False: {}, True: {}}
         self._layers = numpy.arange(len(self.widths))
         self._quantizers: dict[Shards, Quantizer] = {}  # only the latest, as a basis is large
 

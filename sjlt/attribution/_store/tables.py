@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sjlt import _checks
-from sjlt.attribution._scoring.pieces import Piece
+from sjlt.attribution._store.pieces import Piece
 
 # Rows are read this many numbers at a time. On a GPU it is more, as each piece costs launches.
 NUMBERS_PER_PIECE, GPU_FACTOR = 2**22, 8

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sjlt.attribution._scoring.pieces import Half, Piece, half_of, or_one
+from sjlt.attribution._store.pieces import Half, Piece, half_of, or_one
 
 # By bits: the distance between levels that best rounds a standard normal variable.
 STEPS = {1: 1.596, 2: 0.9957, 4: 0.3352}
