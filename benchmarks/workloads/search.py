@@ -22,7 +22,7 @@ from torch.nn.functional import normalize
 from benchmarks.workloads.comparisons import Comparison, check
 from benchmarks.workloads.store import quickest, seconds
 from sjlt.attribution import SketchStore
-from sjlt.attribution._scores import reader_of
+from sjlt.attribution._sketch_store import reader_of
 from sjlt.attribution._store import folder, packed, writer
 from sjlt.attribution._store.manifest import Manifest
 from sjlt.attribution._store.pieces import Piece

@@ -3,7 +3,8 @@
 from sjlt.attribution import _old_pickles
 from sjlt.attribution._dataset import sketch_dataset
 from sjlt.attribution._losses import next_token_losses
-from sjlt.attribution._scores import SketchStore, scores, self_scores
+from sjlt.attribution._scores import scores, self_scores
+from sjlt.attribution._sketch_store import SketchStore
 from sjlt.attribution._sketcher import GradientSketcher
 from sjlt.attribution._to_store import sketch_to_store
 from sjlt.attribution._trak import TRAKProjector

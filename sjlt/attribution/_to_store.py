@@ -24,7 +24,7 @@ from sjlt.attribution._job.samples import Loaded, Samples, preserved_randomness
 from sjlt.attribution._model import copy_to_host
 from sjlt.attribution._ranks.group import Ranks
 from sjlt.attribution._ranks.torch_private import sync_ddp_buffers
-from sjlt.attribution._scores import SketchStore
+from sjlt.attribution._sketch_store import SketchStore
 from sjlt.attribution._sketcher import GradientSketcher, State
 from sjlt.attribution._store import folder as store_folder
 from sjlt.attribution._store.files import local_path

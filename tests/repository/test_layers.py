@@ -22,7 +22,7 @@ PYTHON_LAYERS = [
     "__main__",
 ]
 HEIGHTS = {name: height for height, names in enumerate(PYTHON_LAYERS) for name in names.split()}
-OWN_CLASSES = {("_sketcher.py", "sketcher"), ("_scores.py", "store"), ("reader.py", "part")}
+OWN_CLASSES = {("_sketcher.py", "sketcher"), ("_sketch_store.py", "store"), ("reader.py", "part")}
 OWN_CLASSES |= {("plan.py", "part")}
 
 

@@ -194,6 +194,19 @@ def test_a_store_is_pickled_as_its_path(folder):
     assert torch.equal(pickle.loads(pickle.dumps(SketchStore(folder)))[:], jobs.expected(23))
 
 
+def test_a_store_that_release_0_4_pickled(monkeypatch):
+    """The release wrote these bytes, for a store whose path was set to a relative one."""
+    pickled = (
+        b"ccopy_reg\n_reconstructor\np0\n(csjlt.attribution._scores\nSketchStore\np1\n"
+        b"c__builtin__\nobject\np2\nNtp3\nRp4\n(dp5\nVpath\np6\ncpathlib\nPosixPath\np7\n"
+        b"(Vwhole\np8\ntp9\nRp10\nsb."
+    )
+    monkeypatch.chdir(Path(__file__).parents[1] / "store_format1")
+    store = pickle.loads(pickled)
+    assert type(store) is SketchStore
+    assert torch.equal(store[:], SketchStore("whole")[:])
+
+
 @pytest.mark.parametrize("bits", [None, 4])
 def test_several_folders_as_one(tmp_path, device, bits):
     parts = [jobs.store_of(tmp_path / str(n), torch.randn(n, 16), bits=bits) for n in (30, 1, 12)]
