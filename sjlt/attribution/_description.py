@@ -10,14 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from sjlt._integers import ceil_div
 from sjlt.attribution._methods.plan import Plan
 from sjlt.attribution._ranks.sharding import whole
 from sjlt.attribution._store.checksums import checksum, start_checksum
-from sjlt.attribution._store.manifest import Manifest, listed
+from sjlt.attribution._store.manifest import Manifest, differing_values, summarized
 from sjlt.attribution._store.packed import MAX_DIRECTIONS
 
 # Sketches in memory carry the checksums of only some tensors, which keeps small calls quick.
-MAX_TENSORS, MAX_IN_TRAINING = 16, 2  # the first for each of trainable, frozen and buffers
+MAX_TENSORS = 16  # for each of trainable parameters, frozen ones and buffers
+MAX_IN_TRAINING = 2
 WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module"
 
 
@@ -33,8 +35,9 @@ _ORIGINS: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
 
 
 def mark(sketches: Any, origin: Origin) -> Any:
-    for each in sketches.values() if isinstance(sketches, dict) else [sketches]:
-        _ORIGINS[each.untyped_storage()] = origin
+    layers = sketches.values() if isinstance(sketches, dict) else [sketches]
+    for layer in layers:
+        _ORIGINS[layer.untyped_storage()] = origin
     return sketches
 
 
@@ -50,57 +53,68 @@ def origin_now(model: nn.Module, plan: Plan, in_training: bool = False) -> Origi
     """It does not wait for the GPU. Under FSDP2, all ranks must call it."""
     name_of = _names_without_wrappers(model)
     if in_training:
-        some = _spread(dict(zip(plan.names, plan.parameters, strict=True)), MAX_IN_TRAINING)
-        tensors = {name_of(name): each for name, each in some.items()}
+        trainable = dict(zip(plan.names, plan.parameters, strict=True))
+        chosen = _evenly_spaced(trainable, MAX_IN_TRAINING)
+        tensors = {name_of(name): tensor for name, tensor in chosen.items()}
     else:
-        state, tensors = {name_of(name): x for name, x in _tensors_of(model).items()}, {}
-        for trains in (True, False):
-            names = (name_of(a) for a, b in model.named_parameters() if b.requires_grad == trains)
-            tensors |= _spread({name: state[name] for name in names if name in state}, MAX_TENSORS)
-        buffers = (name_of(name) for name, _ in model.named_buffers())
-        tensors |= _spread({name: state[name] for name in buffers if name in state}, MAX_TENSORS)
-    weights = {name: start_checksum(whole(each)) for name, each in tensors.items()}
+        tensors = _some_of_each_kind(model, name_of)
+    weights = {name: start_checksum(whole(tensor)) for name, tensor in tensors.items()}
     return Origin(_settings(plan), _parameters(plan, name_of), weights, in_training)
 
 
-def check_comparable(name: str, own: Origin | None, train: Origin | None) -> None:
-    if own is None or train is None:
+def check_comparable(name: str, origin: Origin | None, train: Origin | None) -> None:
+    if origin is None or train is None:
         return
-    pairs = ((key, value, train.settings.get(key)) for key, value in own.settings.items())
-    found = [f"{key} is {a!r}, not {b!r}" for key, a, b in pairs if a != b]
-    # A module around the model adds a prefix to each name.
-    firsts = [each.parameters[0][0] for each in (own, train)]
-    prefixes = [
-        a.removesuffix(b) if f".{a}".endswith(f".{b}") else "" for a, b in (firsts, firsts[::-1])
-    ]
-
-    def in_train(key: str) -> str:
-        return str(prefixes[1] + key.removeprefix(prefixes[0]))
-
-    if [[in_train(key), shape] for key, shape in own.parameters] != train.parameters:
-        found.append("the trainable parameters differ")
-    if found:
+    name_in_train = _renamer(origin, train)
+    differences = list(differing_values(origin.settings, train.settings))
+    parameters = [[name_in_train(key), shape] for key, shape in origin.parameters]
+    if parameters != train.parameters:
+        differences.append("the trainable parameters differ")
+    if differences:
         raise ValueError(
             f"{name} and the training sketches were not made alike, so their scores would mean "
-            f"nothing. For the {name}, {listed(found)}"
+            f"nothing. For the {name}, {summarized(differences)}"
         )
-    # Sketches from a training run are meant to meet queries from its end.
-    for key in () if train.in_training else own.weights:
-        both = (own.weights[key], train.weights.get(in_train(key), own.weights[key]))
-        if len({each if isinstance(each, str) else each() for each in both}) > 1:
-            found.append(f"the weights differ in {key}")
-    if found:
+
+    if train.in_training:  # sketches from a training run are meant to meet queries from its end
+        return
+    for key, ours in origin.weights.items():
+        theirs = train.weights.get(name_in_train(key), ours)
+        if _ready(ours) != _ready(theirs):
+            differences.append(f"the weights differ in {key}")
+    if differences:
         raise ValueError(
             f"{name} and the training sketches were made with other weights. For the {name}, "
-            f"{listed(found)}. To compare them on purpose, pass a copy: {name}.clone(), a dict of "
-            "clones, or store[:].clone()"
+            f"{summarized(differences)}. To compare them on purpose, pass a copy: {name}.clone(), "
+            "a dict of clones, or store[:].clone()"
         )
+
+
+def _renamer(source: Origin, target: Origin) -> Callable[[str], str]:
+    """From names in `source` to those in `target`. A module around either model adds a prefix."""
+    source_name = source.parameters[0][0]
+    target_name = target.parameters[0][0]
+    source_prefix = _extra_prefix(source_name, target_name)
+    target_prefix = _extra_prefix(target_name, source_name)
+    return lambda name: target_prefix + name.removeprefix(source_prefix)
+
+
+def _extra_prefix(name: str, inner_name: str) -> str:
+    """Such as "model.", if `name` is `inner_name` with that in front."""
+    if name.endswith(f".{inner_name}"):
+        return name.removesuffix(inner_name)
+    return ""
+
+
+def _ready(checksum: str | Callable[[], str]) -> str:
+    return checksum if isinstance(checksum, str) else checksum()
 
 
 def describe(
     model: nn.Module, plan: Plan, samples: int, dtype: torch.dtype, bits: int | None
 ) -> Manifest:
-    name_of, device = _names_without_wrappers(model), plan.devices[0]
+    name_of = _names_without_wrappers(model)
+    tensors = _tensors_of(model)
     return Manifest(
         id=uuid.uuid4().hex,
         samples=samples,
@@ -108,12 +122,12 @@ def describe(
         settings=_settings(plan),
         layers=plan.layer_names if plan.settings.per_layer else None,
         parameters=_parameters(plan, name_of),
-        weights={name_of(name): checksum(whole(x)) for name, x in _tensors_of(model).items()},
+        weights={name_of(name): checksum(whole(tensor)) for name, tensor in tensors.items()},
         optimizer=_optimizer_checksum(plan),
         bits=bits,
         directions=min(MAX_DIRECTIONS, plan.settings.matrix.k // 4, samples) if bits else 0,
         noise_seed=int(torch.randint(2**32, (), device="cpu")),
-        device=device_name(device),
+        device=device_name(plan.devices[0]),
     )
 
 
@@ -136,26 +150,49 @@ def _settings(plan: Plan) -> dict[str, Any]:
 
 
 def _parameters(plan: Plan, name_of: Callable[[str], str]) -> list[Any]:
-    return [[name_of(a), [*b.shape]] for a, b in zip(plan.names, plan.parameters, strict=True)]
+    named = zip(plan.names, plan.parameters, strict=True)
+    return [[name_of(name), list(parameter.shape)] for name, parameter in named]
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    items = model.state_dict().items()
-    return {a: b for a, b in items if isinstance(b, Tensor) and not nn.parameter.is_lazy(b)}
+    return {
+        name: value
+        for name, value in model.state_dict().items()
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    }
 
 
-def _spread(tensors: dict[str, Tensor], most: int) -> dict[str, Tensor]:
-    step = max(1, -(len(tensors) // -most))
+def _some_of_each_kind(model: nn.Module, name_of: Callable[[str], str]) -> dict[str, Tensor]:
+    """Some trainable parameters, some frozen ones and some buffers."""
+    state = {name_of(name): tensor for name, tensor in _tensors_of(model).items()}
+    parameters = list(model.named_parameters())
+    trainable = [name for name, parameter in parameters if parameter.requires_grad]
+    frozen = [name for name, parameter in parameters if not parameter.requires_grad]
+    buffers = [name for name, _ in model.named_buffers()]
+    chosen = {}
+    for names in (trainable, frozen, buffers):
+        tensors = {name: state[name] for name in map(name_of, names) if name in state}
+        chosen.update(_evenly_spaced(tensors, MAX_TENSORS))
+    return chosen
+
+
+def _evenly_spaced(tensors: dict[str, Tensor], limit: int) -> dict[str, Tensor]:
+    """At most `limit` of them, from the last one backwards."""
+    step = max(1, ceil_div(len(tensors), limit))
     return dict(list(tensors.items())[::-step])
 
 
 def _names_without_wrappers(model: nn.Module) -> Callable[[str], str]:
     """So that a store can be resumed with or without DDP, compiling or checkpoint wrappers."""
-    is_ddp = any(isinstance(each, DistributedDataParallel) for each in (model, *model.children()))
+    outer_modules = model, *model.children()
+    is_ddp = any(isinstance(module, DistributedDataParallel) for module in outer_modules)
     prefix = "module." if is_ddp else ""
-    return lambda name: ".".join(
-        part for part in name.split(".") if part not in WRAPPERS
-    ).removeprefix(prefix)
+
+    def name_of(name: str) -> str:
+        parts = [part for part in name.split(".") if part not in WRAPPERS]
+        return ".".join(parts).removeprefix(prefix)
+
+    return name_of
 
 
 def _optimizer_checksum(plan: Plan) -> str | None:
@@ -163,6 +200,7 @@ def _optimizer_checksum(plan: Plan) -> str | None:
         return None
     digest = hashlib.sha256()
     for first, second, betas, eps in plan.adam.moments():
-        moments = [checksum(whole(each)) for each in (first, second) if each is not None]
-        digest.update(" ".join([*moments, *map(repr, (*betas, eps))]).encode())
+        checksums = [checksum(whole(moment)) for moment in (first, second) if moment is not None]
+        constants = [repr(constant) for constant in (*betas, eps)]
+        digest.update(" ".join(checksums + constants).encode())
     return digest.hexdigest()[:16]

@@ -28,8 +28,9 @@ class TRAKProjector:
 
     def project(self, grads: Tensor | TensorList, model_id: SupportsIndex) -> Tensor:
         """Takes (batch, d) or a dict of (batch, ...) tensors. The result is at least float32."""
-        seed = _masks.derived_seed(self._seed, _checks.in_range("model_id", model_id, 0, 2**62))
-        sums = _inputs.read(grads, -1, None).project(Matrix(self.proj_dim, self._c, seed), True)
+        model_id = _checks.in_range("model_id", model_id, 0, 2**62)
+        matrix = Matrix(self.proj_dim, self._c, _masks.derived_seed(self._seed, model_id))
+        sums = _inputs.read(grads, -1, None).project(matrix, True)
         return sums * math.sqrt(self.proj_dim)
 
     def free_memory(self) -> None:

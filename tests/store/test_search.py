@@ -102,7 +102,7 @@ def test_the_highest_of_any_tiles_with_ties(data):
     width = data.draw(strategies.sampled_from([1, 7, 64, 256, 320]))
     samples, count, levels = (data.draw(strategies.integers(1, high)) for high in (700, 9, 300))
     whole = torch.randint(levels, (3, samples)).double()
-    best = top.Top(torch.eye(3).double(), min(count, samples), is_cosine=False)
+    best = top.StreamingTopK(torch.eye(3).double(), min(count, samples), is_cosine=False)
     for rows in whole.T.split(width):
         best.add(Piece(rows))
     values, indices = best.result()

@@ -3,6 +3,7 @@
 A window is a range of rows that is sorted by length. Without lengths, it is one batch.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy
 from torch import Tensor
 
 from sjlt import _checks
+from sjlt._integers import ceil_div
 from sjlt.attribution._store.shards import Array
 
 # Each process gets about this many stretches of rows, as the data may be sorted by length.
@@ -27,50 +29,67 @@ class Batching:
             self._max_tokens = _checks.in_range("max_tokens", max_tokens, 1)
             if self._lengths is None:
                 raise ValueError("max_tokens needs lengths, with each sample's number of tokens")
-            if (longest := self._lengths.max()) > self._max_tokens:
+            longest = self._lengths.max()
+            if longest > self._max_tokens:
                 raise ValueError(
                     f"max_tokens must be at least each of lengths, but is {self._max_tokens}, and "
                     f"sample {self._lengths.argmax()} has {longest}"
                 )
 
     def shares(self, gaps: list[range], processes: int) -> list[list[range]]:
+        """Each process's stretches of rows. The next stretch goes to the one with least work."""
+        if processes == 1:
+            return [list(gaps)]
         rows = sum(map(len, gaps))
-        length = self.size * -(rows // -(processes * STRETCHES * self.size))
+        stretch_rows = self.size * ceil_div(rows, processes * STRETCHES * self.size)
         if self._lengths is not None:
-            length = max(length, min(BATCHES_PER_WINDOW * self.size, -(rows // -processes)))
+            # Fill a window if every process can, as a short one needs more padding.
+            window_rows = min(BATCHES_PER_WINDOW * self.size, ceil_div(rows, processes))
+            stretch_rows = max(stretch_rows, window_rows)
         shares: list[list[range]] = [[] for _ in range(processes)]
         loads = [0.0] * processes
-        for stretch in gaps if processes == 1 else _cut(gaps, length):
-            least = loads.index(min(loads))
-            shares[least].append(stretch)
-            loads[least] += len(stretch) if self._lengths is None else self._of(stretch).sum()
+        for stretch in _cut(gaps, stretch_rows):
+            process = loads.index(min(loads))
+            shares[process].append(stretch)
+            load = len(stretch) if self._lengths is None else self._lengths_of(stretch).sum()
+            loads[process] += load
         return shares
 
     def batches(self, stretches: list[range]) -> Iterator[tuple[range, list[int]]]:
         """Each batch's window, and its rows in rising order."""
         if self._lengths is None:
-            yield from ((rows, list(rows)) for rows in _cut(stretches, self.size))
+            for window in _cut(stretches, self.size):
+                yield window, list(window)
             return
         for stretch in stretches:
-            batches = numpy.maximum(self._of(stretch) / self._max_tokens, 1 / self.size).cumsum()
-            count = max(1, round(batches[-1] / BATCHES_PER_WINDOW))
-            stops = batches.searchsorted(batches[-1] * numpy.arange(1, count) / count).tolist()
-            for start, stop in zip([0, *stops], [*stops, None], strict=True):
-                window = stretch[start:stop]
-                yield from ((window, rows) for rows in self.split(numpy.array(window)))
+            for window in self._windows(stretch):
+                for rows in self.split(numpy.array(window)):
+                    yield window, rows
 
     def split(self, rows: Array) -> Iterator[list[int]]:
-        """The longest come first, so that a lack of memory shows at once."""
+        """Batches of like length. The longest come first, so a lack of memory shows at once."""
         lengths = numpy.ones_like(rows) if self._lengths is None else self._lengths[rows]
         order = numpy.argsort(-lengths, kind="stable")
         while len(order):
-            own = lengths[order[: min(self.size, self._max_tokens // lengths[order[0]])]]
-            padded = own[0] * numpy.arange(1, len(own) + 1)
-            count = (own.cumsum() >= (1 - MAX_PADDING) * padded).sum()
+            longest = lengths[order[0]]
+            capacity = min(self.size, self._max_tokens // longest)
+            # For a batch of the next 1, 2, ... samples:
+            real_tokens = lengths[order[:capacity]].cumsum()
+            padded_tokens = longest * numpy.arange(1, len(real_tokens) + 1)
+            count = numpy.count_nonzero(real_tokens >= (1 - MAX_PADDING) * padded_tokens)
             yield sorted(rows[order[:count]].tolist())
             order = order[count:]
 
-    def _of(self, rows: range) -> Array:
+    def _windows(self, stretch: range) -> list[range]:
+        """Cuts it into windows of about `BATCHES_PER_WINDOW` batches."""
+        batch_fractions = numpy.maximum(self._lengths_of(stretch) / self._max_tokens, 1 / self.size)
+        batches_so_far = batch_fractions.cumsum()
+        batches = batches_so_far[-1]
+        count = max(1, round(batches / BATCHES_PER_WINDOW))
+        cuts = batches_so_far.searchsorted(batches * numpy.arange(1, count) / count).tolist()
+        return [stretch[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(stretch)])]
+
+    def _lengths_of(self, rows: range) -> Array:
         assert self._lengths is not None
         return self._lengths[rows.start : rows.stop]
 
@@ -80,13 +99,15 @@ def spread(samples: int, count: int) -> Array:
     if samples <= count:
         return numpy.arange(samples)
     edges = numpy.arange(count + 1) * samples // count
-    rows: Array = edges[:-1] + (numpy.arange(count) * 0.618034 % 1 * numpy.diff(edges)).astype(int)
+    fractions = numpy.arange(count) * 0.618034 % 1  # multiples of the golden ratio never repeat
+    rows: Array = edges[:-1] + (fractions * numpy.diff(edges)).astype(int)
     return rows
 
 
 def _cut(stretches: list[range], size: int) -> Iterator[range]:
     for rows in stretches:
-        yield from (rows[first : first + size] for first in range(0, len(rows), size))
+        for first in range(0, len(rows), size):
+            yield rows[first : first + size]
 
 
 def _checked_lengths(lengths: Any, samples: int) -> Array:

@@ -13,7 +13,8 @@ from zlib_ng.zlib_ng import crc32
 
 from sjlt.attribution._store.checksums import checksum
 
-PARTS, MAX_FIELDS = 4, 16
+PARTS = 4
+MAX_FIELDS = 16  # a longer list or tuple counts as one field
 
 
 def digest_of(sample: Any) -> tuple[list[int], str]:
@@ -22,20 +23,26 @@ def digest_of(sample: Any) -> tuple[list[int], str]:
     Fields go to different parts, so that a changed label shows beside an image that is random.
     """
     if type(sample) is not tuple and dataclasses.is_dataclass(sample):
-        sample = {each.name: getattr(sample, each.name) for each in dataclasses.fields(sample)}
+        sample = {field.name: getattr(sample, field.name) for field in dataclasses.fields(sample)}
     if isinstance(sample, (tuple, list)):
         fields = sample if len(sample) <= MAX_FIELDS else [sample]
     elif isinstance(sample, Mapping):
-        fields = sorted(sample.items(), key=lambda item: str(item[0]))
+        fields = _sorted_items(sample)
     else:
         fields = [sample]
-    parts, problem = [0] * PARTS, ""
+    parts = [0] * PARTS
+    problem = ""
     for number, field in enumerate(fields):
+        part = number % PARTS
         try:
-            parts[number % PARTS] = crc32(_text_of(field).encode(), parts[number % PARTS])
+            parts[part] = crc32(_text_of(field).encode(), parts[part])
         except (TypeError, ValueError, RuntimeError) as error:
             problem = f"{type(error).__name__}: {error}"
     return parts, problem
+
+
+def _sorted_items(mapping: Mapping[Any, Any]) -> list[Any]:
+    return sorted(mapping.items(), key=lambda item: str(item[0]))
 
 
 def _text_of(value: Any) -> str:
@@ -43,22 +50,24 @@ def _text_of(value: Any) -> str:
 
 
 def _describe(value: Any) -> Any:
-    """For what JSON lacks."""
+    """A stand-in for a value that JSON cannot encode."""
     if isinstance(value, Tensor):
         try:
             value = value.numpy(force=True)
         except (TypeError, RuntimeError):  # such as bfloat16 and sparse tensors
             return checksum(value)
     if isinstance(value, (numpy.ndarray, numpy.generic)):
-        if value.dtype.hasobject or not value.ndim:
-            return value.tolist() if value.dtype.hasobject else repr(value.tolist())
+        if value.dtype.hasobject:
+            return value.tolist()
+        if not value.ndim:
+            return repr(value.tolist())
         return f"{value.dtype.str} {list(value.shape)} {crc32(value.tobytes())}"
     if isinstance(value, (bytes, bytearray, memoryview)):
         return crc32(bytes(value))
     if isinstance(value, (os.PathLike, torch.dtype, torch.device)):
         return str(value)
     if isinstance(value, Mapping):
-        return sorted(value.items(), key=lambda item: str(item[0]))
+        return _sorted_items(value)
     if isinstance(value, Set):
         return sorted(map(_text_of, value))
     if hasattr(value, "__array_interface__") or hasattr(value, "__array__"):  # such as images
@@ -67,7 +76,9 @@ def _describe(value: Any) -> Any:
         return value.__qualname__
     # As pickle sees it: its constructor's arguments, its state and its items.
     _, *parts = value.__reduce_ex__(2)
-    return [*parts[:2], *(list(each or ()) for each in parts[2:4])]
+    arguments_and_state = parts[:2]
+    items = [list(iterator or ()) for iterator in parts[2:4]]
+    return arguments_and_state + items
 
 
 _ENCODER = json.JSONEncoder(sort_keys=True, default=_describe)

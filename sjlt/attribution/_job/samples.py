@@ -18,8 +18,14 @@ from sjlt.attribution._job.order import reorders
 from sjlt.attribution._model import random_rewinder
 from sjlt.attribution._store.shards import Array
 
-MIN_REREADS, REREAD_SAMPLES = 4, 1000  # before a part of the samples counts as not random
-OWN_GENERATOR = "a part of the samples is drawn from a generator of its own", "it or to the loss"
+# A part of the samples counts as not random once this many reads, and samples, leave it the same.
+MIN_REREADS = 4
+REREAD_SAMPLES = 1000
+# The reason and the subject of a warning.
+UNSEEDED_GENERATOR = (
+    "a part of the samples is drawn from a generator of its own",
+    "it or to the loss",
+)
 
 
 class Loaded(NamedTuple):
@@ -31,9 +37,12 @@ class Loaded(NamedTuple):
 
 class Samples:
     def __init__(self, dataset: Any, collate_fn: Any, workers: int, seed: int | None) -> None:
-        self._dataset, self._collate_fn, self._workers = dataset, collate_fn, workers
+        self._dataset = dataset
+        self._collate_fn = collate_fn
+        self._workers = workers
         self.seed = seed
-        self._is_random = self._has_warned = False
+        self._is_random = False
+        self._has_warned = False
         self._varying = numpy.zeros(PARTS, bool)  # the parts that differ from read to read
 
     def loader(
@@ -60,17 +69,18 @@ class Samples:
                 torch.cuda.default_generators[device.index].manual_seed(seed)
 
     def first_change(self, loaded: Loaded, wanted: Array) -> int | None:
-        """The first row whose digest is another, not counting parts that are drawn afresh."""
+        """The first row whose digest has changed, not counting parts that vary with each read."""
         differing = loaded.digests != wanted
         if not (differing & ~self._varying).any():
             return None
-        rereads = [loaded.rows] * max(MIN_REREADS, REREAD_SAMPLES // len(loaded.rows))
-        for again in self.loader(rereads, False, in_turn=True):
+        rereads = max(MIN_REREADS, REREAD_SAMPLES // len(loaded.rows))
+        for again in self.loader([loaded.rows] * rereads, collates=False, in_turn=True):
             self._varying |= (again.digests != loaded.digests).any(0)
             if not (differing & ~self._varying).any():
-                self.warn_once(*OWN_GENERATOR)
+                self.warn_once(*UNSEEDED_GENERATOR)
                 return None
-        return loaded.rows[int((differing & ~self._varying).any(1).argmax())]
+        has_changed = (differing & ~self._varying).any(1)
+        return loaded.rows[int(has_changed.argmax())]
 
     def warn_once(self, reason: str, subject: str) -> None:
         if not self._has_warned:
@@ -87,9 +97,10 @@ class Samples:
         else:
             samples = self._read_each(rows)
         is_list = isinstance(samples, list) and len(samples) == len(rows)  # or a whole batch
-        each = samples if is_list else self._read_each(rows)
-        digests, problems = zip(*map(digest_of, each), strict=True)
-        return Loaded(rows, numpy.array(digests, "<u4"), max(problems), samples)
+        separate_samples = samples if is_list else self._read_each(rows)
+        digests, problems = zip(*map(digest_of, separate_samples), strict=True)
+        problem = max(problems)  # empty only if all are
+        return Loaded(rows, numpy.array(digests, "<u4"), problem, samples)
 
     def _read_each(self, rows: list[int]) -> list[Any]:
         if not self._is_random:  # seeding takes longer than most reads

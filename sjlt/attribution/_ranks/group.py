@@ -10,7 +10,7 @@ import torch
 from torch import distributed
 
 # One process may finish its share long before another. A dead one is noticed without this wait.
-PATIENCE = datetime.timedelta(days=7)
+TIMEOUT = datetime.timedelta(days=7)
 
 T = TypeVar("T")
 
@@ -20,19 +20,23 @@ class Ranks:
 
     def __init__(self) -> None:
         self._group: Any = None
-        self.rank, self.count = 0, 1
+        self.rank = 0
+        self.count = 1
         if distributed.is_available() and distributed.is_initialized():
-            self._group = distributed.new_group(backend="gloo", timeout=PATIENCE)
-            self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
+            self._group = distributed.new_group(backend="gloo", timeout=TIMEOUT)
+            self.rank = distributed.get_rank()
+            self.count = distributed.get_world_size()
 
     def __enter__(self) -> "Ranks":
         return self
 
     def __exit__(self, *error: object) -> None:
         """Closes the connections, which fails any process that still waits for this one."""
-        group, self._group = self._group, None
+        group = self._group
+        self._group = None
         if group is not None:
-            # In PyTorch 2.6, freeing a group holds the GIL, which its thread needs to free tensors.
+            # Let the group's thread free its tensors first. That needs the GIL, which PyTorch 2.6
+            # holds while it frees the group.
             time.sleep(0.05)
             distributed.destroy_process_group(group)
 
@@ -48,7 +52,7 @@ class Ranks:
         for _, failure in outcomes:
             if failure:
                 raise failure
-        return [own for own, _ in outcomes]
+        return [value for value, _ in outcomes]
 
     def first(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and all get its result or its error."""
@@ -56,6 +60,7 @@ class Ranks:
         return result  # type: ignore[no-any-return]
 
     def exchange(self, number: int) -> list[int]:
+        """Each rank's number."""
         numbers = torch.empty(self.count, dtype=torch.int64, device="cpu")
         with _reporting_dead_peer():
             distributed.all_gather_into_tensor(numbers, numbers.new_tensor([number]), self._group)
@@ -64,7 +69,7 @@ class Ranks:
     def wait_for_all(self) -> None:
         if self._group is not None:
             with _reporting_dead_peer():
-                distributed.monitored_barrier(self._group, PATIENCE)
+                distributed.monitored_barrier(self._group, TIMEOUT)
 
     def _gather(self, value: Any) -> list[Any]:
         values = [value] * self.count

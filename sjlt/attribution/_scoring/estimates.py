@@ -1,9 +1,11 @@
 """Estimates inner products in float16, on the tensor cores, with a proven bound on the error."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from sjlt.attribution._store.pieces import HALF_SCALE, Half, or_one
+from sjlt.attribution._store.pieces import HALF_SCALE, HalfColumns, one_if_zero
 
 # Tensor cores truncate as they add, by less than 2⁻²³ of the largest sum for each term. So each
 # product takes only this many columns.
@@ -19,30 +21,53 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
 
 
+class Bounds(NamedTuple):
+    """Of (queries, rows) scores. An estimate is off by at most `query_errors @ row_norms`."""
+
+    upper: Tensor
+    query_errors: Tensor
+    row_norms: Tensor
+
+    def lower(self) -> Tensor:
+        return torch.addmm(self.upper, self.query_errors, self.row_norms, alpha=-2)
+
+
+class _QueryPart(NamedTuple):
+    rounded: Tensor  # to float16
+    norms: Tensor
+    rounding_errors: Tensor  # their norms
+
+
 class Estimator:
     """For prepared queries. Its results are for the queries divided by `norms`."""
 
     def __init__(self, queries: list[Tensor], norms: Tensor) -> None:
-        self._halves, self._widths = [], [each.shape[1] for each in queries]
-        self._sizes: list[tuple[Tensor, Tensor]] = []  # of each part, and of its rounding error
+        self._parts = []
         for part in queries:
-            scaled = part * (HALF_SCALE / or_one(norms))[:, None]
-            self._halves.append(scaled.half())
-            self._sizes.append((scaled.norm(dim=1), scaled.sub_(self._halves[-1]).norm(dim=1)))
+            scaled = part * (HALF_SCALE / one_if_zero(norms))[:, None]
+            rounded = scaled.half()
+            scaled_norms = scaled.norm(dim=1)
+            rounding_errors = scaled.sub_(rounded).norm(dim=1)
+            self._parts.append(_QueryPart(rounded, scaled_norms, rounding_errors))
 
-    def upper_bounds(self, halves: list[Half], factors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For the rows times their `factors`. The other two results multiply to the error."""
-        factors, lefts, rights = factors / HALF_SCALE, [], []
-        for half, width, (size, error) in zip(halves, self._widths, self._sizes, strict=True):
-            adding = 2**-23 * (min(width, COLUMNS) + width // COLUMNS + 16)
-            lefts.append(1.01 * (error + (adding + half.rounding) * size))
-            rights.append(half.norms * factors)
-        left, right = torch.stack(lefts, 1), torch.stack(rights)
-        bounds = left @ right
-        for queries, half in zip(self._halves, halves, strict=True):
-            total = torch.zeros_like(bounds, dtype=torch.float32)
-            for first in range(0, queries.shape[1], COLUMNS):
-                own = slice(first, first + COLUMNS)
-                add_product(total, queries[:, own], half.columns(own).T)
-            bounds.addcmul_(total, half.scales * factors)
-        return bounds, left, right
+    def upper_bounds(self, halves: list[HalfColumns], factors: Tensor) -> Bounds:
+        """For the rows times their `factors`."""
+        factors = factors / HALF_SCALE
+        pairs = list(zip(self._parts, halves, strict=True))
+        query_errors = torch.stack([_error_per_unit_row(part, half) for part, half in pairs], 1)
+        row_norms = torch.stack([half.norms * factors for half in halves])
+        upper = query_errors @ row_norms
+        for part, half in pairs:
+            total = torch.zeros_like(upper, dtype=torch.float32)
+            for first in range(0, part.rounded.shape[1], COLUMNS):
+                columns = slice(first, first + COLUMNS)
+                add_product(total, part.rounded[:, columns], half.columns(columns).T)
+            upper.addcmul_(total, half.scales * factors)
+        return Bounds(upper, query_errors, row_norms)
+
+
+def _error_per_unit_row(part: _QueryPart, half: HalfColumns) -> Tensor:
+    """For each query, a bound on the error of its product with a row of norm 1."""
+    width = part.rounded.shape[1]
+    summation_error = 2**-23 * (min(width, COLUMNS) + width // COLUMNS + 16)
+    return 1.01 * (part.rounding_errors + (summation_error + half.rounding) * part.norms)

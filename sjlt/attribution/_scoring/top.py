@@ -11,129 +11,198 @@ import torch
 from torch import Tensor
 
 from sjlt.attribution._scoring import estimates
-from sjlt.attribution._store.pieces import Piece, or_one
+from sjlt.attribution._store.pieces import Piece, one_if_zero
 from sjlt.attribution._store.tables import piece_size
 
 # With more candidates than this share of a tile, one product scores them sooner than pair by pair.
 MAX_SHARE = 1 / 64
 
+# The last dimension of the held results. A row is numbered among all that were added.
+SCORE, SLACK, ROW = range(3)
+
 
 class Candidates(NamedTuple):
-    pairs: Tensor  # of a query and a row, in order
-    places: Tensor  # among the pairs of their query
-    most: int  # pairs of one query
+    pairs: Tensor  # of a query and a row of the piece, sorted
+    slots: Tensor  # each pair's position among those of its query
+    max_per_query: int
 
 
-class Top:
-    """The order of a sum can change a score by its slack. Within that, scores count as equal."""
+class StreamingTopK:
+    """Keeps the `top` best rows of each query.
+
+    A score's slack is how far the order of its sum could move it. Within that, scores count as
+    equal.
+    """
 
     def __init__(self, queries: Tensor, top: int, is_cosine: bool) -> None:
-        self._queries, self._top, self._is_cosine = queries, top, is_cosine
+        self._queries = queries
+        self._top = top
+        self._is_cosine = is_cosine
         self._norms = queries.norm(dim=1, keepdim=True)
-        self._slacks = self._norms * (8 + queries.shape[1] ** 0.5) * 2**-52
-        self._size = piece_size(max(queries.shape), queries.device)
+        self._slacks = self._norms * (8 + queries.shape[1] ** 0.5) * 2**-52  # for rows of norm 1
+        self._tile_rows = piece_size(max(queries.shape), queries.device)
+        # The queries, in the form that the pieces of the current quantizer take.
+        self._quantizer: object = None
         self._prepared: list[Tensor] = []
-        self._space: object = self
         self._estimator: estimates.Estimator | None = None
-        # Each is (queries, n, 3): the scores, their slacks, and their places among all rows.
-        self._held = [queries.new_tensor([-math.inf, 0, 0]).expand(len(queries), top, 3)]
-        self._seen = 0
+        # Each is (queries, n, 3): the best so far, and the candidates since the last merge.
+        self._best = queries.new_tensor([-math.inf, 0, 0]).expand(len(queries), top, 3)
+        self._unmerged: list[Tensor] = []
+        self._rows_seen = 0
         # The latest piece, and its estimates if it has any. They are read when the next one comes.
         self._waiting: Piece | None = None
-        self._bounds: tuple[Tensor, Tensor, Tensor] | None = None
+        self._bounds: estimates.Bounds | None = None
 
     def add(self, piece: Piece) -> None:
-        if piece.space is not self._space:
+        if not self._prepared or piece.quantizer is not self._quantizer:
             self._advance(None)
-            self._prepared, self._estimator = [], None  # frees them first
-            self._space, self._prepared = piece.space, piece.prepared(self._queries)
-            if estimates.has_tensor_cores(self._queries.device):
-                self._estimator = estimates.Estimator(self._prepared, self._norms[:, 0])
+            self._prepare_queries(piece)
         self._advance(piece)
 
     def result(self) -> tuple[Tensor, Tensor]:
-        """The scores in falling order, and their places. Of equal scores, the lower comes first."""
+        """The scores in falling order, and their rows. Of equal scores, the lower row is first."""
         self._advance(None)
         self._merge()
-        return self._held[0][..., 0].cummin(1).values, self._held[0][..., 2].long()
+        # Scores that count as equal are ordered by row, so they may rise by their slack.
+        scores = self._best[..., SCORE].cummin(1).values
+        return scores, self._best[..., ROW].long()
 
-    def _advance(self, later: Piece | None) -> None:
+    def _prepare_queries(self, piece: Piece) -> None:
+        # Free the old ones first, to lower the peak of memory.
+        self._prepared = []
+        self._estimator = None
+        self._quantizer = piece.quantizer
+        self._prepared = piece.prepared(self._queries)
+        if estimates.has_tensor_cores(self._queries.device):
+            self._estimator = estimates.Estimator(self._prepared, self._norms[:, 0])
+
+    def _advance(self, next_piece: Piece | None) -> None:
         """Scores the waiting piece. The next one's estimates keep the GPU busy meanwhile."""
-        piece, candidates = self._waiting, self._candidates_by_estimates()
-        self._waiting, self._bounds = later, None
-        if later and self._estimator:
-            seen = self._seen + len(piece or ()) + len(later)
-            if self._top <= MAX_SHARE * seen:
-                self._bounds = self._estimator.upper_bounds(later.halves(), self._factors(later))
-        if piece and candidates:
-            self._add_pairs(piece, candidates)
-        elif piece:
-            for first in range(0, len(piece), self._size):
-                is_whole = len(piece) <= self._size
-                self._add_exactly(
-                    piece if is_whole else piece.take(slice(first, first + self._size))
-                )
+        piece = self._waiting
+        candidates = self._candidates_by_estimates()
+        self._waiting = next_piece
+        self._bounds = None
+        if next_piece and self._estimator:
+            rows = self._rows_seen + len(next_piece)
+            if piece:
+                rows += len(piece)
+            # With fewer rows, too many are among the best for estimates to save time.
+            if self._top <= MAX_SHARE * rows:
+                halves = next_piece.halves()
+                self._bounds = self._estimator.upper_bounds(halves, self._factors(next_piece))
+        if not piece:
+            return
+        if candidates is not None:
+            self._score_pairs(piece, candidates)
+        elif len(piece) <= self._tile_rows:
+            self._score_tile(piece)
+        else:
+            for first in range(0, len(piece), self._tile_rows):
+                self._score_tile(piece.take(slice(first, first + self._tile_rows)))
 
     def _factors(self, piece: Piece) -> Tensor:
-        """For a row that is not finite it is NaN, which passes no comparison."""
-        return 1 / or_one(piece.norms) + 0 * piece.norms if self._is_cosine else 1 + 0 * piece.norms
+        """From each row's products to its scores."""
+        # NaN passes no comparison, so a row that is not finite is never a candidate.
+        nan_unless_finite = 0 * piece.norms
+        if self._is_cosine:
+            return 1 / one_if_zero(piece.norms) + nan_unless_finite
+        return 1 + nan_unless_finite
+
+    def _thresholds(self) -> Tensor:
+        """The score that a row must beat, as (queries, 1)."""
+        return self._best[:, -1:, SCORE]
 
     def _candidates_by_estimates(self) -> Candidates | None:
+        """Of the waiting piece. None if it has no estimates, or if they rule out too little."""
         if self._bounds is None:
             return None
-        (upper, left, right), least = self._bounds, self._held[0][:, -1:, 0] / or_one(self._norms)
-        found = self._candidates(upper, least, lambda: torch.addmm(upper, left, right, alpha=-2))
-        return found if len(found.pairs) <= MAX_SHARE * upper.numel() else None
+        upper = self._bounds.upper
+        thresholds = self._thresholds() / one_if_zero(self._norms)
+        candidates = self._candidates(upper, thresholds, self._bounds.lower)
+        if len(candidates.pairs) > MAX_SHARE * upper.numel():
+            return None
+        return candidates
 
-    def _add_pairs(self, piece: Piece, candidates: Candidates) -> None:
-        pairs, factors = candidates.pairs, self._factors(piece)
-        products = [
-            piece.take(own[:, 1]).paired_products([each[own[:, 0]] for each in self._prepared])
-            for own in pairs.split(2 * self._size)
-        ]
-        self._hold(candidates, torch.cat(products) * factors[pairs[:, 1]], piece.norms * factors)
-
-    def _add_exactly(self, piece: Piece) -> None:
+    def _score_pairs(self, piece: Piece, candidates: Candidates) -> None:
         factors = self._factors(piece)
-        tile, norms = piece.products(self._prepared).mul_(factors), piece.norms * factors
-        found = self._candidates(
-            tile, self._held[0][:, -1:, 0], lambda: tile.addcmul(self._slacks, norms, value=-1)
-        )
-        self._hold(found, tile[found.pairs[:, 0], found.pairs[:, 1]], norms)
+        products = [
+            self._paired_products(piece, pairs)
+            for pairs in candidates.pairs.split(2 * self._tile_rows)
+        ]
+        scores = torch.cat(products) * factors[candidates.pairs[:, 1]]
+        self._hold(candidates, scores, piece.norms * factors)
 
-    def _candidates(self, upper: Tensor, least: Tensor, lower: Callable[[], Tensor]) -> Candidates:
-        """Those that may beat `least` and be among the best of the piece. It waits for the GPU."""
-        are_candidates = upper > least
-        has_enough = upper.shape[1] > self._top
-        pairs = are_candidates.nonzero() if self._seen or not has_enough else None
-        if pairs is None or (has_enough and len(pairs) > 4 * self._top * len(upper)):
-            best = lower().nan_to_num_(-math.inf).topk(self._top, sorted=False).values
-            pairs = (are_candidates & (upper >= best.amin(1, keepdim=True))).nonzero()
+    def _paired_products(self, piece: Piece, pairs: Tensor) -> Tensor:
+        queries, rows = pairs.unbind(1)
+        return piece.take(rows).paired_products([part[queries] for part in self._prepared])
+
+    def _score_tile(self, piece: Piece) -> None:
+        factors = self._factors(piece)
+        tile = piece.products(self._prepared).mul_(factors)
+        norms = piece.norms * factors
+
+        def lower_bounds() -> Tensor:
+            return tile.addcmul(self._slacks, norms, value=-1)
+
+        candidates = self._candidates(tile, self._thresholds(), lower_bounds)
+        queries, rows = candidates.pairs.unbind(1)
+        self._hold(candidates, tile[queries, rows], norms)
+
+    def _candidates(
+        self, upper: Tensor, thresholds: Tensor, lower_bounds: Callable[[], Tensor]
+    ) -> Candidates:
+        pairs = self._candidate_pairs(upper, thresholds, lower_bounds)
         queries = pairs[:, 0].contiguous()
-        places = torch.arange(len(pairs), device=pairs.device)
-        places -= torch.searchsorted(queries, queries)
-        return Candidates(pairs, places, int(places.max()) + 1 if len(pairs) else 0)
+        slots = torch.arange(len(pairs), device=pairs.device)
+        slots -= torch.searchsorted(queries, queries)
+        max_per_query = int(slots.max()) + 1 if len(pairs) else 0
+        return Candidates(pairs, slots, max_per_query)
+
+    def _candidate_pairs(
+        self, upper: Tensor, thresholds: Tensor, lower_bounds: Callable[[], Tensor]
+    ) -> Tensor:
+        """Those that may beat the threshold and be among the piece's best. It waits for the GPU."""
+        query_count, row_count = upper.shape
+        may_beat = upper > thresholds
+        if row_count <= self._top:
+            return may_beat.nonzero()
+        if self._rows_seen:  # before that, the thresholds are −∞ and rule out nothing
+            pairs = may_beat.nonzero()
+            if len(pairs) <= 4 * self._top * query_count:
+                return pairs
+        # Too many are left, so also rule out those that `top` rows of this piece surely beat.
+        best = lower_bounds().nan_to_num_(-math.inf).topk(self._top, sorted=False).values
+        may_be_best = upper >= best.amin(1, keepdim=True)
+        return (may_beat & may_be_best).nonzero()
 
     def _hold(self, candidates: Candidates, scores: Tensor, norms: Tensor) -> None:
-        pairs, places, most = candidates
-        if most:
-            queries, rows = pairs.T.contiguous()
-            found = scores.new_zeros(len(self._queries), most, 3)
-            found[..., 0] = -math.inf
+        """Takes a score for each candidate, and a norm for each row of the piece."""
+        if candidates.max_per_query:
+            queries, rows = candidates.pairs.T.contiguous()
+            held = scores.new_zeros(len(self._queries), candidates.max_per_query, 3)
+            held[..., SCORE] = -math.inf
             slacks = self._slacks[queries, 0] * norms[rows]
-            found[queries, places] = torch.stack([scores, slacks, (rows + self._seen).double()], 1)
-            self._held.append(found)
-        self._seen += len(norms)
-        if 4 * sum(each.shape[1] for each in self._held[1:]) >= self._top:
+            numbers = (rows + self._rows_seen).double()
+            held[queries, candidates.slots] = torch.stack([scores, slacks, numbers], 1)
+            self._unmerged.append(held)
+        self._rows_seen += len(norms)
+        unmerged = sum(part.shape[1] for part in self._unmerged)
+        if 4 * unmerged >= self._top:
             self._merge()
 
     def _merge(self) -> None:
-        def ordered(held: Tensor, keys: Tensor, count: int | None = None) -> Tensor:
-            return held.gather(1, keys.argsort(dim=1)[:, :count, None].expand(-1, -1, 3))
+        held = torch.cat([self._best, *self._unmerged], 1)
+        held = _sorted_by(held, -held[..., SCORE])
+        scores, slacks, rows = held.unbind(2)
+        # Number the groups of scores that count as equal, and sort each group by row.
+        gaps = scores.roll(1, 1) - scores
+        starts_group = gaps > slacks.minimum(slacks.roll(1, 1))
+        keys = starts_group.cumsum(1) * self._rows_seen + rows.long()
+        self._best = _sorted_by(held, keys, self._top)
+        self._unmerged = []
 
-        held = torch.cat(self._held, 1)
-        held = ordered(held, -held[..., 0])
-        scores, slacks, places = held.unbind(2)
-        are_apart = scores.roll(1, 1) - scores > slacks.minimum(slacks.roll(1, 1))
-        keys = are_apart.cumsum(1) * self._seen + places.long()
-        self._held = [ordered(held, keys, self._top)]
+
+def _sorted_by(held: Tensor, keys: Tensor, count: int | None = None) -> Tensor:
+    """Each query's first `count` entries, in the rising order of their keys."""
+    order = keys.argsort(dim=1)[:, :count]
+    return held.gather(1, order[..., None].expand(-1, -1, 3))

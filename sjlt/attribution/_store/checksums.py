@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from sjlt._integers import ceil_div, round_up
+
 WORDS_PER_BLOCK = 2**16
-# At once. A few stay in a CPU's cache, and many keep a GPU busy.
-BLOCKS_ON_CPU, BLOCKS_ON_GPU = 4, 256
+# Blocks that are summed at once. A few stay in a CPU's cache, and many keep a GPU busy.
+BLOCKS_ON_CPU = 4
+BLOCKS_ON_GPU = 256
 
 
 def checksum(tensor: Tensor) -> str:
@@ -19,8 +22,9 @@ def checksum(tensor: Tensor) -> str:
 
 
 def start_checksum(tensor: Tensor) -> Callable[[], str]:
-    """Of the tensor as it is now. Only the function waits for the GPU."""
-    kind, sums = f"{tensor.dtype} {list(tensor.shape)}".encode(), []
+    """Queues the work on the tensor as it is now. Only the returned function waits for the GPU."""
+    kind = f"{tensor.dtype} {list(tensor.shape)}".encode()
+    sums = []
     for part in _dense_parts(tensor.detach()):
         flat = part.resolve_conj().resolve_neg().contiguous()
         # A single element counts as contiguous with any stride, which view() would refuse.
@@ -39,7 +43,8 @@ def _dense_parts(tensor: Tensor) -> list[Tensor]:
     if tensor.is_meta or not tensor.numel():
         return []
     if flatten := getattr(tensor, "__tensor_flatten__", None):  # as in torchao's quantised weights
-        return [part for name in flatten()[0] for part in _dense_parts(getattr(tensor, name))]
+        names = flatten()[0]
+        return [part for name in names for part in _dense_parts(getattr(tensor, name))]
     if tensor.layout == torch.strided:
         return [tensor.dequantize() if tensor.is_quantized else tensor]
     entries = tensor.to_sparse_coo().coalesce()
@@ -47,9 +52,10 @@ def _dense_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def _block_sums(data: Tensor) -> Tensor:
-    width = min(WORDS_PER_BLOCK, -(len(data) // -4))
-    if len(data) % (4 * width) or data.storage_offset() % 4:
-        data = pad(data, (0, -len(data) % (4 * width)))
+    width = min(WORDS_PER_BLOCK, ceil_div(len(data), 4))
+    padding = round_up(len(data), 4 * width) - len(data)
+    if padding or data.storage_offset() % 4:  # pad() copies, which also aligns the words
+        data = pad(data, (0, padding))
     words = data.view(torch.int32).view(-1, width)
     return (words * _multipliers(data.device)[:width]).sum(1)
 

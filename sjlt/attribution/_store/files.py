@@ -14,8 +14,9 @@ PARTIAL = ".sjlt-{}.partial"
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    # pathlib has already made one slash of a URL's two.
-    if re.match(r"[A-Za-z][\w+.-]+:/", text := str(path)):
+    text = str(path)
+    # Match one slash, as pathlib collapses a URL's two.
+    if re.match(r"[A-Za-z][\w+.-]+:/", text):
         raise ValueError(
             f"a store must be a folder on a file system, but {text} is a URL: mount it, or copy "
             "the folder"
@@ -25,7 +26,8 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 def write_whole(path: Path, *parts: Any) -> None:
     """The file gets its name only once its bytes are on the disk. That replaces any link."""
-    partial, step = path.with_name(PARTIAL.format(uuid.uuid4().hex)), "write"
+    partial = path.with_name(PARTIAL.format(uuid.uuid4().hex))
+    step = "write"
     try:
         with partial.open("xb") as file:
             file.writelines(parts)
@@ -50,8 +52,8 @@ def write_whole(path: Path, *parts: Any) -> None:
 
 
 @contextlib.contextmanager
-def open_plain(path: Path) -> Iterator[tuple[int, int]]:
-    """Its descriptor and size. A pipe could block."""
+def open_regular(path: Path) -> Iterator[tuple[int, int]]:
+    """The descriptor and size of a regular file. Others are refused, as a pipe could block."""
     file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         status = os.fstat(file)

@@ -25,13 +25,18 @@ def begin(
     """
     found = _matching_manifest(folder, wanted)
     if found and found.shards:
-        shards, listed = Shards(folder, found), [range(*each) for each in found.shards]
-        if set(listed) <= set(shards.present()):  # so a finished store may be read-only
-            return found, open_complete(folder)[1]
+        listed = {range(start, stop) for start, stop in found.shards}
+        # A finished store takes no lock, so that it may be read-only.
+        if listed <= set(Shards(folder, found).present()):
+            _, stored = open_complete(folder)
+            return found, stored
     folder.mkdir(parents=True, exist_ok=True)
     held.enter_context(_locked(folder))
-    if found := _matching_manifest(folder, wanted):  # another job may have come and gone
-        return found, _checked_cover(Shards(folder, found))[0]
+    # Look again, as another job may have written here before we took the lock.
+    found = _matching_manifest(folder, wanted)
+    if found:
+        stored, _ = _checked_cover(Shards(folder, found))
+        return found, stored
     wanted.write(folder)
     return wanted, []
 
@@ -75,12 +80,14 @@ def open_complete(folder: Path) -> tuple[Shards, list[range]]:
     shards = Shards(folder, manifest)
     if manifest.shards is None:
         _, gaps = cover(shards.present(), manifest.samples)
+        stored = manifest.samples - sum(map(len, gaps))
         raise ValueError(
-            f"{folder} is incomplete, with {manifest.samples - sum(map(len, gaps)):,} of "
+            f"{folder} is incomplete, with {stored:,} of "
             f"{manifest.samples:,} samples: wait for its job, or run sketch_to_store again"
         )
-    listed = [range(*each) for each in manifest.shards]
-    if cover(listed, manifest.samples) != (listed, []):
+    listed = [range(start, stop) for start, stop in manifest.shards]
+    used, gaps = cover(listed, manifest.samples)
+    if used != listed or gaps:
         raise ValueError(
             f"{folder / NAME} is damaged: its shards do not hold its {manifest.samples:,} samples"
         )
@@ -104,7 +111,8 @@ def _matching_manifest(folder: Path, wanted: Manifest) -> Manifest | None:
         return None
     found = Manifest.read(folder)
     if differences := found.differences(wanted):
-        if not (found.shards or Shards(folder, found).present()):  # its job failed at once
+        has_rows = found.shards or Shards(folder, found).present()
+        if not has_rows:  # its job failed before it wrote any, so nothing is lost
             return None
         raise ValueError(
             f"{folder} was made in another way, so it cannot be resumed. There, {differences}. "

@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from zlib_ng.zlib_ng import crc32
 
-from sjlt.attribution._store.files import open_plain, write_whole
+from sjlt.attribution._store.files import open_regular, write_whole
 from sjlt.attribution._store.packed import STEPS, packed_bytes
 
 NAME = "manifest.json"
-KIND, FORMAT = "sjlt sketch store", 2
+KIND = "sjlt sketch store"
+FORMAT = 2
 MAX_BYTES = 2**28  # of a manifest with some ten million shards
 MAX_SAMPLES = 10**12 - 1  # a shard's name has twelve digits for a row
-MAX_NAMED = 5
+MAX_NAMED = 5  # differences in one error message
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -44,25 +45,30 @@ class Manifest:
 
     @property
     def row_shape(self) -> tuple[int, int]:
-        return len(self.layers or [""]), self.settings["proj_dim"]
+        """(layers, k). Whole sketches count as one layer."""
+        layers = len(self.layers) if self.layers else 1
+        return layers, self.settings["proj_dim"]
 
     @property
     def cell_bytes(self) -> int:
         """Of one layer of one row."""
+        _, k = self.row_shape
         if self.bits:
-            return packed_bytes(self.row_shape[1], self.bits, self.directions)
-        return self.row_shape[1] * DTYPES[self.dtype].itemsize
+            return packed_bytes(k, self.bits, self.directions)
+        return k * DTYPES[self.dtype].itemsize
 
     def write(self, folder: Path) -> None:
-        fields = {"kind": KIND} | {key: getattr(self, key) for key in _VALID[self.format]}
-        lines = ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in fields.items())
-        end = f',\n "checksum": {_checksum(fields)}' if self.format > 1 else ""
-        write_whole(folder / NAME, f"{{\n{lines}{end}\n}}\n".encode())
+        fields = {"kind": KIND} | {key: getattr(self, key) for key in _VALIDATORS[self.format]}
+        lines = [f' "{key}": {json.dumps(value)}' for key, value in fields.items()]
+        if self.format > 1:
+            lines.append(f' "checksum": {_checksum(fields)}')
+        text = "{\n" + ",\n".join(lines) + "\n}\n"
+        write_whole(folder / NAME, text.encode())
 
     @staticmethod
     def read(folder: Path) -> "Manifest":
         path = folder / NAME
-        with open_plain(path) as (file, size):
+        with open_regular(path) as (file, size):
             if size > MAX_BYTES:
                 raise ValueError(f"{path} must have at most {MAX_BYTES:,} bytes, but has {size:,}")
             try:
@@ -77,43 +83,55 @@ class Manifest:
                 f"{path} has format {version}, but this sjlt reads only formats up to {FORMAT}: "
                 "install a newer sjlt"
             )
-        valid = _VALID[version if _is_count(version) else FORMAT]
-        for key, is_valid in valid.items():
+        validators = _VALIDATORS[version if _is_count(version) else FORMAT]
+        for key, is_valid in validators.items():
             if key not in fields or not is_valid(fields[key]):
                 raise ValueError(f"{path} is damaged: its {key!r} is missing or not valid")
         stated = fields.pop("checksum", None)
-        if (version > 1 or stated is not None) and stated != _checksum(fields):
+        has_checksum = version > 1 or stated is not None
+        if has_checksum and stated != _checksum(fields):
             raise ValueError(f"{path} is damaged or was edited: it does not match its checksum")
-        return Manifest(**{key: fields[key] for key in valid})
+        return Manifest(**{key: fields[key] for key in validators})
 
     def differences(self, other: "Manifest", has_same_rows: bool = True) -> str:
         """Each as "this, not other"."""
-        return listed(list(self._differences(other, has_same_rows)))
+        return summarized(list(self._differences(other, has_same_rows)))
 
     def _differences(self, other: "Manifest", has_same_rows: bool) -> Iterator[str]:
-        values = [(key, own, other.settings.get(key)) for key, own in self.settings.items()]
-        values += [("the data set's length", self.samples, other.samples)] * has_same_rows
-        values += [("dtype", self.dtype, other.dtype), ("bits", self.bits, other.bits)]
-        yield from (f"{key} is {a!r}, not {b!r}" for key, a, b in values if a != b)
+        yield from differing_values(self.settings, other.settings)
+        if has_same_rows and self.samples != other.samples:
+            yield f"the data set's length is {self.samples}, not {other.samples}"
+        if self.dtype != other.dtype:
+            yield f"dtype is {self.dtype!r}, not {other.dtype!r}"
+        if self.bits != other.bits:
+            yield f"bits is {self.bits}, not {other.bits}"
         if self.optimizer != other.optimizer:
             both = self.optimizer and other.optimizer
             yield "the optimizer's state differs" if both else "only one has an optimizer"
         lists = [("trainable parameter", self.parameters, other.parameters)]
         if self.layers and other.layers:
             lists.append(("layer", self.layers, other.layers))
-        for kind, ours, theirs in lists:
-            for number, (a, b) in enumerate(itertools.zip_longest(ours, theirs)):
-                if a != b:
-                    yield f"{kind} {number} is {a or 'absent'}, not {b or 'absent'}"
+        for kind, our_items, their_items in lists:
+            for number, (ours, theirs) in enumerate(itertools.zip_longest(our_items, their_items)):
+                if ours != theirs:
+                    yield f"{kind} {number} is {ours or 'absent'}, not {theirs or 'absent'}"
                     return  # all that follows may differ because of it
         for name in self.weights | other.weights:
             if self.weights.get(name) != other.weights.get(name):
                 yield f"the weights differ in {name}"
 
 
-def listed(differences: list[str]) -> str:
-    rest = len(differences) - MAX_NAMED
-    return "; ".join(differences[:MAX_NAMED] + [f"and {rest} more differences"] * (rest > 0))
+def differing_values(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[str]:
+    for key, value in ours.items():
+        if value != theirs.get(key):
+            yield f"{key} is {value!r}, not {theirs.get(key)!r}"
+
+
+def summarized(differences: list[str]) -> str:
+    shown = differences[:MAX_NAMED]
+    if len(differences) > MAX_NAMED:
+        shown.append(f"and {len(differences) - MAX_NAMED} more differences")
+    return "; ".join(shown)
 
 
 def _checksum(fields: dict[str, Any]) -> int:
@@ -129,32 +147,36 @@ def _is_list(value: Any, is_valid: Callable[[Any], bool]) -> bool:
 
 
 def _is_range(value: Any) -> bool:
-    is_pair = _is_list(value, lambda each: _is_count(each, 0)) and len(value) == 2
+    is_pair = _is_list(value, lambda bound: _is_count(bound, 0)) and len(value) == 2
     return is_pair and bool(value[0] < value[1])
 
 
-_FIRST_KEYS: dict[str, Callable[[Any], bool]] = {
+def _is_layer_list(value: Any) -> bool:
+    are_names = _is_list(value, lambda name: isinstance(name, str))
+    return are_names and len(set(value)) == len(value)
+
+
+def _is_name_and_shape(value: Any) -> bool:
+    return isinstance(value, list) and len(value) >= 2
+
+
+_FORMAT_1_KEYS: dict[str, Callable[[Any], bool]] = {
     "format": _is_count,
     "id": lambda value: isinstance(value, str) and bool(re.fullmatch("[0-9a-f]{32}", value)),
     "samples": _is_count,
     "dtype": lambda value: value in list(DTYPES),
     "settings": lambda value: isinstance(value, dict) and _is_count(value.get("proj_dim")),
-    "layers": lambda value: (
-        value is None
-        or (_is_list(value, lambda each: isinstance(each, str)) and len(set(value)) == len(value))
-    ),
-    "parameters": lambda value: _is_list(
-        value, lambda each: isinstance(each, list) and each[1:] != []
-    ),
+    "layers": lambda value: value is None or _is_layer_list(value),
+    "parameters": lambda value: _is_list(value, _is_name_and_shape),
     "weights": lambda value: isinstance(value, dict),
     "optimizer": lambda value: value is None or isinstance(value, str),
     "shards": lambda value: value is None or _is_list(value, _is_range),
 }
-_LATER_KEYS: dict[str, Callable[[Any], bool]] = {
+_FORMAT_2_KEYS: dict[str, Callable[[Any], bool]] = {
     "bits": lambda value: value is None or (_is_count(value) and value in STEPS),
     "directions": lambda value: _is_count(value, 0),
     "basis": lambda value: value is None or _is_count(value, 0),
     "noise_seed": lambda value: _is_count(value, 0),
     "device": lambda value: isinstance(value, str),
 }
-_VALID = {1: _FIRST_KEYS, 2: _FIRST_KEYS | _LATER_KEYS}  # by format
+_VALIDATORS = {1: _FORMAT_1_KEYS, 2: _FORMAT_1_KEYS | _FORMAT_2_KEYS}  # by format

@@ -9,7 +9,7 @@ from torch import Tensor
 HALF_SCALE = 2.0**14  # a unit vector times this uses float16's whole range
 
 
-class Half(NamedTuple):
+class HalfColumns(NamedTuple):
     """Some columns of a piece in float16, for the tensor cores. Each row has a scale and a norm."""
 
     columns: Callable[[slice], Tensor]
@@ -21,7 +21,7 @@ class Half(NamedTuple):
 class Piece:
     """Rows of floating-point numbers. The results are in float64."""
 
-    space: Any = None  # pieces with the same one take the same prepared queries
+    quantizer: Any = None  # pieces with the same one take the same prepared queries
     _norms: Tensor | None = None  # before Python 3.12, torch.compile refuses a cached_property
 
     def __init__(self, data: Tensor) -> None:
@@ -44,25 +44,26 @@ class Piece:
         return self._norms
 
     def prepared(self, queries: Tensor) -> list[Tensor]:
-        """The queries as the next three methods take them, with one part for each `Half`."""
+        """The queries in the form that the products take, with one part for each of `halves`."""
         return [queries]
 
     def products(self, queries: list[Tensor]) -> Tensor:
         return queries[0] @ self.values().T
 
     def paired_products(self, queries: list[Tensor]) -> Tensor:
-        """Of each query with the row in its place. It may write over the queries."""
+        """The product of query i with row i, for each i. It may write over the queries."""
         return queries[0].mul_(self.data).sum(1)
 
-    def halves(self) -> list[Half]:
-        return [half_of(self.data, self.norms)]
+    def halves(self) -> list[HalfColumns]:
+        return [to_half(self.data, self.norms)]
 
 
-def half_of(rows: Tensor, norms: Tensor) -> Half:
-    scales = or_one(norms) / HALF_SCALE
+def to_half(rows: Tensor, norms: Tensor) -> HalfColumns:
+    scales = one_if_zero(norms) / HALF_SCALE
     rounded = torch.div(rows, scales[:, None], out=torch.empty_like(rows, dtype=torch.float16))
-    return Half(lambda own: rounded[:, own], scales, norms, 2**-11)
+    return HalfColumns(lambda columns: rounded[:, columns], scales, norms, 2**-11)
 
 
-def or_one(norms: Tensor) -> Tensor:
+def one_if_zero(norms: Tensor) -> Tensor:
+    """Makes norms safe to divide by."""
     return norms.where(norms != 0, 1)

@@ -2,17 +2,17 @@
 
 import collections
 import copy
-import itertools
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
 
+from sjlt._integers import ceil_div
 from sjlt.attribution._store.folder import open_complete
 from sjlt.attribution._store.manifest import DTYPES
 from sjlt.attribution._store.packed import PackedPiece, Quantizer
@@ -22,11 +22,15 @@ from sjlt.attribution._store.tables import values_of
 
 # One thread copies from the page cache at a fraction of the speed of the bus to a GPU.
 MAX_THREADS = 16
+PIECES_AHEAD = 2
 # Each read takes the GIL several times, so more and smaller ones are slower.
-PIECES_AHEAD, READS_PER_PIECE = 2, 8
+READS_PER_PIECE = 8
 MIN_READ_BYTES = 2**22
 
-Read = tuple[Shards, Tensor]  # the rows' folder, and their bytes as (rows, layers, bytes)
+
+class RawPiece(NamedTuple):
+    shards: Shards  # of the rows' folder
+    data: Tensor  # (rows, layers, bytes)
 
 
 class Reader:
@@ -39,22 +43,14 @@ class Reader:
         self._shards: list[tuple[Shards, range, int]] = []  # with their folder's first row
         self._folders: list[tuple[Shards, range]] = []
         for folder in folders:
-            shards, ranges = open_complete(folder)
-            first = self._folders[0][0] if self._folders else shards
-            if differences := shards.manifest.differences(first.manifest, has_same_rows=False):
-                raise ValueError(
-                    f"{folder} was not made as {first.folder} was, so they cannot be one store. "
-                    f"There, {differences}"
-                )
-            self._shards += [(shards, rows, self.samples) for rows in ranges]
-            self._folders.append((shards, range(self.samples, self.samples + ranges[-1].stop)))
-            self.samples += ranges[-1].stop
-        self._stops = numpy.array([rows.stop + first for _, rows, first in self._shards])
-        self.manifest = manifest = first.manifest
+            self._add_folder(folder)
+        self._stops = numpy.array([offset + rows.stop for _, rows, offset in self._shards])
+        self.manifest = manifest = self._first_folder.manifest
         self.like = torch.empty(0, dtype=DTYPES[manifest.dtype], device="cpu")
         self.bits = manifest.bits or 32
         self.widths = dict.fromkeys(manifest.layers or [""], manifest.row_shape[1])
-        # Once a score by influence has fitted them. Autograd cannot use those of inference mode.
+        # Scoring caches H here. The key is whether inference mode is on, as autograd cannot use
+        # tensors that were made in it.
         self.curvatures: dict[bool, dict[Any, Any]] = {False: {}, True: {}}
         self._layers = numpy.arange(len(self.widths))
         self._quantizers: dict[Shards, Quantizer] = {}  # only the latest, as a basis is large
@@ -62,25 +58,32 @@ class Reader:
     def part(self, layers: list[str]) -> "Reader":
         part = copy.copy(self)
         part.widths = {name: self.widths[name] for name in layers}
-        part._layers = self._layers[[name in part.widths for name in self.widths]]
+        is_kept = [name in part.widths for name in self.widths]
+        part._layers = self._layers[is_kept]
         return part
 
     def rows(self, numbers: Tensor) -> Tensor:
         """On the CPU, in the stored dtype. The numbers must rise."""
         if self.manifest.bits:
-            out, done = self.like.new_empty(len(numbers), self.manifest.row_shape[1]), 0
-            for each in values_of(self, out.device, numbers):
-                out[done : done + len(each)], done = each, done + len(each)
+            out = self.like.new_empty(len(numbers), self.manifest.row_shape[1])
+            done = 0
+            for values in values_of(self, out.device, numbers):
+                out[done : done + len(values)] = values
+                done += len(values)
             return out
-        data = self._empty(self._folders[0][0], len(numbers), False)
+        data = self._empty(self._first_folder, len(numbers), pinned=False)
         self._read_into(numbers.numpy(), data.numpy())
         return data.flatten(1).view(self.like.dtype)
 
     def pieces(
         self, size: int, device: torch.device, rows: Tensor | None = None
     ) -> Iterator[Piece]:
-        reads, quantizers = self.host_pieces(size, device.type == "cuda", rows), {}
-        for shards, data in _moved(reads, device) if device.type == "cuda" else reads:
+        is_cuda = device.type == "cuda"
+        raw_pieces = self._host_pieces(size, rows, pinned=is_cuda)
+        if is_cuda:
+            raw_pieces = _copied_to_gpu(raw_pieces, device)
+        on_device: dict[Shards, Quantizer] = {}  # only that of the current folder
+        for shards, data in raw_pieces:
             data = data.flatten(1).to(device)
             if not self.manifest.bits:
                 yield Piece(data.view(self.like.dtype))
@@ -88,43 +91,68 @@ class Reader:
             if shards not in self._quantizers:
                 self._quantizers.clear()
                 self._quantizers[shards] = Quantizer(shards.read_basis(), self.bits)
-            if shards not in quantizers:
-                quantizers = {shards: self._quantizers[shards].to(device)}
-            yield PackedPiece(data, quantizers[shards])
+            if shards not in on_device:
+                on_device = {shards: self._quantizers[shards].to(device)}
+            yield PackedPiece(data, on_device[shards])
 
-    def host_pieces(self, size: int, pinned: bool, rows: Tensor | None = None) -> Iterator[Read]:
-        """Threads read ahead."""
-        pending: collections.deque[tuple[Read, list[Future[None]]]] = collections.deque()
+    @property
+    def _first_folder(self) -> Shards:
+        shards, _ = self._folders[0]
+        return shards
 
-        def oldest() -> Read:
+    def _add_folder(self, folder: Path) -> None:
+        shards, ranges = open_complete(folder)
+        first = self._first_folder if self._folders else shards
+        if differences := shards.manifest.differences(first.manifest, has_same_rows=False):
+            raise ValueError(
+                f"{folder} was not made as {first.folder} was, so they cannot be one store. "
+                f"There, {differences}"
+            )
+        offset = self.samples
+        self.samples += ranges[-1].stop
+        self._shards += [(shards, rows, offset) for rows in ranges]
+        self._folders.append((shards, range(offset, self.samples)))
+
+    def _host_pieces(self, size: int, rows: Tensor | None, pinned: bool) -> Iterator[RawPiece]:
+        """Threads read the next few pieces while the caller works on this one."""
+        pending: collections.deque[tuple[RawPiece, list[Future[None]]]] = collections.deque()
+
+        def wait_for_oldest() -> RawPiece:
             piece, reads = pending.popleft()
             for read in reads:
                 read.result()
             return piece
 
-        with ThreadPoolExecutor(min(MAX_THREADS, len(os.sched_getaffinity(0)))) as threads:
-            for shards, numbers in self._numbers(size, rows):
+        cores = len(os.sched_getaffinity(0))
+        with ThreadPoolExecutor(min(MAX_THREADS, cores)) as threads:
+            for shards, numbers in self._rows_by_piece(size, rows):
                 data = self._empty(shards, len(numbers), pinned)
-                out = data.numpy()
-                step = max(-(len(out) // -READS_PER_PIECE), MIN_READ_BYTES // out[0].size)
-                parts = (slice(first, first + step) for first in range(0, len(out), step))
-                reads = [threads.submit(self._read_into, numbers[own], out[own]) for own in parts]
-                pending.append(((shards, data), reads))
+                reads = self._start_reads(threads, numbers, data.numpy())
+                pending.append((RawPiece(shards, data), reads))
                 if len(pending) > PIECES_AHEAD:
-                    yield oldest()
+                    yield wait_for_oldest()
             while pending:
-                yield oldest()
+                yield wait_for_oldest()
 
-    def _numbers(self, size: int, rows: Tensor | None) -> Iterator[tuple[Shards, Array]]:
-        """Those of each piece. No piece spans two folders, as each has its own basis."""
+    def _start_reads(
+        self, threads: ThreadPoolExecutor, numbers: Array, out: Array
+    ) -> list[Future[None]]:
+        row_bytes = out[0].size
+        step = max(ceil_div(len(out), READS_PER_PIECE), MIN_READ_BYTES // row_bytes)
+        parts = [slice(first, first + step) for first in range(0, len(out), step)]
+        return [threads.submit(self._read_into, numbers[part], out[part]) for part in parts]
+
+    def _rows_by_piece(self, size: int, rows: Tensor | None) -> Iterator[tuple[Shards, Array]]:
+        """No piece spans two folders, as each has its own basis."""
         chosen = None if rows is None else rows.numpy()
-        for shards, own in self._folders:
-            start, stop = own.start, own.stop
+        for shards, folder_rows in self._folders:
+            start, stop = folder_rows.start, folder_rows.stop
             if chosen is not None:
                 start, stop = chosen.searchsorted([start, stop]).tolist()
             for first in range(start, stop, size):
                 places = numpy.arange(first, min(first + size, stop))
-                yield shards, places if chosen is None else chosen[places]
+                numbers = places if chosen is None else chosen[places]
+                yield shards, numbers
 
     def _empty(self, shards: Shards, count: int, pinned: bool) -> Tensor:
         shape = count, len(self._layers), shards.manifest.cell_bytes
@@ -132,28 +160,34 @@ class Reader:
 
     def _read_into(self, numbers: Array, out: Array) -> None:
         """It uses no tensors or file objects, whose many calls make threads queue for the GIL."""
-        done = 0
-        while done < len(numbers):
-            place = self._stops.searchsorted(numbers[done], "right")
-            shards, rows, first = self._shards[place]
-            own = slice(done, done := int(numbers.searchsorted(self._stops[place])))
-            shards.read(rows, numbers[own] - first, self._layers, out[own])
+        start = 0
+        while start < len(numbers):
+            index = self._stops.searchsorted(numbers[start], "right")
+            shards, rows, offset = self._shards[index]
+            stop = int(numbers.searchsorted(self._stops[index]))
+            shards.read(rows, numbers[start:stop] - offset, self._layers, out[start:stop])
+            start = stop
 
 
-def _moved(reads: Iterator[Read], device: torch.device) -> Iterator[Read]:
-    """Copies each pinned piece on a stream of its own, while the GPU works on the one before."""
-    working, copying = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+def _copied_to_gpu(pieces: Iterator[RawPiece], device: torch.device) -> Iterator[RawPiece]:
+    """Copies each pinned piece on a second stream, while the GPU works on the one before."""
+    working = torch.cuda.current_stream(device)
+    copying = torch.cuda.Stream(device)
 
-    def start(read: Read) -> tuple[Read, torch.cuda.Event]:
-        moved = torch.empty(read[1].shape, dtype=torch.uint8, device=device)
+    def start_copy(piece: RawPiece) -> tuple[RawPiece, torch.cuda.Event]:
+        data = torch.empty(piece.data.shape, dtype=torch.uint8, device=device)
         copying.wait_stream(working)  # earlier work may still use this memory
         with torch.cuda.stream(copying):
-            moved.copy_(read[1], non_blocking=True)
-        return (read[0], moved), copying.record_event()
+            data.copy_(piece.data, non_blocking=True)
+        return RawPiece(piece.shards, data), copying.record_event()
 
     try:
-        for (read, copied), _ in itertools.pairwise(itertools.chain(map(start, reads), [None])):  # type: ignore[misc]
+        copies = map(start_copy, pieces)
+        upcoming = next(copies, None)
+        while upcoming is not None:
+            piece, copied = upcoming
+            upcoming = next(copies, None)
             copied.synchronize()  # which also keeps the host from running far ahead
-            yield read
+            yield piece
     finally:
         copying.synchronize()

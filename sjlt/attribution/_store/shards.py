@@ -23,25 +23,29 @@ from numpy.typing import NDArray
 from torch import Tensor
 from zlib_ng.zlib_ng import crc32
 
-from sjlt.attribution._store.files import open_plain, write_whole
+from sjlt._integers import round_up
+from sjlt.attribution._store.files import open_regular, write_whole
 from sjlt.attribution._store.manifest import Manifest
 
 BASIS = "basis.safetensors"
 TYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 TYPE_BYTES = {"F32": 4, "I32": 4, "BF16": 2, "F16": 2, "U8": 1}
-# What a row was made from: its sample's digest and its batch's first row. And a few sums of it.
+# For each row: its sample's digest, its batch's first row, and a short projection of its sketch.
 RECORD = numpy.dtype([("digest", "<u4", 4), ("batch", "<i8"), ("sums", "<f4", 8)])
 REPAIR = "run sketch_to_store again to sketch its rows anew"
 BYTES_PER_READ = 2**21  # so that the check finds them in the cache
-MAX_SKIPPED_BYTES = 2**16  # between two rows that are wanted. Reading them costs less than a call.
+# A gap up to this size between two wanted rows is read too, as that costs less than another call.
+MAX_SKIPPED_BYTES = 2**16
 
 Array = NDArray[Any]
 
 
 class Shards:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.manifest = folder, manifest
-        self._layers, self._cell_bytes = manifest.row_shape[0], manifest.cell_bytes
+        self.folder = folder
+        self.manifest = manifest
+        self._layer_count = manifest.row_shape[0]
+        self._cell_bytes = manifest.cell_bytes
 
     def path(self, rows: range) -> Path:
         return self.folder / f"{rows.start:012}-{rows.stop:012}.safetensors"
@@ -54,13 +58,16 @@ class Shards:
     def write(self, start: int, parts: list[Array], records: Array) -> None:
         """Each part is (rows, layers, bytes)."""
         rows = range(start, start + len(records))
-        front: list[Any] = [self._header(rows)[0]]
+        header, _ = self._header(rows)
+        contents: list[Any] = [header]
         if self.manifest.format > 1:
-            cells = (cell for part in parts for cell in part.reshape(-1, self._cell_bytes))
-            first = crc32(records.data, crc32(front[0]))
-            sums = itertools.accumulate(cells, lambda crc, cell: crc32(cell, crc), initial=first)
-            front += [records.data, numpy.fromiter(sums, "<u4").data]
-        write_whole(self.path(rows), *front, *(each.data for each in parts))
+            checksums = [crc32(records.data, crc32(header))]
+            for part in parts:
+                for cell in part.reshape(-1, self._cell_bytes):
+                    checksums.append(crc32(cell, checksums[-1]))
+            contents += [records.data, numpy.array(checksums, "<u4").data]
+        contents += [part.data for part in parts]
+        write_whole(self.path(rows), *contents)
 
     def check(self, rows: range) -> None:
         with self._opened(rows):
@@ -75,29 +82,34 @@ class Shards:
 
     def read(self, rows: range, numbers: Array, layers: Array, out: Array) -> None:
         """Fills (numbers, layers, bytes). The row numbers and the layers must rise."""
-        firsts = (numbers - rows.start) * self._layers
-        skipped = (numpy.diff(firsts) - len(layers)) * self._cell_bytes
-        breaks = (numpy.flatnonzero(skipped > MAX_SKIPPED_BYTES) + 1).tolist()
+        first_cells = (numbers - rows.start) * self._layer_count
+        skipped_bytes = (numpy.diff(first_cells) - len(layers)) * self._cell_bytes
+        breaks = (numpy.flatnonzero(skipped_bytes > MAX_SKIPPED_BYTES) + 1).tolist()
         with self._opened(rows) as (file, starts):
             for start, stop in itertools.pairwise([0, *breaks, len(numbers)]):
-                own, cells = out[start:stop], firsts[start:stop, None] + layers
-                first, count = int(cells[0, 0]), int(cells[-1, -1] - cells[0, 0]) + 1
-                span = own if count == cells.size else numpy.empty((count, own.shape[2]), "u1")
+                target = out[start:stop]
+                cells = first_cells[start:stop, None] + layers
+                first = int(cells[0, 0])
+                count = int(cells[-1, -1]) - first + 1
+                has_gaps = count != cells.size
+                span = numpy.empty((count, target.shape[2]), "u1") if has_gaps else target
                 if not self._fill(file, starts, first, count, span.data.cast("B")):
                     raise self._damage(rows)
-                if span is not own:
-                    span.take(cells - first, 0, own, "clip")
+                if has_gaps:
+                    span.take(cells - first, axis=0, out=target, mode="clip")
 
     def write_basis(self, basis: Tensor) -> int:
         """Returns its checksum."""
-        header, data = _header({"basis": ("BF16", list(basis.shape))})[0], bytes_of(basis)
-        write_whole(self.folder / BASIS, header, data.tobytes())
-        return crc32(data.tobytes(), crc32(header))
+        header, _ = _safetensors_header({"basis": ("BF16", list(basis.shape))})
+        data = bytes_of(basis).tobytes()
+        write_whole(self.folder / BASIS, header, data)
+        return crc32(data, crc32(header))
 
     def read_basis(self) -> Tensor:
-        path, shape = self.folder / BASIS, [self.manifest.directions, self.manifest.row_shape[1]]
-        header, starts = _header({"basis": ("BF16", shape)})
-        with open_plain(path) as (file, size), open(file, "rb", closefd=False) as stream:
+        path = self.folder / BASIS
+        shape = [self.manifest.directions, self.manifest.row_shape[1]]
+        header, starts = _safetensors_header({"basis": ("BF16", shape)})
+        with open_regular(path) as (file, size), open(file, "rb", closefd=False) as stream:
             data = bytearray(stream.read()) if size == starts["end"] else bytearray()
         if not data or crc32(data) != self.manifest.basis:
             raise ValueError(
@@ -109,15 +121,23 @@ class Shards:
     def _fill(
         self, file: int, starts: dict[str, int], first: int, count: int, out: memoryview
     ) -> bool:
-        """Whether the cells are whole."""
-        offset, crc, wanted = starts["sketches"] + first * self._cell_bytes, 0, 0
-        if has_checksums := "checksums" in starts:
+        """Reads `count` cells from cell `first` on, and returns whether they are intact."""
+        has_checksums = "checksums" in starts
+        crc = wanted_crc = 0
+        if has_checksums:
             table = os.pread(file, 4 * count + 4, starts["checksums"] + 4 * first)
-            crc, wanted = (int.from_bytes(each, "little") for each in (table[:4], table[-4:]))
-        while out and (done := os.preadv(file, [out[:BYTES_PER_READ]], offset)):
-            crc = crc32(out[:done], crc) if has_checksums else 0
-            offset, out = offset + done, out[done:]
-        return not out and crc == wanted
+            crc = int.from_bytes(table[:4], "little")
+            wanted_crc = int.from_bytes(table[-4:], "little")
+        offset = starts["sketches"] + first * self._cell_bytes
+        while out:
+            size = os.preadv(file, [out[:BYTES_PER_READ]], offset)
+            if not size:
+                return False
+            if has_checksums:
+                crc = crc32(out[:size], crc)
+            offset += size
+            out = out[size:]
+        return crc == wanted_crc
 
     def _damage(self, rows: range) -> ValueError:
         return ValueError(
@@ -128,46 +148,54 @@ class Shards:
     @contextlib.contextmanager
     def _opened(self, rows: range) -> Iterator[tuple[int, dict[str, int]]]:
         """The file and its tensors' starts. Checked each time, as the store may be replaced."""
-        path, (header, starts) = self.path(rows), self._header(rows)
+        path = self.path(rows)
+        header, starts = self._header(rows)
         try:
-            with open_plain(path) as (file, size):
+            with open_regular(path) as (file, size):
                 if not header.startswith(os.pread(file, len(header), 0)):
                     raise ValueError(
                         f"{path} is damaged, or belongs to another store or to other rows: move "
                         f"it away, and {REPAIR}"
                     )
-                if size != (wanted := starts["end"]):
+                wanted = starts["end"]
+                if size != wanted:
+                    problem = "truncated" if size < wanted else "too long"
                     raise ValueError(
-                        f"{path} is {'truncated' if size < wanted else 'too long'}, with {size:,} "
-                        f"bytes for {wanted:,}: delete it, and {REPAIR}"
+                        f"{path} is {problem}, with {size:,} bytes for {wanted:,}: delete it, and "
+                        f"{REPAIR}"
                     )
                 yield file, starts
         except FileNotFoundError:
             raise FileNotFoundError(f"{path} is missing: {REPAIR}") from None
 
     def _header(self, rows: range) -> tuple[bytes, dict[str, int]]:
-        manifest, tensors = self.manifest, {}
+        manifest = self.manifest
+        tensors = {}
         if manifest.format > 1:
             tensors["records"] = "U8", [len(rows), RECORD.itemsize]
-            tensors["checksums"] = "I32", [len(rows) * self._layers + 1]
-        tensors["sketches"] = TYPES[manifest.dtype], [len(rows), *manifest.row_shape]
+            tensors["checksums"] = "I32", [len(rows) * self._layer_count + 1]
         if manifest.bits:
             tensors["sketches"] = "U8", [len(rows), 1, self._cell_bytes]
-        return _header(tensors, __metadata__={"sjlt": f"{manifest.id} {rows.start}"})
+        else:
+            tensors["sketches"] = TYPES[manifest.dtype], [len(rows), *manifest.row_shape]
+        return _safetensors_header(tensors, __metadata__={"sjlt": f"{manifest.id} {rows.start}"})
 
 
-def _header(
+def _safetensors_header(
     tensors: dict[str, tuple[str, list[int]]], **fields: Any
 ) -> tuple[bytes, dict[str, int]]:
-    """A safetensors header, and where in the file each tensor starts and the last one ends."""
-    starts, end = {}, 0
+    """The header, and where in the file each tensor starts and the last one ends."""
+    starts = {}
+    end = 0
     for name, (dtype, shape) in tensors.items():
-        starts[name], end = end, end + TYPE_BYTES[dtype] * math.prod(shape)
+        starts[name] = end
+        end += TYPE_BYTES[dtype] * math.prod(shape)
         fields[name] = {"dtype": dtype, "shape": shape, "data_offsets": [starts[name], end]}
+    starts["end"] = end
     text = json.dumps(fields, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text = text.ljust(round_up(len(text), 8))
     header = len(text).to_bytes(8, "little") + text
-    return header, {name: len(header) + start for name, start in (starts | {"end": end}).items()}
+    return header, {name: len(header) + start for name, start in starts.items()}
 
 
 def cover(shards: Iterable[range], samples: int) -> tuple[list[range], list[range]]:
@@ -175,13 +203,18 @@ def cover(shards: Iterable[range], samples: int) -> tuple[list[range], list[rang
 
     Shards overlap only if a process outlived its job, and went on writing beside the next one.
     """
-    used, gaps, reached = [], [], 0
-    for rows in sorted(shards, key=lambda each: (each.start, -each.stop)):
+    used = []
+    gaps = []
+    reached = 0
+    for rows in sorted(shards, key=lambda shard: (shard.start, -shard.stop)):
         if max(reached, rows.start) < rows.stop <= samples:
-            gaps.append(range(reached, rows.start))
+            if reached < rows.start:
+                gaps.append(range(reached, rows.start))
             used.append(rows)
             reached = rows.stop
-    return used, [gap for gap in [*gaps, range(reached, samples)] if gap]
+    if reached < samples:
+        gaps.append(range(reached, samples))
+    return used, gaps
 
 
 def bytes_of(tensor: Tensor) -> Array:

@@ -10,8 +10,10 @@ from sjlt import _checks
 from sjlt.attribution._store.pieces import Piece
 
 # Rows are read this many numbers at a time. On a GPU it is more, as each piece costs launches.
-NUMBERS_PER_PIECE, GPU_FACTOR = 2**22, 8
-MIN_ROWS_ON_CPU, MAX_ROWS = 32, 2**13  # with too few, a product waits for memory
+NUMBERS_PER_PIECE = 2**22
+GPU_FACTOR = 8
+MIN_ROWS_ON_CPU = 32  # with fewer, a product is bound by memory
+MAX_ROWS = 2**13
 
 
 class Table(Protocol):
@@ -23,7 +25,7 @@ class Table(Protocol):
     def pieces(
         self, size: int, device: torch.device, rows: Tensor | None = None
     ) -> Iterator[Piece]:
-        """Of at most `size` rows, in order. `rows` picks some, and must rise. Never change one."""
+        """Read-only pieces of at most `size` rows, in order. `rows` picks some, and must rise."""
 
     def part(self, layers: list[str]) -> "Table":
         """Of some layers, in the table's own order."""
@@ -33,30 +35,38 @@ class InMemory:
     bits = 32
 
     def __init__(self, name: str, sketches: Tensor | Mapping[str, Tensor]) -> None:
-        self._layers = layers = dict(sketches) if isinstance(sketches, Mapping) else {"": sketches}
+        layers = dict(sketches) if isinstance(sketches, Mapping) else {"": sketches}
         if not layers:
             raise ValueError(f"{name} must hold at least one layer, but is empty")
-        self.like = first = next(iter(layers.values()))
-        for each in layers.values():
-            _checks.dense_input(name, each, -1)
-            if each.dim() != 2 or len(each) != len(first):
+        first = next(iter(layers.values()))
+        for layer in layers.values():
+            _checks.dense_input(name, layer, -1)
+            if layer.dim() != 2 or len(layer) != len(first):
                 raise ValueError(
                     f"{name} must be (samples, k), with as many samples in every layer, but is "
-                    f"{list(each.shape)}"
+                    f"{list(layer.shape)}"
                 )
+        self._layers = layers
+        self.like = first
         self.samples = len(first)
-        self.widths = {layer: each.shape[1] for layer, each in layers.items()}
+        self.widths = {key: layer.shape[1] for key, layer in layers.items()}
 
     def pieces(
         self, size: int, device: torch.device, rows: Tensor | None = None
     ) -> Iterator[Piece]:
-        for start in range(0, self.samples if rows is None else len(rows), size):
-            own = slice(start, start + size) if rows is None else rows[start : start + size]
-            parts = [each[own].to(device) for each in self._layers.values()]
-            yield Piece(torch.cat(parts, 1) if parts[1:] else parts[0])
+        count = row_count(self, rows)
+        for start in range(0, count, size):
+            chosen = slice(start, start + size) if rows is None else rows[start : start + size]
+            layers = [layer[chosen].to(device) for layer in self._layers.values()]
+            yield Piece(side_by_side(layers))
 
     def part(self, layers: list[str]) -> "InMemory":
         return InMemory("a part", {name: self._layers[name] for name in layers})
+
+
+def row_count(table: Table, rows: Tensor | None) -> int:
+    """The number of chosen rows. None chooses all."""
+    return table.samples if rows is None else len(rows)
 
 
 def width_of(table: Table) -> int:
@@ -67,12 +77,19 @@ def by_layer(rows: Tensor, table: Table) -> tuple[Tensor, ...]:
     return rows.split_with_sizes(list(table.widths.values()), 1)
 
 
-def piece_size(width: int, device: torch.device, most: int | None = None) -> int:
+def side_by_side(layers: list[Tensor]) -> Tensor:
+    """It does not copy a single layer, as `torch.cat` would."""
+    return layers[0] if len(layers) == 1 else torch.cat(layers, 1)
+
+
+def piece_size(width: int, device: torch.device, max_rows: int | None = None) -> int:
     """The rows of a piece, if each has `width` numbers or gets as many scores."""
-    size = min(most or MAX_ROWS, GPU_FACTOR * NUMBERS_PER_PIECE // width)
+    size = min(max_rows or MAX_ROWS, GPU_FACTOR * NUMBERS_PER_PIECE // width)
     if device.type == "cpu":
         size = min(size, max(MIN_ROWS_ON_CPU, NUMBERS_PER_PIECE // width))
-    return size - size % 8 or max(1, size)
+    if size < 8:
+        return max(1, size)
+    return size - size % 8
 
 
 def values_of(table: Table, device: torch.device, rows: Tensor | None = None) -> Iterator[Tensor]:

@@ -1,5 +1,6 @@
 """Gathers sketches into shards, which another thread writes while the next batches run."""
 
+import math
 import time
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,17 +13,22 @@ from sjlt.attribution._store.manifest import DTYPES
 from sjlt.attribution._store.shards import RECORD, Array, Shards, bytes_of
 
 # A shard ends at whichever comes first. The time bounds the work that a kill can undo.
-SHARD_BYTES, SHARD_SECONDS = 2**25, 30.0
+SHARD_BYTES = 2**25
+SHARD_SECONDS = 30.0
 
 
 class Writer:
     """A shard holds whole windows, so that any of its batches can be run again."""
 
     def __init__(self, shards: Shards) -> None:
-        self._shards, self._dtype = shards, DTYPES[shards.manifest.dtype]
+        self._shards = shards
+        self._dtype = DTYPES[shards.manifest.dtype]
         self._row_shape = shards.manifest.row_shape[0], shards.manifest.cell_bytes
-        self._rows, self._parts, self._records = range(0), list[Array](), list[Array]()
-        self._lacking = 0  # of the last window's rows
+        # The shard in progress: its rows, and the bytes and records of each of its windows.
+        self._rows = range(0)
+        self._parts: list[Array] = []
+        self._records: list[Array] = []
+        self._missing_rows = 0  # of the last window
         self._due = time.monotonic() + SHARD_SECONDS
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -34,58 +40,73 @@ class Writer:
     def __exit__(self, *error: object) -> None:
         """Also after an exception, so that the finished rows are kept."""
         with self._thread:
-            if self._lacking:
-                del self._parts[-1], self._records[-1]
+            if self._missing_rows:
+                self._parts.pop()
+                self._records.pop()
             self._end_shard()
             self._wait()
 
     def add(self, window: range, rows: list[int], sketches: Tensor, records: Array) -> None:
         """Takes one batch of a window, as (samples, layers, k), or packed."""
-        if not self._lacking:
-            if window.start != self._rows.stop:
-                self._end_shard()
-                self._rows = range(window.start, window.start)
-            self._parts.append(numpy.empty((len(window), *self._row_shape), "u1"))
-            self._records.append(numpy.empty(len(window), RECORD))
-            self._rows, self._lacking = range(self._rows.start, window.stop), len(window)
+        if not self._missing_rows:
+            self._start_window(window)
         places = numpy.array(rows) - window.start
-        self._parts[-1][places] = bytes_of(self._converted(rows, sketches).contiguous())
+        is_packed = sketches.dtype == torch.uint8
+        if is_packed:
+            norms = sketches.view(torch.float64)[..., :1]
+            self._check_range(rows, norms)
+        else:
+            self._check_range(rows, sketches)
+            sketches = sketches.to(self._dtype)
+        self._parts[-1][places] = bytes_of(sketches.contiguous())
         self._records[-1][places] = records
-        self._lacking -= len(rows)
-        is_full = len(self._rows) * self._parts[0][0].size >= SHARD_BYTES
-        if not self._lacking and (is_full or time.monotonic() >= self._due):
+        self._missing_rows -= len(rows)
+
+        row_bytes = math.prod(self._row_shape)
+        is_full = len(self._rows) * row_bytes >= SHARD_BYTES
+        if not self._missing_rows and (is_full or time.monotonic() >= self._due):
             self._end_shard()
         elif self._writing and self._writing.done():
             self._wait()  # to report a full disk at once
 
+    def _start_window(self, window: range) -> None:
+        if window.start != self._rows.stop:  # a shard's rows are consecutive
+            self._end_shard()
+            self._rows = range(window.start, window.start)
+        self._parts.append(numpy.empty((len(window), *self._row_shape), "u1"))
+        self._records.append(numpy.empty(len(window), RECORD))
+        self._rows = range(self._rows.start, window.stop)
+        self._missing_rows = len(window)
+
     def _end_shard(self) -> None:
         self._wait()
         if self._parts:
-            shard = self._rows.start, self._parts, numpy.concatenate(self._records)
-            self._rows, self._parts, self._records = self._rows[len(self._rows) :], [], []
-            self._writing = self._thread.submit(self._shards.write, *shard)
+            start = self._rows.start
+            parts = self._parts
+            records = numpy.concatenate(self._records)
+            self._rows = range(self._rows.stop, self._rows.stop)
+            self._parts = []
+            self._records = []
+            self._writing = self._thread.submit(self._shards.write, start, parts, records)
         self._due = time.monotonic() + SHARD_SECONDS
 
     def _wait(self) -> None:
-        writing, self._writing = self._writing, None
+        writing = self._writing
+        self._writing = None  # first, so that a failed write is raised only once
         if writing:
             writing.result()
 
-    def _converted(self, rows: list[int], sketches: Tensor) -> Tensor:
-        is_packed = sketches.dtype == torch.uint8
-        stored, limits = (
-            sketches if is_packed else sketches.to(self._dtype),
-            torch.finfo(self._dtype),
-        )
-        if is_packed:  # the norms stand for the rows
-            sketches = sketches.view(torch.float64)[..., :1]
+    def _check_range(self, rows: list[int], sketches: Tensor) -> None:
+        """Raises if a sketch overflows the dtype. Warns if one underflows, or is not finite."""
+        limits = torch.finfo(self._dtype)
+        name = self._shards.manifest.dtype
         sizes = torch.maximum(sketches.amax(2), -sketches.amin(2))
         # Influence weighs each layer by its own scale, so a small layer needs its digits too.
         are_small = ((sizes > 0) & (sizes < limits.tiny)).any(1).tolist()
         for number, size in enumerate(sizes.amax(1).tolist()):
             if size <= limits.max and not are_small[number]:
                 continue
-            sketch, name = f"the sketch of sample {rows[number]}", self._shards.manifest.dtype
+            sketch = f"the sketch of sample {rows[number]}"
             # A sketch that was not finite to begin with is no fault of the dtype.
             if not sketches[number].isfinite().all():
                 self._warn_once(sketch, "holds a NaN or an infinity, so searches will leave it out")
@@ -99,7 +120,6 @@ class Writer:
                 self._warn_once(
                     sketch, f"is so small{where} that {name} loses some or all of its digits"
                 )
-        return stored
 
     def _warn_once(self, sketch: str, problem: str) -> None:
         if problem not in self._warned:
