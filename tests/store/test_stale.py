@@ -292,6 +292,49 @@ def test_a_collate_fn_that_reorders(tmp_path, name, reorder):
         assert torch.equal(run()[:], wanted)
 
 
+@pytest.mark.parametrize(
+    ("name", "calls_per_batch"), [("padded", 2), ("packed", 3), ("offsets", 3)]
+)
+def test_checking_the_order_takes_few_calls(tmp_path, name, calls_per_batch):
+    data = [x[: 1 + row % 6] for row, x in enumerate(jobs.inputs(64))]
+    collate, restore = COLLATORS[name]
+    model = jobs.linear()
+    calls = []
+
+    def counted(samples):
+        calls.append(len(samples))
+        return collate(samples)
+
+    def loss(batch):
+        return model(restore(batch))[:, 0]
+
+    sketcher = GradientSketcher(model, jobs.K, seed=jobs.SEED)
+    sketch_to_store(sketcher, data, loss, tmp_path, batch_size=16, collate_fn=counted)
+    assert len(calls) <= 4 * calls_per_batch
+
+
+@pytest.mark.parametrize(
+    "order",
+    [(1, 2, 3, 0), (0, 2, 1, 3), (1, 0, 2, 3), None],
+    ids=["rotated", "middle swapped", "first swapped", "sorted with ties"],
+)
+def test_a_packing_collate_fn_that_moves_few_samples(tmp_path, order):
+    data = [torch.randn(length) for length in (3, 2, 3, 2)]
+    model = jobs.linear()
+
+    def collate(samples):
+        if order is None or len(samples) < 4:
+            return packed(by_length(samples))
+        return packed([samples[row] for row in order])
+
+    def loss(batch):
+        return model(unpacked(batch))[:, 0]
+
+    sketcher = GradientSketcher(model, jobs.K, seed=jobs.SEED)
+    with pytest.raises(ValueError, match="collate_fn must keep the order"):
+        sketch_to_store(sketcher, data, loss, tmp_path, batch_size=4, collate_fn=collate)
+
+
 def mixed(samples):
     x, partners = padded(samples), torch.randperm(len(samples))
     assert len(samples) % 2 == 0
