@@ -13,9 +13,9 @@ from support import normal, peak_bytes
 from torch.nn.functional import normalize
 
 from sjlt.attribution import SketchStore, scores, self_scores
-from sjlt.attribution._scoring import estimates, influence, scorer, tables, top
-from sjlt.attribution._scoring.pieces import Piece
-from sjlt.attribution._store import reader, shards, writer
+from sjlt.attribution._scoring import estimates, influence, scorer, top
+from sjlt.attribution._store import reader, shards, tables, writer
+from sjlt.attribution._store.pieces import Piece
 
 KINDS = ["dot", "cosine", "influence"]
 
@@ -102,7 +102,7 @@ def test_the_highest_of_any_tiles_with_ties(data):
     width = data.draw(strategies.sampled_from([1, 7, 64, 256, 320]))
     samples, count, levels = (data.draw(strategies.integers(1, high)) for high in (700, 9, 300))
     whole = torch.randint(levels, (3, samples)).double()
-    best = top.Top(torch.eye(3).double(), min(count, samples), is_cosine=False)
+    best = top.StreamingTopK(torch.eye(3).double(), min(count, samples), is_cosine=False)
     for rows in whole.T.split(width):
         best.add(Piece(rows))
     values, indices = best.result()
