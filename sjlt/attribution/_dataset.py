@@ -10,7 +10,7 @@ from torch.utils import data
 from sjlt.attribution._description import mark, origin_now
 from sjlt.attribution._model import copy_to_host
 from sjlt.attribution._sketcher import GradientSketcher, internals
-from sjlt.attribution._sketching.state import State
+from sjlt.attribution._state import State
 
 RANDOM_SAMPLERS = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 

@@ -14,7 +14,7 @@ from sjlt.attribution._description import mark
 from sjlt.attribution._methods.adam import unwrapped_adam
 from sjlt.attribution._methods.settings import METHODS, Settings
 from sjlt.attribution._old_pickles import Hook as _Hook  # noqa: F401 (pickled models name it)
-from sjlt.attribution._sketching.state import State
+from sjlt.attribution._state import State
 
 
 class GradientSketcher:

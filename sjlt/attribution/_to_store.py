@@ -19,14 +19,15 @@ from sjlt.attribution._description import describe, device_name
 from sjlt.attribution._engine.rounding import tolerance
 from sjlt.attribution._job import stale
 from sjlt.attribution._job.batching import Batching, spread
-from sjlt.attribution._job.samples import Loaded, Samples, preserved_randomness
+from sjlt.attribution._job.samples import Loaded, Samples
 from sjlt.attribution._model import copy_to_host
+from sjlt.attribution._randomness import preserved_randomness
 from sjlt.attribution._ranks.group import Ranks
 from sjlt.attribution._ranks.torch_private import sync_ddp_buffers
 from sjlt.attribution._sketch_store import SketchStore
 from sjlt.attribution._sketcher import GradientSketcher
 from sjlt.attribution._sketching.batches import BatchSketcher
-from sjlt.attribution._sketching.state import State
+from sjlt.attribution._state import State
 from sjlt.attribution._store import folder as store_folder
 from sjlt.attribution._store.files import local_path
 from sjlt.attribution._store.manifest import DTYPES, MAX_SAMPLES, NAME, Manifest

@@ -23,7 +23,6 @@ PYTHON_LAYERS = [
 ]
 HEIGHTS = {name: height for height, names in enumerate(PYTHON_LAYERS) for name in names.split()}
 OWN_CLASSES = {("_sketcher.py", "sketcher"), ("_sketch_store.py", "store"), ("reader.py", "part")}
-OWN_CLASSES |= {("plan.py", "part")}
 
 
 def files(pattern):
@@ -54,11 +53,13 @@ def test_python_imports(path):
 
 @pytest.mark.parametrize("path", files("sjlt/attribution/_*/*.py"))
 def test_imports_within_attribution(path):
-    heights = {"_methods": 0, "_capture": 1, "_engine": 2}
+    heights = {"_methods": 0, "_capture": 1, "_engine": 2, "_sketching": 3}
     heights |= {"_ranks": 0, "_store": 0, "_scoring": 1, "_job": 2}
     own = path.parent.name
     used = set(re.findall(r"sjlt\.attribution\.(\w+)", path.read_text())) - {own}
-    assert all(heights[each] < heights[own] for each in used - {"_model", "_torch_private"})
+    helpers = {"_batch", "_model", "_randomness", "_torch_private"}
+    assert all(heights[each] < heights[own] for each in used - helpers)
+    assert not (own == "_engine" and "_methods" in used), "the engine knows nothing of sketches"
 
 
 @pytest.mark.parametrize("path", files("sjlt/**/*.py"))

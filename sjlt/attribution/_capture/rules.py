@@ -62,7 +62,8 @@ class Rule:
 
     def as_text(self) -> str:
         """Compiled code can pass only tensors and constants to an operator."""
-        fields = [getattr(self, name) for name in self.__match_args__]
+        names: tuple[str, ...] = self.__match_args__
+        fields = [getattr(self, name) for name in names]
         return repr((type(self).__name__, *fields))
 
 

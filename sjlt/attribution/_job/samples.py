@@ -1,6 +1,5 @@
 """Reads samples so that each row gets the same random numbers in every run."""
 
-import contextlib
 import copy
 import random
 import warnings
@@ -15,7 +14,6 @@ from zlib_ng.zlib_ng import crc32
 
 from sjlt.attribution._job.digests import MAX_FIELDS, PARTS, digest_of
 from sjlt.attribution._job.order import reorders
-from sjlt.attribution._randomness import random_rewinder
 from sjlt.attribution._store.shards import Array
 
 # A part of the samples counts as not random once this many reads, and samples, leave it the same.
@@ -152,12 +150,3 @@ def _random_states() -> tuple[Any, ...]:
     state: Any = numpy.random.get_state()
     _, key, *rest = state
     return random.getstate(), bytes(key), rest, torch.get_rng_state().numpy().tobytes()
-
-
-@contextlib.contextmanager
-def preserved_randomness(devices: list[torch.device]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.callback(random_rewinder(devices))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(numpy.random.set_state, numpy.random.get_state())
-        yield
