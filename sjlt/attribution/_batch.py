@@ -1,11 +1,21 @@
-"""Looks into a batch, which may be any nest of containers, and splits it."""
+"""Looks into a batch, which may be any nest of containers, and splits or copies it."""
 
-from collections.abc import Mapping
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from torch import Tensor
+import numpy
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from sjlt.attribution._torch_private import pytree
+
+Array = Tensor | NDArray[Any]
+
+MAX_MIXED_ITEMS = 16  # a longer list that starts with a number or a text holds nothing else
 
 
 def tensors_of(batch: Any) -> list[Tensor]:
@@ -56,3 +66,63 @@ def part_of(batch: Any, samples: int, dim: int, span: slice) -> Any:
 def _length(value: Any, dim: int) -> int | None:
     shape = getattr(value, "shape", ())
     return shape[dim] if dim < len(shape) else None
+
+
+def copied(batch: Any, copy_array: Callable[[Array], Array]) -> Any:
+    """New containers, with `copy_array` of each tensor and array. Other objects are shared.
+
+    `deepcopy` would copy all that a view is part of, and any model that the batch refers to.
+    """
+    copies: dict[int, Any] = {}  # by id, so that what was one object stays one
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, (str, int, float)):
+            return value
+        if id(value) not in copies:
+            copies[id(value)] = value  # in case it contains itself
+            copies[id(value)] = make_copy(value)
+        return copies[id(value)]
+
+    def make_copy(value: Any) -> Any:
+        if isinstance(value, (Tensor, numpy.ndarray)):
+            return copy_array(value)
+        if type(value) in (list, tuple):
+            is_flat = len(value) > MAX_MIXED_ITEMS and isinstance(value[0], (str, int, float))
+            return type(value)(value if is_flat else map(visit, value))
+        if isinstance(value, tuple) and hasattr(value, "_fields"):  # a named tuple
+            return tuple.__new__(type(value), map(visit, value))
+        if isinstance(value, dict):
+            result = copy.copy(value)
+            for key, item in value.items():
+                result[key] = visit(item)
+            return result
+        names = _attributes_with_data(value)
+        if not names:
+            return value
+        result = copy.copy(value)
+        for name in names:  # also of a frozen dataclass
+            object.__setattr__(result, name, visit(object.__getattribute__(value, name)))
+        return result
+
+    return visit(batch)
+
+
+def _attributes_with_data(value: Any) -> list[str]:
+    """All those of an object that holds a batch's fields, and none of any other."""
+    if isinstance(value, (type, ModuleType, nn.Module)):
+        return []
+    if dataclasses.is_dataclass(value):
+        return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    attributes = getattr(value, "__dict__", {})
+    holds_data = any(
+        isinstance(item, (Tensor, numpy.ndarray, Mapping)) for item in attributes.values()
+    )
+    if isinstance(value, (Mapping, SimpleNamespace)) or (holds_data and not _is_tool(value)):
+        return list(attributes)
+    return []
+
+
+def _is_tool(value: Any) -> bool:
+    """Such as a function, a tokenizer or a data set, which a batch may refer to."""
+    is_callable_tool = callable(value) and not hasattr(value, "to")
+    return is_callable_tool or isinstance(value, Dataset)

@@ -4,15 +4,20 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import Tensor
-from torch.utils import data
+from torch import Tensor, nn
 
 from sjlt.attribution._description import mark, origin_now
+from sjlt.attribution._loaders import check_order
 from sjlt.attribution._model import copy_to_host
 from sjlt.attribution._sketcher import GradientSketcher, internals
 from sjlt.attribution._state import State
 
-RANDOM_SAMPLERS = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
+LOST_CHECKPOINTS = """\
+Hugging Face's gradient checkpointing is off in eval mode, so sketching takes far more memory. To \
+keep it on, run this after model.eval():
+    for module in model.modules():
+        module.training = getattr(module, "gradient_checkpointing", False)
+If such a layer applies dropout itself, also load the model with its dropout rates set to 0"""
 
 
 def sketch_dataset(
@@ -39,11 +44,7 @@ def sketch_dataset(
     from tqdm.auto import tqdm  # in a notebook without widgets, importing it warns
 
     state = checked_state(sketcher)
-    if _shuffles(batches):
-        raise ValueError(
-            "batches is a DataLoader that shuffles, so sketch i would not be that of sample i: use "
-            "shuffle=False, or pass iter(loader) if the order does not matter"
-        )
+    check_order(batches)
     with state.sketching_batches(loss) as sketching:
         shown = tqdm(batches, "Sketching", disable=not progress, unit="batch")
         rows = _Rows(int(shown.total or 1))
@@ -51,16 +52,6 @@ def sketch_dataset(
             rows.append(piece)
             del piece
     return mark(state.plan.as_sketch(rows.result()), origin_now(state.model, state.plan))
-
-
-def _shuffles(loader: Any) -> bool:
-    """Samplers nest, also in the loaders that accelerate makes."""
-    if isinstance(loader, RANDOM_SAMPLERS):
-        return True
-    if isinstance(loader, data.DistributedSampler):
-        return loader.shuffle
-    inner = (getattr(loader, name, None) for name in ("batch_sampler", "sampler"))
-    return any(_shuffles(each) for each in inner if each is not None)
 
 
 def checked_state(sketcher: GradientSketcher) -> State:
@@ -73,7 +64,14 @@ def checked_state(sketcher: GradientSketcher) -> State:
             "state, or leave out optimizer=",
             stacklevel=3,
         )
+    if _has_lost_checkpoints(state.model):
+        warnings.warn(LOST_CHECKPOINTS, stacklevel=3)
     return state
+
+
+def _has_lost_checkpoints(model: nn.Module) -> bool:
+    modules = [each for each in model.modules() if vars(each).get("gradient_checkpointing") is True]
+    return len(modules) > 0 and not any(module.training for module in modules)
 
 
 def sketched(state: State, sketch: Any, batches: Iterable[Any]) -> Iterator[Tensor]:

@@ -14,6 +14,7 @@ from sjlt.attribution._description import mark
 from sjlt.attribution._methods.adam import unwrapped_adam
 from sjlt.attribution._methods.settings import METHODS, Settings
 from sjlt.attribution._old_pickles import Hook as _Hook  # noqa: F401 (pickled models name it)
+from sjlt.attribution._sketching.history import AUDIT_CHOICES
 from sjlt.attribution._state import State
 
 
@@ -36,9 +37,14 @@ class GradientSketcher:
         rescale: scale what those two keep, so that inner products are unbiased.
         optimizer: an Adam or AdamW. "exact" then sketches the step that it would take on each
             sample alone, in place of the gradient.
+        audit: how often a batch's sketches are checked against plain autograd. "sometimes" checks
+            the first batch with each loss, and then ever more rarely. The other choices are
+            "always", which about doubles the time, and "never".
     """
 
-    _optimizer: torch.optim.Optimizer | None = None  # for pickles that have none
+    # For pickles that lack them.
+    _optimizer: torch.optim.Optimizer | None = None
+    _audit = "sometimes"
 
     def __init__(
         self,
@@ -52,11 +58,14 @@ class GradientSketcher:
         mask_size: SupportsIndex | None = None,
         rescale: bool = False,
         optimizer: torch.optim.Optimizer | None = None,
+        audit: str = "sometimes",
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, but is {type(model).__name__}")
         if method not in METHODS:
             raise ValueError(f"method must be one of {METHODS}, but is {method!r}")
+        if audit not in AUDIT_CHOICES:
+            raise ValueError(f"audit must be one of {AUDIT_CHOICES}, but is {audit!r}")
         if optimizer is not None:
             optimizer = unwrapped_adam(optimizer)
             if method != "exact":
@@ -68,6 +77,7 @@ class GradientSketcher:
         mask_size = _checks.in_range("mask_size", mask_size, 1, masks.MAX_SIZE)
         self._model = model
         self._optimizer = optimizer
+        self._audit = audit
         # Pickles hold this tuple.
         self._settings = self.proj_dim, c, seed, method, bool(per_layer), mask_size, bool(rescale)
         internals(self)  # which checks the model
@@ -78,12 +88,13 @@ class GradientSketcher:
             raise RuntimeError("this sketcher was pickled by sjlt 0.2.0: make a new one")
         k, c, seed, method, per_layer, mask_size, rescale = self._settings
         settings = Settings(Matrix(k, c, seed), method, per_layer, mask_size, rescale)
-        return State(self._model, settings, self._optimizer)
+        return State(self._model, settings, self._optimizer, self._audit)
 
     def record(self, loss: Callable[[Any], Tensor], batch: Any) -> Tensor:
         """Returns `loss(batch)`. The next backward pass through these losses also sketches them.
 
         That pass may weight them in any way, and gives the `.grad` that it would without us.
+        Where gradients are disabled, nothing is recorded.
         """
         return self._state.record(loss, batch)
 

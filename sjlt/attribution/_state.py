@@ -17,8 +17,8 @@ from sjlt.attribution._methods.plan import Plan
 from sjlt.attribution._methods.settings import Settings
 from sjlt.attribution._model import replaced, trainable
 from sjlt.attribution._ranks.sharding import Sharding, whole
-from sjlt.attribution._ranks.torch_private import ddp_without_collectives
 from sjlt.attribution._sketching.batches import BatchSketcher
+from sjlt.attribution._sketching.history import Histories, key_of
 from sjlt.attribution._sketching.recorded import Recorded
 from sjlt.attribution._sketching.recording import Recording
 from sjlt.attribution._torch_private import never_compiled, no_torch_function
@@ -26,25 +26,42 @@ from sjlt.attribution._torch_private import never_compiled, no_torch_function
 
 class State:
     def __init__(
-        self, model: nn.Module, settings: Settings, optimizer: torch.optim.Optimizer | None
+        self,
+        model: nn.Module,
+        settings: Settings,
+        optimizer: torch.optim.Optimizer | None,
+        audit: str,
     ) -> None:
         self.model = model
         self.sharding = Sharding(model)
         with self.sharding.whole_parameters():
             self._parameters = _checked(trainable(model))
             adam = Adam(optimizer, self.sharding.as_held(self._parameters)) if optimizer else None
-            self.plan = Plan(model, self._parameters, settings, adam)
+        self._shapes = [parameter.shape for parameter in self._parameters.values()]
+        self._make_plan(settings, adam)
         self.recordings: list[Recording] = []
-        self._in_training = Trainable(model, self._parameters, self.plan, False)
+        self._histories = Histories(audit)
+        self._histories_in_training = Histories(audit)
         self._plain_graphs: set[Hashable] = set()
+
+    def _make_plan(self, settings: Settings, adam: Adam | None) -> None:
+        with self.sharding.whole_parameters():
+            self.plan = Plan(self.model, self._parameters, settings, adam)
+        self._devices = [parameter.device for parameter in self._parameters.values()]
+        self._in_training = Trainable(
+            self.model, self._parameters, self.plan, shares_compiled_code=False
+        )
 
     @never_compiled
     def record(self, loss: Loss, batch: Any) -> Tensor:
+        if not torch.is_grad_enabled():  # as in an evaluation, which has no backward pass
+            return loss(batch)
         if self.sharding.shards_gradients:  # our passes would leave the other ranks waiting
             raise RuntimeError("cannot record under FSDP2: use sketch_dataset")
         self.check_parameters()
         check_batch_norms(dict(self.model.named_modules()))
-        recording = Recording(self.plan, self._in_training)
+        history = self._histories_in_training.of(key_of(loss), batch)
+        recording = Recording(self.plan, self._in_training, history)
         losses = recording.run(loss, batch)
         if not self.recordings:
             self.origin = origin_now(self.model, self.plan, in_training=True)
@@ -69,6 +86,15 @@ class State:
         for parameter, name in (now | before).items():
             if (parameter in now) != (parameter in before):
                 raise RuntimeError(f"{name} was replaced, frozen or unfrozen: make a new sketcher")
+        for (name, parameter), shape in zip(self._parameters.items(), self._shapes, strict=True):
+            if parameter.shape != shape:
+                raise RuntimeError(
+                    f"{name} had the shape {list(shape)}, but now has {list(parameter.shape)}: "
+                    "make a new sketcher"
+                )
+        if [parameter.device for parameter in self._parameters.values()] != self._devices:
+            _checked(self._parameters)
+            self._make_plan(self.plan.settings, self.plan.adam)  # whose masks must move too
 
     @contextlib.contextmanager
     def sketching_batches(self, loss: Loss) -> Iterator[BatchSketcher]:
@@ -77,7 +103,7 @@ class State:
         check_batch_norms(modules)
         check_dropouts(modules)
         with torch.inference_mode(False), contextlib.ExitStack() as stack:  # it ends no_grad too
-            watched = Trainable(self.model, self._parameters, self.plan, True)
+            watched = Trainable(self.model, self._parameters, self.plan, shares_compiled_code=True)
             if self.plan.adam:
                 stack.enter_context(self.plan.adam.fixed(whole))
             for module in modules.values():
@@ -85,10 +111,16 @@ class State:
                     # cuDNN has no backward pass in eval mode. This computes the same.
                     stack.enter_context(replaced(module, "training", True))
                     stack.enter_context(replaced(module, "dropout", 0.0))
-            stack.enter_context(ddp_without_collectives())
             stack.enter_context(watched.marked())
             loss_in_lockstep = stack.enter_context(self.sharding.in_lockstep(loss))
-            yield BatchSketcher(self.plan, watched, loss_in_lockstep, self._plain_graphs)
+            yield BatchSketcher(
+                self.plan,
+                watched,
+                loss_in_lockstep,
+                key_of(loss),
+                self._histories,
+                self._plain_graphs,
+            )
 
 
 def _checked(parameters: dict[str, Tensor]) -> dict[str, Tensor]:

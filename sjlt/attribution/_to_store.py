@@ -26,7 +26,7 @@ from sjlt.attribution._ranks.group import Ranks
 from sjlt.attribution._ranks.torch_private import sync_ddp_buffers
 from sjlt.attribution._sketch_store import SketchStore
 from sjlt.attribution._sketcher import GradientSketcher
-from sjlt.attribution._sketching.batches import BatchSketcher
+from sjlt.attribution._sketching.batches import BatchSketcher, UncheckedSketchesError
 from sjlt.attribution._state import State
 from sjlt.attribution._store import folder as store_folder
 from sjlt.attribution._store.files import local_path
@@ -73,7 +73,9 @@ def sketch_to_store(
         max_tokens: the most tokens in a batch, padding included.
         bits: store each number in 1, 2 or 4 bits. Rows are read back as float32.
     """
-    state, folder, count = checked_state(sketcher), local_path(path), _length(dataset)
+    state = checked_state(sketcher)
+    folder = local_path(path)
+    count = _length(dataset)
     batching = Batching(count, batch_size, lengths, max_tokens)
     num_workers = _checks.in_range("num_workers", num_workers, 0)
     bits = _checked_bits(bits, dtype, state)
@@ -82,20 +84,25 @@ def sketch_to_store(
         if ranks.count > 1:
             _check_independent(state)
             sync_ddp_buffers(state.model)
-        own = describe(state.model, state.plan, count, dtype, bits)
+        wanted = describe(state.model, state.plan, count, dtype, bits)
         held.enter_context(preserved_randomness(state.plan.devices))
-        samples = Samples(dataset, collate_fn, num_workers, ranks.first(lambda: own.noise_seed))
+        samples = Samples(dataset, collate_fn, num_workers, ranks.first(lambda: wanted.noise_seed))
         if ranks.count > 1:
-            _check_alike(ranks, own, samples)
-        manifest, stored = _join(ranks, folder, own, held)
+            _check_alike(ranks, wanted, samples)
+        manifest, stored = _join(ranks, folder, wanted, held)
         samples.seed = manifest.noise_seed if manifest.format > 1 else None
         job = _Job(state, loss, samples, batching, Shards(folder, manifest))
         job.prepare(ranks, stored)
         if manifest.shards != [[rows.start, rows.stop] for rows in stored]:
             ranks.first(lambda: store_folder.reopen(folder, job.shards.manifest))
-        if gaps := cover(stored, count)[1]:
+        _, gaps = cover(stored, count)
+        if gaps:
             share = ranks.first(lambda: batching.shares(gaps, ranks.count))[ranks.rank]
-            job.write(share, sum(map(len, gaps)), progress and ranks.rank == 0)
+            try:
+                job.write(share, sum(map(len, gaps)), is_shown=progress and ranks.rank == 0)
+            except UncheckedSketchesError as error:
+                store_folder.distrust(folder, str(error))
+                raise
         ranks.wait_for_all()
         ranks.first(lambda: store_folder.finish(folder))
     return SketchStore(folder)
@@ -120,8 +127,8 @@ class _Job:
             return ranks.each(run)[0]
 
         if stored:
-            own = stored[ranks.rank :: ranks.count]
-            ranks.each(lambda: stale.check_samples(self.shards, own, self.samples))
+            share = stored[ranks.rank :: ranks.count]
+            ranks.each(lambda: stale.check_samples(self.shards, share, self.samples))
             on_first_rank(lambda sketching: self._check_sketches(sketching, stored))
         elif self.shards.manifest.bits:
             self.shards = Shards(self.shards.folder, on_first_rank(self._fit_basis))
@@ -129,7 +136,10 @@ class _Job:
     def write(self, share: list[range], missing: int, is_shown: bool) -> None:
         from tqdm.auto import tqdm  # in a notebook without widgets, importing it warns
 
-        manifest, own, done = self.shards.manifest, sum(map(len, share)), 0
+        manifest = self.shards.manifest
+        rows_in_share = sum(map(len, share))
+        done = 0
+        shown = 0
         quantizer = None
         if manifest.bits:
             basis = self.shards.read_basis().to(self.state.plan.devices[0])
@@ -144,9 +154,11 @@ class _Job:
             results = self._sketched(sketching, loader, quantizer)
             for (window, rows), result in zip(self.batching.batches(share), results, strict=True):
                 writer.add(window, rows, *result)
-                before, done = done, done + len(rows)
+                done += len(rows)
                 # The other processes are taken to be as far as this one.
-                bar.update(done * missing // own - before * missing // own)
+                done_by_all = done * missing // rows_in_share
+                bar.update(done_by_all - shown)
+                shown = done_by_all
 
     def _check_sketches(self, sketching: BatchSketcher, stored: list[range]) -> None:
         is_alike = self.shards.manifest.device == device_name(self.state.plan.devices[0])
@@ -176,7 +188,8 @@ class _Job:
             sketches = sketching.sketch(loaded.batch).transpose(0, 1)
             _check_count(loaded.rows, len(sketches))
             records = numpy.empty(len(sketches), RECORD)
-            records["digest"], records["batch"] = loaded.digests, loaded.rows[0]
+            records["digest"] = loaded.digests
+            records["batch"] = loaded.rows[0]
             started.append((records, copy_to_host(stale.sums_of(sketches))))
             return quantizer.pack(sketches[:, 0])[:, None] if quantizer else sketches
 
@@ -201,7 +214,8 @@ def _checked_bits(bits: SupportsIndex | None, dtype: torch.dtype, state: State) 
         raise TypeError(f"dtype must be torch.float32, bfloat16 or float16, but is {dtype!r}")
     if bits is None:
         return None
-    if (bits := _checks.integer("bits", bits)) not in STEPS:
+    bits = _checks.integer("bits", bits)
+    if bits not in STEPS:
         raise ValueError(f"bits must be 1, 2, 4 or None, but is {bits}. For 16, pass a dtype")
     if dtype != torch.float32:
         raise ValueError(f"pass bits or dtype, but not both: they are {bits} and {dtype}")
@@ -229,17 +243,20 @@ def _check_count(rows: list[int], sketches: int) -> None:
         )
 
 
-def _check_alike(ranks: Ranks, own: Manifest, samples: Samples) -> None:
-    rows = spread(own.samples, COMPARED_ROWS)[:, None].tolist()
+def _check_alike(ranks: Ranks, manifest: Manifest, samples: Samples) -> None:
+    rows = spread(manifest.samples, COMPARED_ROWS)[:, None].tolist()
     loaded: list[Loaded] = []
     ranks.each(lambda: loaded.extend(samples.loader(rows, False)))
-    first, digests = ranks.first(lambda: (own, [each.digests for each in loaded]))
+    first_manifest = ranks.first(lambda: manifest)
+    digests = ranks.first(lambda: [each.digests for each in loaded])
 
     def check() -> None:
-        if differences := own.differences(first):
+        differences = manifest.differences(first_manifest)
+        if differences:
             raise ValueError(f"all processes must sketch as rank 0 does, but here {differences}")
         for each, wanted in zip(loaded, digests, strict=True):
-            if (row := samples.first_change(each, wanted)) is not None:
+            row = samples.first_change(each, wanted)
+            if row is not None:
                 raise ValueError(
                     "all processes must hold the same samples in the same order, but here sample "
                     f"{row} is not rank 0's"
@@ -249,15 +266,16 @@ def _check_alike(ranks: Ranks, own: Manifest, samples: Samples) -> None:
 
 
 def _join(
-    ranks: Ranks, folder: Path, own: Manifest, held: contextlib.ExitStack
+    ranks: Ranks, folder: Path, wanted: Manifest, held: contextlib.ExitStack
 ) -> tuple[Manifest, list[range]]:
     """The store that all ranks share, and its shards."""
-    first, (manifest, stored) = ranks.first(lambda: (folder, store_folder.begin(folder, own, held)))
+    manifest, stored = ranks.first(lambda: store_folder.begin(folder, wanted, held))
+    first_folder = ranks.first(lambda: folder)
 
     def check_shared() -> None:
         if not (folder / NAME).exists() or Manifest.read(folder).id != manifest.id:
             raise ValueError(
-                f"all processes must share one folder, but {folder} is not rank 0's {first}"
+                f"all processes must share one folder, but {folder} is not rank 0's {first_folder}"
             )
 
     ranks.each(check_shared)

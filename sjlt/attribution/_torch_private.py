@@ -80,6 +80,21 @@ def allowing_side_effects(function: Callable[..., Any], *args: Any, **kwargs: An
     return allow(function, *args, **kwargs)
 
 
+def compile_only_inline(function: Callable[..., Any]) -> None:
+    """Keeps the compiler from taking the function, or any that it calls, as a frame of its own.
+
+    The compiler still traces it as part of a caller. PyTorch 2.6 cannot compile the capture at all.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "_FrameExecStrategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def is_compiler_error(error: Exception) -> bool:
+    return type(error).__module__.startswith(("torch._dynamo.", "torch._inductor."))
+
+
 def running_checkpoint() -> Any:
     """The record of the non-reentrant checkpoint whose forward pass is running, or None.
 
@@ -103,6 +118,20 @@ def _checkpoint_on_call_stack() -> Any:
             return caller.f_locals["gen"].gi_frame.f_locals["new_frame"]
         caller = caller.f_back
     return None
+
+
+def saves_for_one_pass() -> bool:
+    """Whether what is saved now may be gone after one backward pass.
+
+    Selective checkpoints drop it, and so may hooks from another library, such as for offloading.
+    """
+    pack = _pack_hook()
+    if pack is not None and not str(getattr(pack, "__module__", "")).startswith("torch."):
+        return True
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == checkpoint.__name__ for mode in modes)
 
 
 def _pack_hook() -> Any:

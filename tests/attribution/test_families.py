@@ -61,7 +61,9 @@ def test_the_fast_path_has_one_pass_or_one_more_to_measure(device, maker):
         return values
 
     sketched(model, loss, *[make_batch(3, n) for n in (7, 6, 3)], method="twosided")
-    assert (len(calls), len(passes)) == (3, 6 if maker in families.MEASURED else 3)
+    audits = 2
+    assert len(calls) == 3
+    assert len(passes) == audits + (6 if maker in families.MEASURED else 3)
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)

@@ -59,6 +59,8 @@ class Capture(TorchFunctionMode):
         self.has_hooks = False
         self.changed_gradients = 0
         self._retaining_gradients: list[Tensor] = []
+        # In training, where a failed second pass would be the user's. Elsewhere we can just try.
+        self.allows_one_pass = False
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -89,9 +91,12 @@ class Capture(TorchFunctionMode):
         if is_compiling():
             if arguments.name_of(func) == "tag_activation_checkpoint":
                 return func(self._capturing(args[0]), *args[1:], **kwargs)
-        elif func in QUERIES:
+            return self._run(func, args, kwargs)
+        if func in QUERIES:
             return func(*args, **kwargs)
-        elif func in WATCHED:
+        if self.purpose.in_training and private.saves_for_one_pass():
+            self.allows_one_pass = True
+        if func in WATCHED:
             return self._run_watched(func, args, kwargs)
         return self._run(func, args, kwargs)
 
@@ -175,6 +180,10 @@ class Capture(TorchFunctionMode):
                 return function(*args, **kwargs)
 
         return lambda *args, **kwargs: private.allowing_side_effects(captured, *args, **kwargs)
+
+
+# After a graph break, the compiler would compile it for one `func`, and reuse that for others.
+private.compile_only_inline(Capture.__torch_function__)
 
 
 def _is_of_fsdp(hook: Any) -> bool:

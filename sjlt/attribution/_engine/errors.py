@@ -8,6 +8,7 @@ from torch import Tensor
 from sjlt.attribution._capture.tap import NeedsSlowPath
 
 MAX_NAMED = 20
+OF_PACKED_TEXTS = "sjlt_packed_texts"  # in the metadata of the node that adds up each one's loss
 
 UNREACHED = (
     "the loss reaches none of the sketcher's trainable parameters: it must call the model that the "
@@ -21,6 +22,11 @@ OF_TOKENS = (
     "loss returned {} losses that share the {} rows of the model's input, as those of tokens do: "
     "return one for each sample, as with losses.view(samples, -1).sum(1) or next_token_losses"
 )
+PACKED_TEXTS_MIX = (
+    "the {} packed texts share rows, most likely as they attend to each other, so that a text's "
+    "sketch would depend on its neighbours. Pass the model position_ids, use_cache=False and no "
+    "attention_mask. If it cannot keep packed texts apart, pad them instead"
+)
 USES_RECORDED = (
     "the loss must not call record, or use losses that were recorded. For two sketchers, give "
     "each a forward pass of its own"
@@ -33,6 +39,18 @@ class NotPlain(NeedsSlowPath):
 
 class StrayGradients(NeedsSlowPath):
     """A parameter gets a gradient that no tap has seen."""
+
+
+class GraphIsSpent(Exception):
+    """A second backward pass has failed where the first did not."""
+
+
+class NotRepeatable(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__(
+            "loss must run again, as its graph allows only one backward pass, but it then gives "
+            "other values: draw random numbers from PyTorch's default generator"
+        )
 
 
 class NotFinite(NeedsSlowPath):

@@ -72,6 +72,13 @@ class Graph:
             signature.append((kind, number, layout))
         return tuple(signature)
 
+    def compiled_code(self) -> frozenset[type]:
+        nodes = (node for node, _ in self.layouts)
+        return frozenset(type(node) for node in nodes if node.name() == private.COMPILED_GRAPH)
+
+    def has_mark(self, key: str) -> bool:
+        return any(key in node.metadata for node, _ in self.layouts)
+
     def _walk(self, pending: Inputs) -> None:
         while pending:
             edge, layout = pending.pop()
@@ -147,6 +154,8 @@ class Graph:
 
     def _through_tap(self, node: Any, layout: int) -> Inputs:
         """The walk skips the operation itself, whose use of the parameters the tap reports."""
+        if node.site is None:  # its recording is over
+            raise RuntimeError(errors.USES_RECORDED)
         self.dtypes.add(node.dtype)
         if layout != UNKNOWN and math.prod(node.site.rows) % (layout * self._samples):
             layout = UNKNOWN

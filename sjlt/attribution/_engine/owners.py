@@ -12,7 +12,7 @@ from sjlt.attribution._capture.rows import Rows, padded_runs
 from sjlt.attribution._capture.sites import Key, Site
 from sjlt.attribution._engine.consumer import Consumer
 from sjlt.attribution._engine.forward import Forward
-from sjlt.attribution._engine.rounding import tolerance
+from sjlt.attribution._engine.rounding import coarsest, tolerance
 from sjlt.attribution._engine.tags import NOBODY, NOT_FINITE, SHARED, Tags, fingerprints_of
 from sjlt.attribution._model import copy_to_host
 
@@ -22,6 +22,9 @@ ALIGNMENT = 8  # of a group's rows, for the matrix products
 MIN_WAITING_BYTES_ON_GPU = 2**28
 MIN_WAITING_BYTES_ON_CPU = 2**24
 BYTES_TO_READ_A_NUMBER = 32  # of a fingerprint
+ROWLESS_SIZE = 2.0**-8  # of the largest sample: the guess for one that seems to own no row
+MAX_BALANCING_EXPONENT = 30
+MAX_BALANCING_EXPONENT_IN_FLOAT16 = 12
 
 
 class _Waiting(NamedTuple):
@@ -34,6 +37,7 @@ class _Waiting(NamedTuple):
 class _BeingRead(NamedTuple):
     sites: list[_Waiting]
     wait_for_owners: Callable[[], Tensor]
+    wait_for_sizes_and_misfits: Callable[[], Tensor]
 
 
 class _Grouping(NamedTuple):
@@ -44,8 +48,9 @@ class _Grouping(NamedTuple):
 class Owners:
     """Give `note_tagged` a pass for each of `tags.passes`, `add` the plain pass, and `finish`."""
 
-    def __init__(self, forward: Forward, consumer: Consumer) -> None:
+    def __init__(self, forward: Forward, consumer: Consumer, only_checks: bool = False) -> None:
         self._forward = forward
+        self._only_checks = only_checks  # for shared rows, and hands nothing on
         self._consumer = consumer
         is_on_cpu = all(device.type == "cpu" for device in forward.trainable.devices)
         self._tolerance = tolerance(forward.dtypes, adds_in_fixed_order=is_on_cpu)
@@ -56,6 +61,8 @@ class Owners:
         self._waiting_bytes = 0
         self._being_read: list[_BeingRead] = []
         self._last_groupings: dict[tuple[int, torch.device], _Grouping] = {}
+        self._squared_sizes = torch.zeros(forward.samples, dtype=torch.float64, device="cpu")
+        self._squared_misfits = torch.zeros_like(self._squared_sizes)
 
         self.shared_sites: list[Site] = []
         self.is_finite = True
@@ -97,6 +104,28 @@ class Owners:
         while self._waiting or self._being_read:
             self._advance()
 
+    def balancing_weights(self) -> Tensor | None:
+        """Weights for a second measurement, if a small sample's share of a row might have hidden.
+
+        Beside a large sample's share, it looks like rounding, although it may be most of the small
+        one's gradient. With these weights all samples are about equally large.
+        """
+        sizes = self._squared_sizes.sqrt()
+        largest = sizes.max()
+        if self.shared_sites or not self.is_finite or not 0 < largest < torch.inf:
+            return None
+        sizes = sizes.where(sizes > 0, ROWLESS_SIZE * largest)
+        # A share under this changes too few roundings, or passes for a site's noise.
+        eps = torch.finfo(coarsest(self._forward.dtypes)).eps
+        resolution = max(eps / 32, 10 * self.tags.noise * self._tolerance)
+        largest_hidden = ((self._squared_misfits.sqrt() + resolution) * sizes).max()
+        if largest_hidden <= self._tolerance * sizes.min():
+            return None
+        has_float16 = torch.float16 in self._forward.dtypes
+        most = MAX_BALANCING_EXPONENT_IN_FLOAT16 if has_float16 else MAX_BALANCING_EXPONENT
+        exponents = (largest / sizes).log2().floor().clamp(max=most)
+        return 2**exponents if exponents.any() else None
+
     def _advance(self) -> None:
         """Starts to read the waiting sites before it hands on earlier ones, to keep a GPU busy."""
         earlier = self._being_read
@@ -106,13 +135,16 @@ class Owners:
         self._being_read = [self._start_reading(sites) for sites in alike.values()]
         self._waiting = []
         self._waiting_bytes = 0
-        for sites, wait_for_owners in earlier:
+        for sites, wait_for_owners, wait_for_sizes_and_misfits in earlier:
+            sizes, misfits = wait_for_sizes_and_misfits()
+            self._squared_sizes += sizes
+            self._squared_misfits = self._squared_misfits.maximum(misfits)
             for waiting, owners in zip(sites, wait_for_owners(), strict=True):
                 self._hand_on(waiting, owners)
 
     def _start_reading(self, sites: list[_Waiting]) -> _BeingRead:
         reading = self.tags.read(torch.stack([waiting.fingerprints for waiting in sites], 1))
-        return _BeingRead(sites, copy_to_host(reading.owners))
+        return _BeingRead(sites, *map(copy_to_host, reading))
 
     def _hand_on(self, waiting: _Waiting, owners: Tensor) -> None:
         site, delta, saved, _ = waiting
@@ -123,7 +155,7 @@ class Owners:
             self.shared_sites.append(site)
         if self._forward.may_select_samples and site.rows[:1] == (self._forward.model_rows,):
             self._count_model_rows(owners)
-        if self.shared_sites or not self.is_finite:
+        if self.shared_sites or not self.is_finite or self._only_checks:
             return
         rows = self._rows(owners, delta.device)
         if rows.groups:

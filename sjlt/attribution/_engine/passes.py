@@ -49,7 +49,7 @@ class OwnPass:
         on_site: SiteReceiver | None,
         on_gradient: GradientReceiver,
         keeps_graph: bool,
-        needs_samples_first: bool = False,  # in the graphs that custom Functions hide
+        needs_samples_first: bool = False,  # in all that hooks and custom Functions hide
     ) -> None:
         self._forward = forward
         self._trainable = forward.trainable
@@ -70,6 +70,7 @@ class OwnPass:
         )
         # A custom Function may fill `.grad` itself.
         may_be_written = self._trainable.parameters if forward.graph.functions else []
+        changed_before = forward.capture.changed_gradients
         with contextlib.ExitStack() as stack:
             stack.callback(self._reports.clear)
             stack.enter_context(preserved_gradients([*may_be_written, *forward.retaining_tensors]))
@@ -80,6 +81,8 @@ class OwnPass:
             for index, parameter in enumerate(may_be_written):
                 if parameter.grad is not None:
                     self._hand_over(index, parameter.grad)
+        if self._needs_samples_first and forward.capture.changed_gradients != changed_before:
+            raise NotPlain("a hook changes a gradient")
 
     def _run_inner(self, outputs: list[Tensor], gradients: Any) -> None:
         """In place of the pass that a reentrant checkpoint or another custom Function starts."""

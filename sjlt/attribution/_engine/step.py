@@ -1,6 +1,7 @@
 """The backward passes for one batch, which find each site's owners and feed a consumer."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,17 +16,28 @@ from sjlt.attribution._engine.consumer import Consumer
 from sjlt.attribution._engine.forward import Forward
 from sjlt.attribution._engine.owners import Owners
 from sjlt.attribution._engine.passes import GradientReceiver, OwnPass, SiteReceiver, reports_for
+from sjlt.attribution._engine.rounding import are_same_losses
 from sjlt.attribution._engine.streams import HomeStreams
 
 
 class Step:
-    def __init__(self, forward: Forward, always_measures_owners: bool = False) -> None:
-        """Unless it `always_measures_owners`, it hopes that what the graph hides is plain.
+    def __init__(
+        self,
+        forward: Forward,
+        always_measures_owners: bool = False,
+        run_again: Callable[[], Forward] | None = None,
+        spares_graph: bool = False,
+    ) -> None:
+        """Unless it `always_measures_owners`, it hopes that what the graph hides is plain. If that
+        turns out wrong, `feed` raises NotPlain.
 
-        If that turns out wrong, `feed` raises NotPlain.
+        `run_again` is for a graph that allows only one backward pass. Each further pass then gets
+        a new graph, and so does the first if it `spares_graph` for someone else.
         """
         self.forward = forward
         self._always_measures_owners = always_measures_owners
+        self._run_again = run_again
+        self._is_graph_used = spares_graph and run_again is not None
         self._is_reached = False
         # The parameters whose gradient goes past the taps, and cannot be told apart by sample.
         # Compiled code takes all its parameters as inputs, so there only a pass can tell.
@@ -54,7 +66,7 @@ class Step:
         if not forward.loss_count_differs_from_batch:
             self.check_strays()
         if self.measures_owners:
-            self._feed_by_owners(consumer, weights, keeps_graph)
+            self._feed_by_owners(consumer, weights)
         else:
             self._feed_by_layouts(consumer, weights, keeps_graph)
 
@@ -78,11 +90,8 @@ class Step:
     def _feed_by_layouts(self, consumer: Consumer, weights: Tensor, keeps_graph: bool) -> None:
         forward = self.forward
         trusts_layouts = forward.samples > 1
-        changed_before = forward.capture.changed_gradients
         receiver = functools.partial(self._take_by_layout, consumer)
         self._run_tapped_pass(weights, receiver, keeps_graph, trusts_layouts)
-        if trusts_layouts and forward.capture.changed_gradients != changed_before:
-            raise errors.NotPlain("a hook changes a gradient")
         if forward.graph.is_compiled and self._strays:
             raise errors.NotPlain("compiled code uses a parameter without a tap")
         self.check_strays()
@@ -94,8 +103,14 @@ class Step:
         if delta.numel():
             consumer.take(site, Rows(self.forward.samples, layout), delta, saved)
 
-    def _feed_by_owners(self, consumer: Consumer, weights: Tensor, keeps_graph: bool) -> None:
-        owners = self._measure(consumer, weights, keeps_graph)
+    def _feed_by_owners(self, consumer: Consumer, weights: Tensor) -> None:
+        owners = self._measure(Owners(self.forward, consumer), weights)
+        balancing = owners.balancing_weights()
+        if balancing is not None:
+            check = Owners(self.forward, consumer, only_checks=True)
+            owners.shared_sites += self._measure(
+                check, weights * balancing.to(weights)
+            ).shared_sites
         self._check_contract(owners)
         self.check_strays()
         self._check_reached()
@@ -106,12 +121,11 @@ class Step:
             names = errors.listed(self.forward.trainable.names, shared)
             raise NeedsSlowPath(f"several losses share rows in the layers of {names}")
 
-    def _measure(self, consumer: Consumer, weights: Tensor, keeps_graph: bool) -> Owners:
-        owners = Owners(self.forward, consumer)
+    def _measure(self, owners: Owners, weights: Tensor) -> Owners:
         for number, tags in enumerate(owners.tags.passes):
             note = functools.partial(owners.note_tagged, number)
             self._run_tapped_pass(weights * tags.to(weights), note, keeps_graph=True)
-        self._run_tapped_pass(weights, owners.add, keeps_graph)
+        self._run_tapped_pass(weights, owners.add, keeps_graph=True)
         with private.no_torch_function(), private.no_autocast(), torch.no_grad():
             owners.finish()
         return owners
@@ -130,6 +144,8 @@ class Step:
             for site in owners.shared_sites
         )
         if forward.loss_count_differs_from_batch and shares_model_rows and not has_tokens_first:
+            if forward.graph.has_mark(errors.OF_PACKED_TEXTS):
+                raise ValueError(errors.PACKED_TEXTS_MIX.format(samples))
             raise ValueError(errors.OF_TOKENS.format(samples, model_rows))
 
     def _check_reached(self) -> None:
@@ -161,5 +177,20 @@ class Step:
         needs_samples_first: bool = False,
     ) -> None:
         forward = self.forward
+        is_repeated = self._is_graph_used
+        self._is_graph_used = True
+        if self._run_again is not None:
+            keeps_graph = False
+            if is_repeated:
+                forward = self._run_again()
+                if not are_same_losses(forward.losses, self.forward.losses, forward.dtypes):
+                    raise errors.NotRepeatable
         backward = OwnPass(forward, on_site, on_gradient, keeps_graph, needs_samples_first)
-        backward.run(weights.to(forward.losses))
+        try:
+            backward.run(weights.to(forward.losses))
+        except (NeedsSlowPath, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # selective checkpoints and offloading each fail in their way
+            if is_repeated and self._run_again is None:
+                raise errors.GraphIsSpent(str(error)) from error
+            raise

@@ -25,9 +25,9 @@ NOT_FINITE = -3
 
 class Reading(NamedTuple):
     owners: Tensor  # (sites, rows)
-    # These are (samples,), and squared.
-    sizes: Tensor  # of the sample's rows, at all the sites
-    misfits: Tensor  # of its rows against its tags, relative to their size, at the worst site
+    # (2, samples), both squared: the size of a sample's rows at all the sites, and their relative
+    # misfit to its tags at the worst site.
+    sizes_and_misfits: Tensor
 
 
 class Tags:
@@ -74,7 +74,7 @@ class Tags:
         owners = owners.where(4 * row_misfits < row_sizes, NOBODY)
         owners = owners.where(fits, SHARED).where(floor.isfinite(), NOT_FINITE)
         relative_misfits = (misfits / (sizes + floor)).nan_to_num(0)
-        return Reading(owners.int(), sizes.sum(0), relative_misfits.amax(0))
+        return Reading(owners.int(), torch.stack([sizes.sum(0), relative_misfits.amax(0)]))
 
     def _likeliest_owners(
         self, plain: Tensor, row_sizes: Tensor, tagged_passes: list[Tensor]

@@ -75,6 +75,12 @@ class Adam:
             if group.get(option):
                 raise ValueError(f"cannot sketch the step of an optimizer with {option}=True")
         state = self._optimizer.state.get(parameter, {})  # indexing would add an entry
+        for key in ("exp_avg", "exp_avg_sq"):
+            if key in state and state[key].shape != parameter.shape:
+                raise ValueError(
+                    f"the optimizer's state for {name} has the shape {list(state[key].shape)}, but "
+                    f"the parameter has {list(parameter.shape)}"
+                )
         betas = float(group["betas"][0]), float(group["betas"][1])
         return Moments(state.get("exp_avg"), state.get("exp_avg_sq"), betas, float(group["eps"]))
 

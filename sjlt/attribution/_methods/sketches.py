@@ -21,9 +21,6 @@ class Sums(Protocol):
     def add(self, index: int, gradient: Gradient, owners: Tensor | None = None) -> None:
         """Adds a term of a parameter's gradients. `owners` names each one's sample, if given."""
 
-    def stacked(self) -> Tensor:
-        """(layers, samples, k), in at least float32, on the device of the first parameter."""
-
 
 class GradientSketches:
     needs_all_samples = False
@@ -57,6 +54,7 @@ class GradientSketches:
             total.result()
 
     def stacked(self) -> Tensor:
+        """(layers, samples, k), in at least float32, on the device of the first parameter."""
         while self._scattered:
             layer, sketches = self._scattered.popitem()
             self._layers[layer].add(sketches)

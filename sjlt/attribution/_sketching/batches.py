@@ -1,7 +1,7 @@
 """Sketches the batches of a data set, each on the quickest path that is right for it."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -10,84 +10,190 @@ from torch import Tensor
 from sjlt.attribution._capture.purpose import Purpose
 from sjlt.attribution._capture.tap import NeedsSlowPath
 from sjlt.attribution._capture.trainable import Trainable
-from sjlt.attribution._engine.errors import NotPlain, StrayGradients
+from sjlt.attribution._engine.errors import GraphIsSpent, NotPlain, NotRepeatable, StrayGradients
 from sjlt.attribution._engine.forward import Forward, Loss
 from sjlt.attribution._engine.step import Step
 from sjlt.attribution._methods.plan import Plan
-from sjlt.attribution._randomness import random_rewinder
+from sjlt.attribution._randomness import preserved_randomness
+from sjlt.attribution._ranks.torch_private import ddp_without_collectives
+from sjlt.attribution._sketching import compiled
+from sjlt.attribution._sketching.audit import Audit, Disagreement, Reference, on_same_graph
+from sjlt.attribution._sketching.history import Histories, History
+from sjlt.attribution._sketching.replay import Replay
 from sjlt.attribution._sketching.sketching import Sketching
-from sjlt.attribution._sketching.slow import sketch_slowly
+from sjlt.attribution._sketching.slow import sketch_of_sum, sketch_slowly
+from sjlt.attribution._torch_private import is_compiler_error
 
 INDEPENDENT = "The sketches are right all the same"
 DEPENDENT = (
     "Each sketch is the gradient of its loss. But the batch does not split into samples with those "
     "losses, and if they interact, a sketch depends on its batch"
 )
+UNCHECKED = (
+    "Earlier batches with this loss went unchecked, so discard their sketches. To make them "
+    'safely, pass audit="always" to GradientSketcher'
+)
+AUDIT_MEMORY = (
+    "This batch is audited against plain autograd, which takes a little more memory than an "
+    "uncompiled training step. Use a smaller batch"
+)
+
+
+class UncheckedSketchesError(RuntimeError):
+    """An audit has failed, so the sketches that none has checked may be wrong."""
 
 
 class BatchSketcher:
     def __init__(
-        self, plan: Plan, trainable: Trainable, loss: Loss, plain_graphs: set[Hashable]
+        self,
+        plan: Plan,
+        trainable: Trainable,
+        loss: Loss,
+        loss_key: Hashable,
+        histories: Histories,
+        plain_graphs: set[Hashable],  # the compiled ones that are known to have the samples first
     ) -> None:
-        """`plain_graphs` has the compiled graphs that are known to have the samples first."""
         self._plan = plan
         self._trainable = trainable
         self._loss = loss
+        self._loss_key = loss_key
+        self._histories = histories
         self._plain_graphs = plain_graphs
-        self._always_measures_owners = False  # and runs uncompiled
-        self._warnings: set[str] = set()
+        # Each of these is given up for good once a batch shows that the model needs it.
+        self._is_uncompiled = False  # which also measures the owners wherever steps are hidden
+        self._runs_loss_for_each_pass = False
+        self._warned_of: set[str] = set()
         self.dtypes: set[torch.dtype] = {each.dtype for each in plan.parameters}  # so far
 
     def sketch(self, batch: Any) -> Tensor:
-        rewind = random_rewinder(self._plan.devices)
-        while True:
-            try:
-                return self._sketch_quickly(batch, rewind)
-            except NeedsSlowPath as error:
-                reason = str(error)
-                may_retry = isinstance(error, NotPlain) and not self._always_measures_owners
-            rewind()
-            if not may_retry:
-                return self._sketch_slowly(batch, reason)
-            self._always_measures_owners = True
+        """(layers, samples, k)"""
+        history = self._histories.of(self._loss_key, batch)
+        replay = Replay(self._trainable, self._loss, batch, history)
+        slow_reason = history.disagreement
+        messages: list[str] = []
+        # Each new attempt starts outside the `except`, whose traceback holds the last one's graph.
+        with ddp_without_collectives():
+            while True:
+                try:
+                    if slow_reason is None:
+                        sketches = self._sketch_quickly(replay, history)
+                    else:
+                        sketches = self._sketch_slowly(replay, slow_reason, messages)
+                    break
+                except GraphIsSpent:
+                    self._runs_loss_for_each_pass = True
+                except NeedsSlowPath as error:
+                    if isinstance(error, NotPlain) and not self._is_uncompiled:
+                        self._is_uncompiled = True
+                    else:
+                        slow_reason = str(error)
+                except Disagreement as error:
+                    slow_reason = self._after_disagreement(error, history, messages)
+                except torch.OutOfMemoryError as error:
+                    if slow_reason is None and history.is_audit_due():
+                        raise torch.OutOfMemoryError(f"{error}\n{AUDIT_MEMORY}") from error
+                    raise
+                except Exception as error:
+                    if self._is_uncompiled or not is_compiler_error(error):
+                        raise
+                    self._is_uncompiled = True
+                    cause = str(error).strip().partition("\n")[0]
+                    messages.append(f"running uncompiled, as the compiler failed: {cause}")
+        for message in messages:
+            warnings.warn(message, stacklevel=4)
+        return sketches
 
-    def _sketch_quickly(self, batch: Any, rewind: Callable[[], None]) -> Tensor:
-        purpose = Purpose(is_uncompiled=self._always_measures_owners)
-        forward = Forward(self._trainable, purpose, self._loss, batch)
+    def _after_disagreement(
+        self, error: Disagreement, history: History, messages: list[str]
+    ) -> str | None:
+        """The reason for the slow path, unless uncompiled code gets its own chance first."""
+        if history.has_unchecked_batches:
+            history.disagreement = str(error)
+            raise UncheckedSketchesError(f"{error}. {UNCHECKED}") from None
+        if error.is_compiled:
+            self._is_uncompiled = True
+            messages.append(f"running uncompiled, as in compiled code {error}")
+            return None
+        history.disagreement = str(error)
+        return history.disagreement
+
+    def _sketch_quickly(self, replay: Replay, history: History) -> Tensor:
+        is_audited = history.is_audit_due()
+        purpose = Purpose(keeps_weights=is_audited, is_uncompiled=self._is_uncompiled)
+        forward = replay.forward(purpose)
         self.dtypes |= forward.graph.dtypes
-        if forward.graph.is_compiled and forward.samples:
-            first_sizes = [shape[0] for shape in forward.batch_shapes]
-            key = forward.graph.signature(), forward.samples, *first_sizes
-            if key not in self._plain_graphs:
-                rewind()
-                self._check_uncompiled(batch, forward.samples)
-                self._plain_graphs.add(key)
-        sketching = Sketching(self._plan, forward.samples, is_checked=False)
-        step = Step(forward, self._always_measures_owners)
+        if forward.samples == 0:
+            return Sketching(self._plan, 0, is_checked=False).finish()[0]
+        if not forward.graph.is_compiled:
+            return self._sketch_uncompiled(forward, replay, history)
+        if is_audited and forward.graph.taps:
+            # The gradients of weights that uncompiled parts have kept would look stray.
+            del forward
+            forward = replay.forward(Purpose(is_uncompiled=self._is_uncompiled))
+        return self._sketch_compiled(forward, replay, history)
+
+    def _sketch_uncompiled(self, forward: Forward, replay: Replay, history: History) -> Tensor:
+        purpose = forward.capture.purpose
+        is_audited = purpose.keeps_weights
+        run_again = (lambda: replay.forward(purpose)) if self._runs_loss_for_each_pass else None
+        step = Step(forward, always_measures_owners=self._is_uncompiled, run_again=run_again)
+        sketching = Sketching(self._plan, forward.samples, is_checked=is_audited)
+        ones = torch.ones_like(forward.losses)
         try:
-            step.feed(sketching.consumer, torch.ones_like(forward.losses), keeps_graph=False)
+            step.feed(sketching.consumer, ones, keeps_graph=is_audited)
         except StrayGradients:
             if forward.samples > 1:
                 raise
-            rewind()
-            return sketch_slowly(self._plan, self._trainable, self._loss, batch).sketches
-        return sketching.finish()[0]
+            # The ordinary gradient is that of the only sample.
+            if is_audited:
+                return sketch_of_sum(self._plan, step, ones, keeps_graph=False)[0]
+            return sketch_slowly(self._plan, replay, self._runs_loss_for_each_pass).sketches
+        result, of_gradients = sketching.finish()
+        if is_audited and self._audit(step, of_gradients, on_same_graph(step), history):
+            history.count_checked()
+        else:
+            history.count_unchecked()
+        return result
 
-    def _check_uncompiled(self, batch: Any, samples: int) -> None:
-        """A forward pass that saves nothing shows what compiled code hides."""
-        purpose = Purpose(is_uncompiled=True, mimics_compiler=True)
-        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda none: none):
-            forward = Forward(self._trainable, purpose, self._loss, batch)
-        graph = forward.graph
-        hides_more = forward.hides_steps or graph.is_compiled
-        if hides_more or forward.samples != samples or not graph.has_samples_first:
-            raise NotPlain("compiled code may move rows")
+    def _sketch_compiled(self, forward: Forward, replay: Replay, history: History) -> Tensor:
+        first_sizes = [shape[0] for shape in forward.batch_shapes]
+        key = forward.graph.signature(), forward.samples, *first_sizes
+        if key not in self._plain_graphs:
+            with preserved_randomness(self._plan.devices):
+                compiled.check_samples_first(replay, forward.samples)
+            self._plain_graphs.add(key)
+        code = forward.graph.compiled_code()
+        is_audited = history.is_audit_due(code)
+        step = Step(forward, run_again=lambda: replay.forward(Purpose()))
+        sketching = Sketching(self._plan, forward.samples, is_checked=is_audited)
+        step.feed(sketching.consumer, torch.ones_like(forward.losses), keeps_graph=False)
+        result, of_gradients = sketching.finish()
+        references = compiled.references(replay, forward.samples)
+        try:
+            is_checked = is_audited and self._audit(step, of_gradients, references, history)
+        except NotRepeatable:  # uncompiled code can be audited on one graph
+            raise NotPlain("the loss draws random numbers that cannot be replayed") from None
+        if is_checked:
+            history.count_checked(code)
+        else:
+            history.count_unchecked()
+        return result
 
-    def _sketch_slowly(self, batch: Any, reason: str) -> Tensor:
-        sketches, is_independent = sketch_slowly(self._plan, self._trainable, self._loss, batch)
+    def _audit(
+        self,
+        step: Step,
+        sketches: Tensor,
+        references: tuple[Reference, Reference],
+        history: History,
+    ) -> bool:
+        ones = torch.ones_like(step.forward.losses)
+        with preserved_randomness(self._plan.devices):
+            return Audit(self._plan, step, ones, sketches, history.batches).run(*references)
+
+    def _sketch_slowly(self, replay: Replay, reason: str, messages: list[str]) -> Tensor:
+        sketches, is_independent = sketch_slowly(self._plan, replay, self._runs_loss_for_each_pass)
         consequence = INDEPENDENT if is_independent else DEPENDENT
-        if self._warnings.isdisjoint({consequence, DEPENDENT}):
-            self._warnings.add(consequence)
-            message = f"taking the slow path, one loss at a time, as {reason}. {consequence}"
-            warnings.warn(message, stacklevel=5)
+        if self._warned_of.isdisjoint({consequence, DEPENDENT}):
+            self._warned_of.add(consequence)
+            messages.append(f"taking the slow path, one loss at a time, as {reason}. {consequence}")
         return sketches

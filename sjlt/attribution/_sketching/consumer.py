@@ -1,5 +1,7 @@
 """The consumer that turns each site into its parameters' per-sample gradients, and adds them up."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -14,7 +16,7 @@ PULL_BACK_COPIES = 6
 
 
 class GradientConsumer:
-    def __init__(self, plan: Plan, all_sums: list[Sums], max_bytes: int) -> None:
+    def __init__(self, plan: Plan, all_sums: Sequence[Sums], max_bytes: int) -> None:
         self._plan = plan
         self._all_sums = all_sums
         self.needs_all_samples = any(sums.needs_all_samples for sums in all_sums)

@@ -6,7 +6,7 @@ from torch import Tensor
 from sjlt.attribution import _torch_private as private
 from sjlt.attribution._methods.gradients import Dense
 from sjlt.attribution._methods.plan import Plan
-from sjlt.attribution._methods.sketches import GradientSketches, StepSketches, Sums
+from sjlt.attribution._methods.sketches import GradientSketches, StepSketches
 from sjlt.attribution._sketching.consumer import GradientConsumer
 
 
@@ -22,7 +22,7 @@ class Sketching:
         weights: Tensor | None = None,  # that the pass gives the losses, and that we divide out
     ) -> None:
         max_bytes = plan.max_formed_bytes(in_training)
-        self._all_sums: list[Sums] = []
+        self._all_sums: list[GradientSketches | StepSketches] = []
         if plan.adam:
             self._all_sums.append(StepSketches(plan, plan.adam, samples, max_bytes, weights))
         if is_checked or not plan.adam:

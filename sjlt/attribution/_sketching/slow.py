@@ -1,18 +1,16 @@
 """The slow path: plain autograd, for one loss at a time."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sjlt.attribution._batch import part_of
 from sjlt.attribution._capture.purpose import PLAIN
-from sjlt.attribution._capture.trainable import Trainable
-from sjlt.attribution._engine.forward import Forward, Loss
 from sjlt.attribution._engine.rounding import tolerance
 from sjlt.attribution._engine.step import Step
 from sjlt.attribution._methods.plan import Plan
 from sjlt.attribution._randomness import preserved_randomness
+from sjlt.attribution._sketching.replay import Replay
 from sjlt.attribution._sketching.sketching import Sketching
 
 
@@ -21,13 +19,15 @@ class SlowResult(NamedTuple):
     is_independent: bool  # whether each sample alone gives the same
 
 
-def sketch_slowly(plan: Plan, trainable: Trainable, loss: Loss, batch: Any) -> SlowResult:
-    whole = Step(Forward(trainable, PLAIN, loss, batch))
+def sketch_slowly(plan: Plan, replay: Replay, runs_loss_for_each_pass: bool) -> SlowResult:
+    whole = replay.step(PLAIN, runs_loss_for_each_pass)
     samples = whole.forward.samples
+    if samples == 0:
+        return SlowResult(Sketching(plan, 0, is_checked=False).finish()[0], is_independent=True)
     if samples > 1:
         for dim in (0, 1):
             with preserved_randomness(plan.devices):
-                sketches = _each_alone(plan, whole, loss, batch, dim)
+                sketches = _each_alone(plan, whole, replay, dim)
             if sketches is not None:
                 return SlowResult(sketches, is_independent=True)
     rows = []
@@ -46,7 +46,7 @@ def sketch_of_sum(
     return sketching.finish()
 
 
-def _each_alone(plan: Plan, whole: Step, loss: Loss, batch: Any, dim: int) -> Tensor | None:
+def _each_alone(plan: Plan, whole: Step, replay: Replay, dim: int) -> Tensor | None:
     """None unless the losses are the batch's, and a random sum of the gradients is too."""
     samples = whole.forward.samples
     allowed = tolerance(whole.forward.dtypes)
@@ -55,16 +55,8 @@ def _each_alone(plan: Plan, whole: Step, loss: Loss, batch: Any, dim: int) -> Te
     limits = allowed * (expected.abs() + expected.abs().nanmean() + 1e-3)
     results, of_gradients = [], []
     for sample in range(samples):
-        alone = part_of(batch, samples, dim, slice(sample, sample + 1))
-        if alone is None:
-            return None
-        try:
-            forward = Forward(whole.forward.trainable, PLAIN, loss, alone)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # a wrong split can fail in any way
-            return None
-        if forward.samples != 1 or abs(forward.losses.item() - expected[sample]) > limits[sample]:
+        forward = replay.forward_of_part(PLAIN, samples, dim, slice(sample, sample + 1))
+        if forward is None or abs(forward.losses.item() - expected[sample]) > limits[sample]:
             return None
         result, of_gradient = sketch_of_sum(plan, Step(forward), torch.ones(1), keeps_graph=False)
         results.append(result)

@@ -14,6 +14,7 @@ from sjlt.attribution._store.manifest import NAME, Manifest
 from sjlt.attribution._store.shards import Shards, cover
 
 LOCK = ".sjlt-lock"
+DISTRUSTED = "DISTRUSTED.txt"  # says why the rows of an incomplete store may be wrong
 
 
 def begin(
@@ -23,6 +24,11 @@ def begin(
 
     It does not change a store that has rows, as they may yet turn out to be stale.
     """
+    if (folder / DISTRUSTED).exists():
+        raise ValueError(
+            f"{folder} cannot be resumed, as its rows may be wrong: its {DISTRUSTED} says why. "
+            "Choose another folder, or delete this one"
+        )
     found = _matching_manifest(folder, wanted)
     if found and found.shards:
         listed = {range(start, stop) for start, stop in found.shards}
@@ -47,6 +53,11 @@ def reopen(folder: Path, manifest: Manifest) -> None:
         partial.unlink(missing_ok=True)
     if manifest.shards:
         dataclasses.replace(manifest, shards=None).write(folder)
+
+
+def distrust(folder: Path, reason: str) -> None:
+    """Keeps a later job from finishing the store."""
+    (folder / DISTRUSTED).write_text(f"{reason}\n")
 
 
 def add_basis(shards: Shards, basis: Tensor) -> Manifest:

@@ -1,0 +1,45 @@
+"""The checks of compiled code, whose graph shows nothing. Each runs the loss again."""
+
+import torch
+from torch import Tensor
+
+from sjlt._integers import ceil_div
+from sjlt.attribution._capture.purpose import PLAIN, Purpose
+from sjlt.attribution._engine.errors import NotPlain
+from sjlt.attribution._engine.passes import GradientReceiver
+from sjlt.attribution._engine.step import Step
+from sjlt.attribution._sketching.audit import Reference
+from sjlt.attribution._sketching.replay import Replay
+
+# Uncompiled code needs far more memory, so it takes a batch in this many parts.
+PARTS = 4
+
+
+def check_samples_first(replay: Replay, samples: int) -> None:
+    """An uncompiled forward pass that saves nothing shows whether rows may move."""
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda none: none):
+        forward = replay.forward(Purpose(is_uncompiled=True, mimics_compiler=True))
+    hides_more = forward.hides_steps or forward.graph.is_compiled
+    if hides_more or forward.samples != samples or not forward.graph.has_samples_first:
+        raise NotPlain("compiled code may move rows")
+
+
+def references(replay: Replay, samples: int) -> tuple[Reference, Reference]:
+    """The first is uncompiled. The second must be compiled, but then it rounds and draws alike."""
+
+    def uncompiled(receiver: GradientReceiver, weights: Tensor) -> None:
+        size = ceil_div(samples, PARTS)
+        for first in range(0, samples, size):
+            span = slice(first, first + size)
+            forward = replay.forward_of_part(PLAIN, samples, 0, span)
+            if forward is None:  # the rest comes from the whole batch
+                is_left = torch.arange(samples, device="cpu") >= first
+                Step(replay.forward(PLAIN)).plain_gradients(receiver, weights * is_left, False)
+                return
+            Step(forward).plain_gradients(receiver, weights[span], keeps_graph=False)
+
+    def compiled(receiver: GradientReceiver, weights: Tensor) -> None:
+        forward = replay.forward(Purpose(uses_taps=False))
+        Step(forward).plain_gradients(receiver, weights, keeps_graph=False)
+
+    return Reference(uncompiled), Reference(compiled)
