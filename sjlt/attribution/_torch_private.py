@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree, checkpoint
+from torch.utils import _python_dispatch, _pytree, checkpoint
 
 from sjlt.attribution._model import replaced
 
@@ -26,6 +26,8 @@ running_pass_id = torch._C._current_graph_task_id
 never_compiled = torch._compile._disable_dynamo
 # The public pytree needs another package.
 pytree = _pytree
+# Only this kind of mode sees the operations of a backward pass.
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 # The names of the nodes that PyTorch's own custom Functions leave in a graph.
 COMPILED_GRAPH = "CompiledFunctionBackward"
@@ -52,6 +54,11 @@ def version_of(tensor: Tensor | None) -> int:
     if tensor is None or tensor.is_inference():
         return 0
     return int(tensor._version)
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
 
 
 def has_hooks(tensor: Tensor) -> bool:
@@ -89,6 +96,11 @@ def compile_only_inline(function: Callable[..., Any]) -> None:
     if hasattr(frames, "_FrameExecStrategy"):
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def compiler_is_running() -> bool:
+    """Unlike `is_compiling`, it also holds in code that the compiler runs and does not trace."""
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def is_compiler_error(error: Exception) -> bool:
@@ -130,7 +142,7 @@ def saves_for_one_pass() -> bool:
         return True
     if not torch._C._len_torch_dispatch_stack():
         return False
-    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
     return any(type(mode).__module__ == checkpoint.__name__ for mode in modes)
 
 

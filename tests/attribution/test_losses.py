@@ -1,5 +1,7 @@
 """next_token_losses against each text by itself."""
 
+import re
+
 import families
 import pytest
 import torch
@@ -94,3 +96,68 @@ def test_padded_and_packed_texts_have_the_sketches_that_they_have_alone(device, 
         assert_rows_close(
             way(model, losses, batch), expected_sketch(model, gradients), torch.float32
         )
+
+
+def test_padding_inside_a_text_changes_nothing(device):
+    """As when prompts are padded on one side and answers on the other."""
+    mask = torch.tensor([[0, 1, 1, 0, 0, 1, 1], [1, 1, 0, 1, 0, 0, 1], [1] * 7], device=device)
+    logits, labels = normal(3, 7, 9, device=device), torch.randint(9, (3, 7), device=device)
+    alone = [
+        next_token_losses(row[None, real], ids[None, real])
+        for row, ids, real in zip(logits, labels, mask.bool(), strict=True)
+    ]
+    counted, every_place = mask.cumsum(1) - 1, torch.arange(7, device=device)[None]
+    for positions in (None, counted, counted.where(mask == 1, 1), every_place):
+        result = next_token_losses(logits, labels, attention_mask=mask, position_ids=positions)
+        torch.testing.assert_close(result, torch.cat(alone))
+
+
+@pytest.mark.parametrize(
+    ("positions", "real"),
+    [
+        ([0, 1, 2, 0, 1, 0, 0], [1, 1, 1, 1, 1, 0, 0]),
+        ([0, 1, 2, 0, 1, 2, 0], [1, 1, 1, 1, 1, 1, 0]),
+        ([0, 1, 2, 0, 1, 0, 1], [1, 1, 1, 1, 1, 0, 0]),
+        ([1, 0, 1, 2, 0, 1, 2], [0, 1, 1, 1, 1, 1, 1]),
+        ([0, 1, 2, 0, 0, 0, 1], [1, 1, 1, 0, 0, 1, 1]),
+    ],
+)
+def test_packed_rows_with_padding_and_no_mask(positions, real):
+    positions, mask, logits = torch.tensor([positions]), torch.tensor([real]), normal(1, 7, 9)
+    labels = torch.randint(9, (1, 7)).where((mask == 1) & (positions > 0), -100)
+    with pytest.raises(ValueError, match=r"seems to hold padding.*Pass attention_mask"):
+        next_token_losses(logits, labels, position_ids=positions)
+    assert len(next_token_losses(logits, labels, position_ids=positions, attention_mask=mask)) == 2
+
+
+def test_the_mask_that_the_error_gives_for_trl():
+    position_ids, logits = torch.tensor([[0, 1, 2, 0, 1, 0, 0]]), normal(1, 7, 9)
+    labels = torch.randint(9, (1, 7)).where(position_ids > 0, -100)
+    with pytest.raises(ValueError, match="TRL") as caught:
+        next_token_losses(logits, labels, position_ids=position_ids)
+    mask = eval(re.search(r"that is (.*? > 0)\. If", str(caught.value))[1])
+    assert mask.tolist() == [[True] * 5 + [False] * 2]
+
+
+def test_packed_texts_without_labels_inside_a_row_keep_their_places():
+    positions = torch.tensor([[0, 1, 0, 0, 1, 0, 1], [0, 1, 2, 3, 4, 5, 6]])
+    labels = torch.tensor([[-100, 1, -100, -100, -100, -100, 2], [-100] * 7])
+    losses = next_token_losses(normal(2, 7, 9), labels, position_ids=positions)
+    assert (losses > 0).tolist() == [True, False, False, True, False]
+
+
+@pytest.mark.parametrize("way", [sketched, collected])
+def test_packed_texts_that_attend_to_each_other(way):
+    model = families.build(families.llama, "cpu")[0]
+    ids, positions = torch.randint(3, families.WORDS, (1, 7)), torch.tensor([[0, 1, 2, 0, 1, 0, 1]])
+
+    def losses(batch):
+        return next_token_losses(model(batch[0]).logits, batch[0], position_ids=batch[1])
+
+    with pytest.raises(ValueError, match=r"3 packed texts.*attend to each other.*use_cache=False"):
+        way(model, losses, (ids, positions))
+
+
+def test_more_logits_than_labels():
+    with pytest.raises(ValueError, match=r"4 virtual tokens.*logits\[:, 4:\]"):
+        next_token_losses(normal(3, 9, 7), torch.ones(3, 5).long())

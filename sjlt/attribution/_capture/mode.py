@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from sjlt.attribution import _torch_private as private
 from sjlt.attribution._capture import arguments, checks, indexing
 from sjlt.attribution._capture.arguments import Args, Kwargs
+from sjlt.attribution._capture.calls import READERS
 from sjlt.attribution._capture.purpose import Purpose
 from sjlt.attribution._capture.tap import NeedsSlowPath, running_pass
 from sjlt.attribution._capture.tapper import Tapper
@@ -29,6 +30,9 @@ from sjlt.attribution._capture.trainable import Trainable
 QUERIES = {Tensor.size, Tensor.dim} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")
 }
+# The properties of a tensor that give a view of it.
+VIEW_PROPERTIES = "T", "H", "mT", "mH", "real", "imag"
+VIEW_GETTERS = {getattr(Tensor, name).__get__ for name in VIEW_PROPERTIES}
 ATTENTION = torch.nn.functional.multi_head_attention_forward
 BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # In uncompiled code, these calls need more than a tap.
@@ -37,6 +41,7 @@ WATCHED = {
     Tensor.retain_grad,
     ATTENTION,
     *BACKWARDS,
+    *VIEW_GETTERS,
     *indexing.MARKED,
     *checks.DROPOUTS,
     *checks.BATCH_NORMS,
@@ -89,9 +94,7 @@ class Capture(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if is_compiling():
-            if arguments.name_of(func) == "tag_activation_checkpoint":
-                return func(self._capturing(args[0]), *args[1:], **kwargs)
-            return self._run(func, args, kwargs)
+            return self._run_traced(func, args, kwargs)
         if func in QUERIES:
             return func(*args, **kwargs)
         if self.purpose.in_training and private.saves_for_one_pass():
@@ -110,9 +113,35 @@ class Capture(TorchFunctionMode):
             self._follow_checkpoint()
         return run_tracked(self.tapper, func, args, kwargs, tensors)
 
+    def _run_traced(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        name = arguments.name_of(func)
+        if name == "tag_activation_checkpoint":
+            return func(self._capturing(args[0]), *args[1:], **kwargs)
+        if name in VIEW_PROPERTIES and not hasattr(func, "overloads"):  # as in `_run_watched`
+            return func(*args, **kwargs)
+        if func in READERS and self.purpose.uses_taps:
+            args = tuple([self._with_transpose_seen(arg) for arg in args])
+        return self._run(func, args, kwargs)
+
+    def _with_transpose_seen(self, arg: Any) -> Any:
+        """The compiler shows us no property. So this makes `weight.T` again, by a call."""
+        if not (isinstance(arg, Tensor) and arg.requires_grad and arg.dim() == 2):
+            return arg
+        if arg.stride(0) != 1 or self.trainable.source_of(arg) is not None:
+            return arg
+        base = private.base_of(arg)
+        if base is None or base.dim() != 2 or self.trainable.source_of(base) is None:
+            return arg
+        if base.shape[::-1] != arg.shape or base.stride()[::-1] != arg.stride():
+            return arg
+        return self._run(torch.t, (base,), {})
+
     def _run_watched(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if func in BACKWARDS:
             return self._run_backward(func, args, kwargs)
+        if func in VIEW_GETTERS and private.compiler_is_running():
+            # It is only looking at the value, and would count on any recipe that we left there.
+            return func(*args, **kwargs)
         if func is ATTENTION:
             with self:
                 return _attention_steps(*args, **kwargs)

@@ -10,9 +10,9 @@ from sjlt.attribution._capture.arguments import Args, Kwargs, name_of
 _CASTS = "to type type_as float double half bfloat16 cpu cuda contiguous clone"
 _SHAPES = """
     view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze expand expand_as
-    broadcast_to broadcast_tensors repeat repeat_interleave tile T mT H mH t transpose swapaxes
-    swapdims permute movedim moveaxis as_strided unfold fold cat concat concatenate stack hstack
-    vstack dstack block_diag split split_with_sizes tensor_split chunk unbind narrow select
+    broadcast_to broadcast_tensors repeat repeat_interleave tile T numpy_T mT H mH t transpose
+    swapaxes swapdims permute movedim moveaxis as_strided unfold fold cat concat concatenate stack
+    hstack vstack dstack block_diag split split_with_sizes tensor_split chunk unbind narrow select
     __getitem__ index_select gather take take_along_dim masked_select flip fliplr flipud roll rot90
     pad diag diag_embed diagonal tril triu atleast_1d atleast_2d atleast_3d pixel_shuffle
     pixel_unshuffle meshgrid index_put index_add index_copy index_fill scatter scatter_add
@@ -54,7 +54,8 @@ PURE_OPERATIONS = frozenset(" ".join(_KINDS).split())
 
 
 def is_pure(func: Any, args: Args, kwargs: Kwargs) -> bool:
-    if hasattr(func, "overloads"):  # an operator of any library may have any name
+    is_operator = hasattr(func, "overloads")
+    if is_operator and not func.__module__.endswith(".aten"):  # a library may use any name
         return False
     name = name_of(func)
     if name == "scaled_dot_product_attention":

@@ -164,4 +164,4 @@ def as_view(tracked: Tracked) -> View | None:
 def _is_matrix_transpose(name: str, dims: int, arguments: Args) -> bool:
     if name == "transpose" and dims >= 2:
         return sorted([dim % dims for dim in arguments]) == [dims - 2, dims - 1]
-    return name == "mT" or (name in ("T", "t") and dims == 2)
+    return name == "mT" or (name in ("T", "t", "numpy_T") and dims == 2)

@@ -26,18 +26,19 @@ from sjlt.attribution._methods.sketches import GradientSketches, Sums
 from sjlt.attribution._methods.sums import LayerSum
 from sjlt.attribution._sketching.consumer import GradientConsumer
 from sjlt.attribution._sketching.diagnosis import ParameterTotals, culprits
+from sjlt.attribution._sketching.weights import random_weights
+from sjlt.attribution._sketching.wide_sums import WideSums
 
 # Of the size of the sum, by the coarsest dtype in the graph.
 TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2}
+TOLERANCE_WITH_TF32 = 5e-3  # which a GPU's convolutions use by default
 # Compiled code rounds its activations differently too, which the backward pass magnifies.
 COMPILED_FACTOR = 5
-NOISE_FACTOR = 4  # times the distance between the two references
+NOISE_FACTOR = 2  # times the distance between the two references
 # Two references for compiled code may have drawn other random numbers, which is not rounding.
 MAX_COMPILED_NOISE = 0.5
 # A layer's gradient may be only rounding noise. So each counts as this share of a typical one.
 MIN_LAYER_SHARE = 0.1
-MAX_AMPLIFICATION = 4**4  # of a small sketch, which may be all that is left of terms that cancel
-MAX_ATTENUATION = 4**10
 SMALLEST_FLOAT16 = 2.0**-24
 NUMBERS_AT_ONCE = 2**22
 
@@ -68,13 +69,15 @@ class Audit:
         dtypes = forward.dtypes | {parameter.dtype for parameter in plan.parameters}
         self._has_float16 = torch.float16 in dtypes
         self._tolerance = TOLERANCES.get(coarsest(dtypes), TOLERANCES[torch.bfloat16])
+        if coarsest(dtypes) == torch.float32 and any(each.type == "cuda" for each in plan.devices):
+            self._tolerance = TOLERANCE_WITH_TF32
         if self._is_compiled:
             self._tolerance *= COMPILED_FACTOR
 
         with private.no_torch_function(), private.no_autocast(), torch.no_grad():
             pieces = sketches.split(max(1, NUMBERS_AT_ONCE // sketches[:, 0].numel()), 1)
             norms = torch.cat([piece.double().norm(dim=2) for piece in pieces], 1).cpu()
-            self._weights = _random_weights(norms.norm(dim=0), self._has_float16, seed)
+            self._weights = random_weights(norms.norm(dim=0), dtypes, seed)
             self._sum = _weighted_sum(pieces, self._weights)  # (layers, k)
             sizes = (norms * self._weights).norm(dim=1)
         self._sizes = sizes.clamp_min(MIN_LAYER_SHARE * sizes.square().mean().sqrt())
@@ -108,7 +111,7 @@ class Audit:
         unscaling = self._weights.new_tensor([1 / first.scale])
         wanted = ParameterTotals(self._plan, unscaling, self._max_bytes)
         self._add_reference(first, wanted)
-        indices = culprits(found, wanted, self._tolerance)
+        indices = culprits(found, wanted, self._tolerance, float(distances.norm()))
         place = "the sum over the layers"
         if indices:
             place = f"the layers of {errors.listed(self._plan.names, indices)}"
@@ -152,26 +155,11 @@ def on_same_graph(step: Step, loss_scale: float = 1.0) -> tuple[Reference, Refer
     def run(receiver: GradientReceiver, weights: Tensor) -> None:
         step.plain_gradients(receiver, weights, keeps_graph=True)
 
-    return Reference(run, loss_scale), Reference(run, loss_scale * (1 + 2**-6))
+    def run_with_wide_sums(receiver: GradientReceiver, weights: Tensor) -> None:
+        with WideSums():
+            run(receiver, weights)
 
-
-def _random_weights(norms: Tensor, has_float16: bool, seed: int) -> Tensor:
-    """Each is ±2ʲ, which rounds nothing, and gives its sample about as much say as the others."""
-    samples = len(norms)
-    if samples == 1:
-        return torch.ones_like(norms)
-    # They are dealt out in turn, so that two samples never get the same.
-    turns = torch.randperm(samples, generator=torch.Generator().manual_seed(seed), device="cpu")
-    if has_float16:  # which has no range to spare
-        return norms.new_tensor([1, -1])[turns % 2]
-    weights = norms.new_tensor([1, -1, 2, -2])[turns % 4]
-    is_usable = norms.isfinite() & (norms > 0)
-    if not is_usable.any():
-        return weights
-    usable = norms[is_usable].sort().values
-    typical = usable[len(usable) // 2]
-    ratios = (typical / norms).where(is_usable, 1).clamp(1 / MAX_ATTENUATION, MAX_AMPLIFICATION)
-    return weights * 4 ** (ratios.log2() / 2).round()
+    return Reference(run, loss_scale), Reference(run_with_wide_sums, loss_scale * (1 + 2**-6))
 
 
 def _weighted_sum(pieces: tuple[Tensor, ...], weights: Tensor) -> Tensor:

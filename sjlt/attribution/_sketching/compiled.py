@@ -10,6 +10,7 @@ from sjlt.attribution._engine.passes import GradientReceiver
 from sjlt.attribution._engine.step import Step
 from sjlt.attribution._sketching.audit import Reference
 from sjlt.attribution._sketching.replay import Replay
+from sjlt.attribution._sketching.wide_sums import WideSums
 
 # Uncompiled code needs far more memory, so it takes a batch in this many parts.
 PARTS = 4
@@ -40,6 +41,7 @@ def references(replay: Replay, samples: int) -> tuple[Reference, Reference]:
 
     def compiled(receiver: GradientReceiver, weights: Tensor) -> None:
         forward = replay.forward(Purpose(uses_taps=False))
-        Step(forward).plain_gradients(receiver, weights, keeps_graph=False)
+        with WideSums():
+            Step(forward).plain_gradients(receiver, weights, keeps_graph=False)
 
     return Reference(uncompiled), Reference(compiled)

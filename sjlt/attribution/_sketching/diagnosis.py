@@ -1,5 +1,7 @@
 """Finds the parameters in which the fast path and plain autograd disagree."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from sjlt.attribution._methods.gradients import Gradient
 from sjlt.attribution._methods.plan import Plan
 
 SHORT_SKETCH = 256  # as there is one for each parameter
-MIN_SHARE = 0.05  # of the largest error, for a parameter to be named
+MIN_SHARE = 0.03  # of the whole error, for a parameter to be named
 
 
 class ParameterTotals:
@@ -42,10 +44,12 @@ class ParameterTotals:
         return zeros.index_add(0, layers, self.squared_sizes).sqrt()
 
 
-def culprits(found: ParameterTotals, wanted: ParameterTotals, tolerance: float) -> list[int]:
-    errors = (found.totals - wanted.totals).norm(dim=1).nan_to_num(torch.inf)
-    sizes = found.squared_sizes.sqrt().nan_to_num(0, 0)
-    is_beyond_rounding = errors > tolerance * sizes
-    is_large = errors >= MIN_SHARE * errors.where(is_beyond_rounding, 0).max()
-    indices: list[int] = (is_beyond_rounding & is_large).nonzero()[:, 0].tolist()
+def culprits(
+    found: ParameterTotals, wanted: ParameterTotals, tolerance: float, whole_error: float
+) -> list[int]:
+    """The parameters whose error is more than rounding, and a real part of the whole."""
+    errors = (found.totals - wanted.totals).norm(dim=1)
+    least_error = MIN_SHARE * whole_error if math.isfinite(whole_error) else math.inf
+    is_large = (errors > tolerance * found.squared_sizes.sqrt()) & (errors > least_error)
+    indices: list[int] = (is_large | ~errors.isfinite()).nonzero()[:, 0].tolist()
     return indices
