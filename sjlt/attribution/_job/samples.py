@@ -41,6 +41,7 @@ class Samples:
         self.seed = seed
         self._is_random = False
         self._has_warned = False
+        self._collated = 0  # batches, in this process
         self._varying = numpy.zeros(PARTS, bool)  # the parts that differ from read to read
 
     def loader(
@@ -125,11 +126,13 @@ class Samples:
         if self._collate_fn is None:
             return loaded._replace(batch=default_collate(loaded.batch))
         batch = collate(loaded.batch)
-        if isinstance(loaded.batch, list) and reorders(collate, loaded.batch, batch):
+        is_list = isinstance(loaded.batch, list)
+        if is_list and reorders(collate, loaded.batch, batch, self._collated):
             raise ValueError(
                 "collate_fn must keep the order of the samples, or rows would hold other samples' "
                 "sketches. To batch texts of like length, pass lengths="
             )
+        self._collated += 1
         return loaded._replace(batch=batch)
 
 
