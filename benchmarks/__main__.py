@@ -34,6 +34,7 @@ COMPARISONS = {
     "training": gradients.training,
     "llama": models.llamas,
     "compiled": models.compiled,
+    "audit": models.long_job,
     "models": models.other_models,
     "kinds": model_kinds.model_kinds,
     "store": store.writing,

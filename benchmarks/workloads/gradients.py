@@ -109,7 +109,9 @@ def training_steps(batch: int, device: str) -> Iterator[Comparison]:
 
     def measure(**options: object) -> tuple[float, int]:
         sketching = (
-            GradientSketcher(model, K, seed=0, **options) if options else contextlib.nullcontext()
+            GradientSketcher(model, K, seed=0, audit="never", **options)
+            if options
+            else contextlib.nullcontext()
         )
         with sketching as sketcher:
 

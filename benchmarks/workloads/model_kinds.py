@@ -95,15 +95,15 @@ KINDS: dict[str, Callable[[str], Job]] = {
 }
 
 
+@models.without_alarms()
 def sketch_costs(model: nn.Module, loss: Loss, batches: list[Tensor], k: int) -> dict[str, Cost]:
-    with GradientSketcher(model, k, seed=0, method="twosided") as sketcher:
-        run = functools.partial(sketch_dataset, sketcher, loss=loss, progress=False)
-        costs = {"twosided": models.cost(run, batches)}
-        alone = run([batches[0][-1:]])
+    run = models.sketching(model, loss, "never", k=k)
+    costs = {"twosided": models.cost(run, batches)}
+    costs["twosided, audited"] = models.audited_cost(model, loss, batches, k)
+    alone = run([batches[0][-1:]])
     torch.cuda.reset_peak_memory_stats()
     began = time.perf_counter()
-    with GradientSketcher(model, k, seed=0, method="twosided") as sketcher:
-        first = sketch_dataset(sketcher, batches[:1], loss, progress=False)
+    first = models.sketching(model, loss, "sometimes", k=k)(batches[:1])
     costs["a new sketcher's first batch"] = (
         time.perf_counter() - began,
         torch.cuda.max_memory_allocated(),
@@ -162,7 +162,7 @@ def cpu_convolutions(device: str) -> Iterator[Comparison]:
         for image in x:
             gradients(image)
 
-    with GradientSketcher(model, K, seed=0, method="exact") as sketcher:
+    with GradientSketcher(model, K, seed=0, method="exact", audit="never") as sketcher:
         run = functools.partial(sketch_dataset, sketcher, [x], loss, progress=False)
         check("ResNet-18", run()[-1:], sjlt.project(gradients(x[-1]), K, seed=0), 1e-3)
         yield compare("ResNet-18, 32 × 32²", "", device, {"sjlt": run, "a loop": loop})

@@ -8,6 +8,7 @@ import functools
 import gc
 import importlib.util
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,8 @@ from sjlt.attribution import GradientSketcher, next_token_losses, sketch_dataset
 
 K = 4096
 BATCHES = 20
+AUDITED_BATCHES = 3
+LONG_JOB = 200  # batches
 LLAMAS = {"1B": (16, 2048, 8192), "8B": (32, 4096, 14_336)}
 LLAMA_BATCHES = {"1B": [(8, 1024), (32, 256), (128, 64)], "8B": [(4, 1024)]}
 
@@ -89,16 +92,38 @@ def frozen_cost(model: Any, loss: Loss, batches: list[Tensor]) -> Cost:
         return plain_cost(model, loss, batches)
 
 
+@contextlib.contextmanager
+def without_alarms() -> Iterator[None]:
+    """The models are right, so a warning from the audit is a fault."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(slow path|running uncompiled)")
+        yield
+
+
+def sketching(
+    model: nn.Module, loss: Loss, audit: str, method: str = "twosided", k: int = K
+) -> Callable[..., Any]:
+    """`sketch_dataset` with a new sketcher."""
+    sketcher = GradientSketcher(model, k, seed=0, method=method, audit=audit)
+    return functools.partial(sketch_dataset, sketcher, loss=loss, progress=False)
+
+
+@without_alarms()
 def sketch_cost(
     model: nn.Module, loss: Loss, batches: list[Tensor], method: str, eager: Loss | None = None
 ) -> Cost:
-    """The result is checked against a sample by itself, under the `eager` loss if there is one."""
-    with GradientSketcher(model, K, seed=0, method=method) as sketcher:
-        run = functools.partial(sketch_dataset, sketcher, loss=loss, progress=False)
-        result = cost(run, batches)
-        # bfloat16 moves a sample's gradient by some per cent when its batch changes.
-        check(method, run(batches[:1])[-1:], run([batches[0][-1:]], loss=eager or loss), 0.25)
+    """Between audits. The result is checked against a sample by itself, under the `eager` loss."""
+    result = cost(sketching(model, loss, "never", method), batches)
+    run = sketching(model, loss, "always", method)
+    # bfloat16 moves a sample's gradient by some per cent when its batch changes.
+    check(method, run(batches[:1])[-1:], run([batches[0][-1:]], loss=eager or loss), 0.25)
     return result
+
+
+@without_alarms()
+def audited_cost(model: nn.Module, loss: Loss, batches: list[Tensor], k: int = K) -> Cost:
+    """Of a batch that is audited."""
+    return cost(sketching(model, loss, "always", k=k), batches[:AUDITED_BATCHES])
 
 
 def peer_cost(name: str, model: nn.Module, loss: Loss, batches: list[Tensor]) -> Cost:
@@ -122,6 +147,7 @@ def llamas(device: str) -> Iterator[Comparison]:
             job = model, text_losses(model), texts(model, samples, tokens)
             costs = {"plain": plain_cost(*job), "frozen": frozen_cost(*job)}
             costs |= {each: sketch_cost(*job, each) for each in ("twosided", "factgrass", "exact")}
+            costs["twosided, audited"] = audited_cost(*job)
             with training_only(model, *block_linears(model).values()):
                 costs["twosided, peers' layers"] = sketch_cost(*job, "twosided")
             costs |= {name: peer_cost(name, *job) for name in installed_peers()}
@@ -136,6 +162,7 @@ def compiled(device: str) -> Iterator[Comparison]:
     costs = {"plain": plain_cost(model, loss, batches)}
     whole = torch.compile(loss, fullgraph=True)
     costs["twosided, compiled"] = sketch_cost(model, whole, batches, "twosided", loss)
+    costs["twosided, compiled, audited"] = audited_cost(model, whole, batches)
     costs["plain, compiled"] = plain_cost(model, whole, batches)
     if "bergson" in installed_peers():
         torch.compiler.reset()
@@ -143,11 +170,28 @@ def compiled(device: str) -> Iterator[Comparison]:
     yield comparison("Llama 1B, 8 × 1024", costs)
 
 
+def long_job(device: str) -> Iterator[Comparison]:
+    """A new sketcher on many batches, with its default audits and with none."""
+    model = llama("1B", device)
+    loss, batches = text_losses(model), texts(model, 8, 1024, LONG_JOB)
+    costs = {"plain": plain_cost(model, loss, batches)}
+    for audit in ("never", "sometimes"):
+
+        def run(batches: list[Tensor], audit: str = audit) -> None:
+            sketching(model, loss, audit)(batches)
+
+        with without_alarms():
+            costs[f"twosided, audited {audit}"] = cost(run, batches)
+    yield comparison(f"Llama 1B, {LONG_JOB} batches of 8 × 1024", costs)
+
+
 def other_models(device: str) -> Iterator[Comparison]:
     for name, model, loss, batches in _other_jobs(device):
         job = model, loss, batches
         costs = {"plain": plain_cost(*job), "frozen": frozen_cost(*job)}
-        yield comparison(name, costs | {"twosided": sketch_cost(*job, "twosided")})
+        costs["twosided"] = sketch_cost(*job, "twosided")
+        costs["twosided, audited"] = audited_cost(*job)
+        yield comparison(name, costs)
 
 
 def _other_jobs(device: str) -> Iterator[tuple[str, nn.Module, Loss, list[Tensor]]]:

@@ -16,9 +16,16 @@ def name_of(func: Any) -> str:
     return name
 
 
-def tensors_in(args: Args, kwargs: Kwargs) -> list[Tensor]:
+def operands_of(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The tensors whose values a call reads or writes."""
+    if func is Tensor.to or func is Tensor.type_as:  # any other only gives a dtype
+        return [args[0]]
     if kwargs:
         args = (*args, *kwargs.values())
+    return tensors_in(args)
+
+
+def tensors_in(args: Args) -> list[Tensor]:
     found = []
     for arg in args:
         if isinstance(arg, Tensor):

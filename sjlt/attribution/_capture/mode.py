@@ -104,24 +104,25 @@ class Capture(TorchFunctionMode):
         return self._run(func, args, kwargs)
 
     def _run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        tensors = arguments.tensors_in(args, kwargs)
-        if func is Tensor.type_as or func is Tensor.to:  # the others only give a dtype
-            tensors = tensors[:1]
-        if not (self.purpose.uses_taps and self.trainable.any_has_source(tensors)):
+        tensors = arguments.operands_of(func, args, kwargs)
+        if not (self.trainable.any_has_source(tensors) and self.purpose.uses_taps):
             return func(*args, **kwargs)
-        if not is_compiling():
-            self._follow_checkpoint()
+        self._follow_checkpoint()
         return run_tracked(self.tapper, func, args, kwargs, tensors)
 
     def _run_traced(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         name = arguments.name_of(func)
         if name == "tag_activation_checkpoint":
             return func(self._capturing(args[0]), *args[1:], **kwargs)
-        if name in VIEW_PROPERTIES and not hasattr(func, "overloads"):  # as in `_run_watched`
+        is_getter = name in VIEW_PROPERTIES and not hasattr(func, "overloads")
+        if is_getter or not self.purpose.uses_taps:  # the first as in `_run_watched`
             return func(*args, **kwargs)
-        if func in READERS and self.purpose.uses_taps:
+        if func in READERS:
             args = tuple([self._with_transpose_seen(arg) for arg in args])
-        return self._run(func, args, kwargs)
+        tensors = arguments.operands_of(func, args, kwargs)
+        if all([self.trainable.source_of(tensor) is None for tensor in tensors]):
+            return func(*args, **kwargs)
+        return run_tracked(self.tapper, func, args, kwargs, tensors)
 
     def _with_transpose_seen(self, arg: Any) -> Any:
         """The compiler shows us no property. So this makes `weight.T` again, by a call."""
@@ -134,7 +135,7 @@ class Capture(TorchFunctionMode):
             return arg
         if base.shape[::-1] != arg.shape or base.stride()[::-1] != arg.stride():
             return arg
-        return self._run(torch.t, (base,), {})
+        return self._run_traced(torch.t, (base,), {})
 
     def _run_watched(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if func in BACKWARDS:
@@ -175,7 +176,9 @@ class Capture(TorchFunctionMode):
     def _run_backward(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         """A backward pass that the loss starts, or that a custom Function starts inside ours."""
         if self.purpose.uses_taps and not self.purpose.in_training:
-            asks_for_weights = self.trainable.any_has_source(arguments.tensors_in(args, kwargs))
+            asks_for_weights = self.trainable.any_has_source(
+                arguments.operands_of(func, args, kwargs)
+            )
             if asks_for_weights or kwargs.get("create_graph"):
                 raise NeedsSlowPath("the loss holds a gradient")
         outer_pass = running_pass.get()
@@ -183,7 +186,7 @@ class Capture(TorchFunctionMode):
             return func(*args, **kwargs)
         gradients = kwargs["gradient" if func is Tensor.backward else "grad_tensors"]
         with self:
-            outer_pass.run_inner(arguments.tensors_in(args[:1], {}), gradients)
+            outer_pass.run_inner(arguments.tensors_in(args[:1]), gradients)
         return None
 
     def _follow_checkpoint(self) -> None:

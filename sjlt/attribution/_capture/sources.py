@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from sjlt.attribution._capture.arguments import Args, Kwargs, call_with, name_of, tensors_in
+from sjlt.attribution._capture.arguments import Args, Kwargs, call_with, name_of, operands_of
 from sjlt.attribution._capture.calls import Call
 from sjlt.attribution._torch_private import version_of
 
@@ -108,7 +108,7 @@ class Recipe:
 
     def _current_input_versions(self) -> list[int]:
         """With the state of autocast, as running it again must give the same value."""
-        versions = [version_of(tensor) for tensor in tensors_in(self.args, self.kwargs)]
+        versions = [version_of(each) for each in operands_of(self.func, self.args, self.kwargs)]
         for _, source in self.inputs:
             if isinstance(source, Parameter):
                 versions.append(source.changes)

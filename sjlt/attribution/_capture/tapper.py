@@ -32,7 +32,7 @@ class Tapper:
         self._casts: dict[tuple[int, torch.dtype], Tensor] = {}
 
     def note_model_input(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        for tensor in arguments.tensors_in(args, kwargs):
+        for tensor in arguments.tensors_in((*args, *kwargs.values())):
             if tensor.dim() and not tensor.is_nested:
                 self.batch_size = tensor.shape[0]
                 return

@@ -49,7 +49,7 @@ def run_tracked(
 
     result = func(*args, **kwargs)
     if arguments.changes_in_place(name, args, kwargs, result):
-        for tensor in [tensors[0], *arguments.tensors_in((kwargs.get("out"),), {})]:
+        for tensor in [tensors[0], *arguments.tensors_in((kwargs.get("out"),))]:
             _spoil(trainable, tensor)
     elif is_followed and is_shared and is_pure(func, args, kwargs):
         if isinstance(result, Tensor):

@@ -68,11 +68,9 @@ class Trainable:
         return source or getattr(tensor, self.attribute, None)
 
     def any_has_source(self, tensors: list[Tensor]) -> bool:
-        is_compiled = is_compiling()
+        """For uncompiled code, in which this is asked of every call."""
         for tensor in tensors:
-            if hasattr(tensor, self.attribute):
-                return True
-            if not is_compiled and id(tensor) in self._sources:
+            if id(tensor) in self._sources or hasattr(tensor, self.attribute):
                 return True
         return False
 
