@@ -44,6 +44,12 @@ def in_transform() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def current_stream_handle(device_index: int) -> int:
+    """Each site asks this, and making a torch.cuda.Stream takes several microseconds."""
+    handle: int = torch._C._cuda_getCurrentRawStream(device_index)
+    return handle
+
+
 def is_active(mode: TorchFunctionMode) -> bool:
     """PyTorch takes a mode off its stack while the mode handles a call."""
     return mode in torch.overrides._get_current_function_mode_stack()

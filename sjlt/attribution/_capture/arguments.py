@@ -1,5 +1,6 @@
 """Looks into a call of a PyTorch function, and makes it again with other tensors."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -37,18 +38,25 @@ def tensors_in(args: Args) -> list[Tensor]:
 
 def call_with(func: Any, args: Args, kwargs: Kwargs, old: list[Any], new: list[Any]) -> Any:
     """Calls `func` with the new tensors in place of the old ones."""
-    new_kwargs = {name: _replaced(arg, old, new) for name, arg in kwargs.items()}
-    return func(*_replaced(args, old, new), **new_kwargs)
+    new_args = _replaced(args, old, new)
+    if not kwargs:
+        return func(*new_args)
+    new_values = _replaced(kwargs.values(), old, new)
+    return func(*new_args, **dict(zip(kwargs, new_values, strict=True)))
 
 
-def _replaced(arg: Any, old: list[Tensor], new: list[Tensor]) -> Any:
-    if type(arg) in (list, tuple):
-        return type(arg)([_replaced(item, old, new) for item in arg])
-    if isinstance(arg, Tensor):
-        for before, after in zip(old, new, strict=True):
-            if arg is before:
-                return after
-    return arg
+def _replaced(args: Iterable[Any], old: list[Tensor], new: list[Tensor]) -> list[Any]:
+    result = []
+    for arg in args:
+        if type(arg) in (list, tuple):
+            arg = type(arg)(_replaced(arg, old, new))
+        elif isinstance(arg, Tensor):
+            for place, tensor in enumerate(old):
+                if arg is tensor:
+                    arg = new[place]
+                    break
+        result.append(arg)
+    return result
 
 
 def changes_in_place(name: str, args: Args, kwargs: Kwargs, result: Any) -> bool:

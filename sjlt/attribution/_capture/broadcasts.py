@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from sjlt.attribution._capture import arguments, rules, sources
 from sjlt.attribution._capture.arguments import Args, Kwargs
+from sjlt.attribution._capture.pure import EXACT_OPERATIONS
 from sjlt.attribution._capture.sources import Parameter, Source, Tracked
 from sjlt.attribution._capture.tap import apply_fork
 from sjlt.attribution._capture.tapper import Tapper, mapped
@@ -82,7 +83,7 @@ def _per_sample(
     other_sizes = [size for dim, size in enumerate(_padded(operand, shape)) if dim not in dims]
     copies = copies.reshape(*sizes, *other_sizes)
     copies = copies.movedim(list(range(len(dims))), dims)
-    if not is_compiling():
+    if tapper.keeps_weights() or not (is_compiling() or _is_exact(shared.source)):
         usual = operand if tapper.keeps_weights() else operand.detach()
         # Fully expanded, the ordinary gradient is summed in the usual order.
         copies = apply_fork(usual.expand(shape), copies.expand(shape), tapper.trainable)
@@ -91,6 +92,14 @@ def _per_sample(
             if tensor.dim() and tensor.is_floating_point():
                 return copies.to(tensor.dtype)
     return copies
+
+
+def _is_exact(source: Source) -> bool:
+    """Whether its copies are sure to have the same value, so that no Fork need supply that."""
+    if isinstance(source, Parameter):
+        return True
+    recipes = [source, *source.ancestors]
+    return all(arguments.name_of(recipe.func) in EXACT_OPERATIONS for recipe in recipes)
 
 
 def _repeated(tapper: Tapper, shared: Tracked, sizes: Shape, done: dict[Source, Tensor]) -> Tensor:

@@ -251,7 +251,8 @@ def _convolution_rule(
 
 def _for_each_dim(sizes: Any, dims: int) -> tuple[int, ...]:
     """PyTorch takes a size for each dimension, or one for all."""
-    values = list(sizes) if isinstance(sizes, (tuple, list)) else [sizes]
-    if len(values) == 1:
-        values = values * dims
-    return tuple([int(value) for value in values])
+    if not isinstance(sizes, (tuple, list)):
+        return (int(sizes),) * dims
+    if len(sizes) == 1:
+        return (int(sizes[0]),) * dims
+    return tuple(map(int, sizes))

@@ -66,9 +66,10 @@ class Tapper:
         bias = self.target_of(tracked, call.bias)
         if (weight is None and bias is None) or not self._can_tap(call, tracked):
             return None
+        is_traced = is_compiling()
         rule, weight_target = _through_view(call.rule, weight)
         _, bias_target = _through_view(call.rule, bias)
-        if is_compiling() and (_is_computed(weight_target) or _is_computed(bias_target)):
+        if is_traced and (_is_computed(weight_target) or _is_computed(bias_target)):
             return None
         self.guess_batch_size(call.x.shape)
 
@@ -80,7 +81,9 @@ class Tapper:
         saved = []
         if weight_target is not None:
             # Shrinking comes first, while the input is still in the GPU's cache.
-            saved = [self._shrunk(x.detach(), weight_target.source, rule), *call.buffers]
+            # The compiler would take the saved input for one that needs a gradient from the tap.
+            saved_x = x.detach() if is_traced else x
+            saved = [self._shrunk(saved_x, weight_target.source, rule), *call.buffers]
 
         def operation(new_x: Tensor) -> Any:
             if new_weight is call.weight and new_bias is call.bias and new_x is call.x:
@@ -95,7 +98,7 @@ class Tapper:
             if is_copy:
                 output = output.expand(*copies, *output.shape)
                 if weight_target is not None:
-                    saved[0] = saved[0].expand(*copies, *saved[0].shape)
+                    saved[0] = saved[0].detach().expand(*copies, *saved[0].shape)
 
         untapped = [x]
         if weight is None and call.weight is not None:
@@ -156,8 +159,8 @@ class Tapper:
         if dtype is not None and x.dtype != dtype:
             x = x.to(dtype=dtype)  # PyTorch parses the keyword more quickly
         # For other strides, PyTorch would choose its kernel by whether the weight is detached.
-        may_be_detached = not (is_compiling() or self.purpose.in_training)
-        if may_be_detached and rule.input_side() is not None and x.dim() > 2:
+        is_strided_batch = rule.input_side() is not None and x.dim() > 2 and not x.is_contiguous()
+        if is_strided_batch and not (is_compiling() or self.purpose.in_training):
             x = x.contiguous()
         return x
 
@@ -181,12 +184,12 @@ class Tapper:
             return x
         size = weight.shrunk_shape[dim]
         # An operation that keeps its weight saves the whole input anyway.
-        if self.keeps_weights() or x.shape[-1] < MIN_SHRINKAGE * size:
+        if x.shape[-1] < MIN_SHRINKAGE * size or self.keeps_weights():
             return x
         if is_compiling():
             shrunk: Tensor = torch.ops.sjlt_private.shrink(x, weight.key, dim, size)
             return shrunk
-        return self.trainable.shrinker.shrink(weight.index, x, dim)
+        return self.trainable.shrinker.shrink(weight.index, x.detach(), dim)
 
 
 def mapped(function: Callable[..., Tensor], leading_dims: int) -> Callable[..., Tensor]:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from sjlt.attribution._torch_private import current_stream_handle
+
 
 class HomeStreams:
     """A node's backward pass runs on the stream of its forward pass, which may be a side stream."""
@@ -22,11 +24,13 @@ class HomeStreams:
             work()
             return
         device = tensors[0].get_device()
-        current = torch.cuda.current_stream(device)
-        home = self._streams.get(device) or torch.cuda.default_stream(device)
-        if current == home:
+        if device not in self._streams:  # it holds no parameter
+            self._streams[device] = torch.cuda.default_stream(device)
+        home = self._streams[device]
+        if current_stream_handle(device) == home.cuda_stream:
             work()
             return
+        current = torch.cuda.current_stream(device)
         home.wait_stream(current)
         for tensor in tensors:
             if tensor.is_cuda and tensor.layout == torch.strided:
