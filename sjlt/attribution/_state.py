@@ -1,7 +1,7 @@
 """What a sketcher holds beside its settings. None of it is pickled."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from sjlt.attribution._methods.settings import Settings
 from sjlt.attribution._model import replaced, trainable
 from sjlt.attribution._ranks.sharding import Sharding, whole
 from sjlt.attribution._sketching.batches import BatchSketcher
+from sjlt.attribution._sketching.compiled import PlainGraphs
 from sjlt.attribution._sketching.history import Histories, key_of
 from sjlt.attribution._sketching.recorded import Recorded
 from sjlt.attribution._sketching.recording import Recording
@@ -42,7 +43,7 @@ class State:
         self.recordings: list[Recording] = []
         self._histories = Histories(audit)
         self._histories_in_training = Histories(audit)
-        self._plain_graphs: set[Hashable] = set()
+        self._plain_graphs: PlainGraphs = {}
 
     def _make_plan(self, settings: Settings, adam: Adam | None) -> None:
         with self.sharding.whole_parameters():

@@ -24,8 +24,6 @@ from truth import (
 pytestmark = [
     pytest.mark.filterwarnings("ignore:enable_nested_tensor"),
     pytest.mark.filterwarnings("ignore:Using padding='same'"),
-    # The compiler must not fail, and the audit must raise no false alarm.
-    pytest.mark.filterwarnings("error:running uncompiled"),
 ]
 
 
@@ -58,6 +56,36 @@ def check(
 def test_a_family(device, maker):
     model, losses, make_batch = families.build(maker, device)
     check(model, losses, make_batch(3, 5), families.SLOW.get(maker), torch.float32)
+
+
+@pytest.mark.parametrize("is_autocast", [False, True])
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("maker", [test_sketcher.language, test_sketcher.vision])
+def test_no_false_alarm_in_16_bits_that_only_the_compiler_sees(device, maker, narrow, is_autocast):
+    model, x = test_sketcher.build(maker, device, torch.float32 if is_autocast else narrow)
+
+    def loss(x):
+        with torch.autocast(device.type, narrow, enabled=is_autocast):
+            return test_sketcher.loss(model(x).float() / 16)
+
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    with path():
+        result = sketched(model, torch.compile(loss, backend=backend), x, x, method="twosided")
+    assert result.isfinite().all()
+
+
+def test_code_that_the_compiler_fails_on_runs_uncompiled(device):
+    model, x = nn.Linear(4, 4).to(device, torch.float64), test_hard_models.cube(device, 3)
+
+    def loss(x):
+        return model(x).sin().sum((1, 2))
+
+    def failing(graph, inputs):
+        raise NotImplementedError("no such backend")
+
+    with pytest.warns(UserWarning, match="running uncompiled, as the compiler failed"):
+        result = sketched(model, torch.compile(loss, backend=failing), x)
+    assert_rows_close(result, expected_sketch(model, entry_by_entry(model, loss, x)))
 
 
 @pytest.mark.parametrize("name", test_hard_models.CASES)

@@ -140,12 +140,13 @@ def path(slow=None):
     messages = [str(each.message) for each in caught if "slow path" in str(each.message)]
     assert len(messages) == bool(slow), messages
     assert not slow or slow in messages[0]
+    assert not [each for each in caught if str(each.message).startswith("running uncompiled")]
 
 
 @contextlib.contextmanager
 def unchecked_path():
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*slow path")
+        warnings.filterwarnings("ignore", ".*slow path(?!.*plain autograd)")
         yield
 
 

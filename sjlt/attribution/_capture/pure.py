@@ -52,7 +52,7 @@ _LAYERS = """
 _KINDS = _CASTS, _SHAPES, _ARITHMETIC, _COMPLEX, _REDUCTIONS, _PRODUCTS, _LAYERS
 PURE_OPERATIONS = frozenset(" ".join(_KINDS).split())
 # These only move numbers, so they give the same ones however they are run.
-EXACT_OPERATIONS = frozenset("view reshape squeeze unsqueeze expand __getitem__ embedding".split())
+EXACT_OPERATIONS = {"view", "reshape", "squeeze", "unsqueeze", "expand", "__getitem__", "embedding"}
 
 
 def is_pure(func: Any, args: Args, kwargs: Kwargs) -> bool:

@@ -183,7 +183,7 @@ class Step:
             keeps_graph = False
             if is_repeated:
                 forward = self._run_again()
-                if not are_same_losses(forward.losses, self.forward.losses, forward.dtypes):
+                if not are_same_losses(forward.losses, self.forward.losses, self.forward.dtypes):
                     raise errors.NotRepeatable
         backward = OwnPass(forward, on_site, on_gradient, keeps_graph, needs_samples_first)
         try:

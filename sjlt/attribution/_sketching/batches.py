@@ -51,7 +51,7 @@ class BatchSketcher:
         loss: Loss,
         loss_key: Hashable,
         histories: Histories,
-        plain_graphs: set[Hashable],  # the compiled ones that are known to have the samples first
+        plain_graphs: compiled.PlainGraphs,
     ) -> None:
         self._plan = plan
         self._trainable = trainable
@@ -160,8 +160,9 @@ class BatchSketcher:
         key = forward.graph.signature(), forward.samples, *first_sizes
         if key not in self._plain_graphs:
             with preserved_randomness(self._plan.devices):
-                compiled.check_samples_first(replay, forward.samples)
-            self._plain_graphs.add(key)
+                self._plain_graphs[key] = compiled.check_samples_first(replay, forward.samples)
+        forward.dtypes |= self._plain_graphs[key]
+        self.dtypes |= forward.dtypes
         code = forward.graph.compiled_code()
         is_audited = history.is_audit_due(code)
         step = Step(forward, run_again=lambda: replay.forward(Purpose()))

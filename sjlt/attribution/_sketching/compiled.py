@@ -1,5 +1,7 @@
 """The checks of compiled code, whose graph shows nothing. Each runs the loss again."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
@@ -15,14 +17,18 @@ from sjlt.attribution._sketching.wide_sums import WideSums
 # Uncompiled code needs far more memory, so it takes a batch in this many parts.
 PARTS = 4
 
+# The compiled graphs that are known to have the samples first, with the dtypes inside each.
+PlainGraphs = dict[Hashable, set[torch.dtype]]
 
-def check_samples_first(replay: Replay, samples: int) -> None:
-    """An uncompiled forward pass that saves nothing shows whether rows may move."""
+
+def check_samples_first(replay: Replay, samples: int) -> set[torch.dtype]:
+    """An uncompiled forward pass that saves nothing shows whether rows may move, and the dtypes."""
     with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda none: none):
         forward = replay.forward(Purpose(is_uncompiled=True, mimics_compiler=True))
     hides_more = forward.hides_steps or forward.graph.is_compiled
     if hides_more or forward.samples != samples or not forward.graph.has_samples_first:
         raise NotPlain("compiled code may move rows")
+    return forward.dtypes
 
 
 def references(replay: Replay, samples: int) -> tuple[Reference, Reference]:

@@ -24,6 +24,8 @@ SUMS_OVER_ROWS = {
 
 
 class WideSums(TorchDispatchMode):
+    supports_higher_order_operators = True  # which it passes on as they are
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
