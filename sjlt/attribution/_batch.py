@@ -2,8 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
-from types import ModuleType, SimpleNamespace
+from collections.abc import Callable, Mapping, MutableMapping
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy
@@ -21,12 +21,19 @@ MAX_MIXED_ITEMS = 16  # a longer list that starts with a number or a text holds 
 def tensors_of(batch: Any) -> list[Tensor]:
     """Also those in a mapping that pytree does not know, such as a tokenizer's result."""
     found = []
-    for leaf in pytree.tree_leaves(batch):
+    for leaf in pytree.tree_leaves(batch, is_leaf=_is_flat):
         if isinstance(leaf, Mapping):
             found += tensors_of(dict(leaf))
         elif isinstance(leaf, Tensor) and leaf.dim() and not leaf.is_nested:
             found.append(leaf)
     return found
+
+
+def _is_flat(value: Any) -> bool:
+    """Such a list, as of token ids, would take long to look through."""
+    if type(value) not in (list, tuple) or len(value) <= MAX_MIXED_ITEMS:
+        return False
+    return isinstance(value[0], (str, int, float))
 
 
 def part_of(batch: Any, samples: int, dim: int, span: slice) -> Any:
@@ -68,7 +75,13 @@ def _length(value: Any, dim: int) -> int | None:
     return shape[dim] if dim < len(shape) else None
 
 
-def copied(batch: Any, copy_array: Callable[[Array], Array]) -> Any:
+def cloned(array: Array) -> Array:
+    if isinstance(array, Tensor):
+        return array.detach().clone().requires_grad_(array.requires_grad)
+    return array.copy()
+
+
+def copied(batch: Any, copy_array: Callable[[Array], Array] = cloned) -> Any:
     """New containers, with `copy_array` of each tensor and array. Other objects are shared.
 
     `deepcopy` would copy all that a view is part of, and any model that the batch refers to.
@@ -87,8 +100,7 @@ def copied(batch: Any, copy_array: Callable[[Array], Array]) -> Any:
         if isinstance(value, (Tensor, numpy.ndarray)):
             return copy_array(value)
         if type(value) in (list, tuple):
-            is_flat = len(value) > MAX_MIXED_ITEMS and isinstance(value[0], (str, int, float))
-            return type(value)(value if is_flat else map(visit, value))
+            return type(value)(value if _is_flat(value) else map(visit, value))
         if isinstance(value, tuple) and hasattr(value, "_fields"):  # a named tuple
             return tuple.__new__(type(value), map(visit, value))
         if isinstance(value, dict):
@@ -109,20 +121,16 @@ def copied(batch: Any, copy_array: Callable[[Array], Array]) -> Any:
 
 def _attributes_with_data(value: Any) -> list[str]:
     """All those of an object that holds a batch's fields, and none of any other."""
-    if isinstance(value, (type, ModuleType, nn.Module)):
+    if isinstance(value, (type, ModuleType, FunctionType, nn.Module, Dataset)):
         return []
     if dataclasses.is_dataclass(value):
         return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
     attributes = getattr(value, "__dict__", {})
-    holds_data = any(
-        isinstance(item, (Tensor, numpy.ndarray, Mapping)) for item in attributes.values()
-    )
-    if isinstance(value, (Mapping, SimpleNamespace)) or (holds_data and not _is_tool(value)):
+    if isinstance(value, (Mapping, SimpleNamespace)) or any(map(_holds_array, attributes.values())):
         return list(attributes)
     return []
 
 
-def _is_tool(value: Any) -> bool:
-    """Such as a function, a tokenizer or a data set, which a batch may refer to."""
-    is_callable_tool = callable(value) and not hasattr(value, "to")
-    return is_callable_tool or isinstance(value, Dataset)
+def _holds_array(value: Any) -> bool:
+    items = value.values() if isinstance(value, MutableMapping) else [value]
+    return any(isinstance(item, (Tensor, numpy.ndarray)) for item in items)

@@ -21,6 +21,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from sjlt.attribution import GradientSketcher, SketchStore, sketch_dataset, sketch_to_store
+from sjlt.attribution._capture import rules
+from sjlt.attribution._methods.gradients import Outer
 
 K, SEED, SAMPLES = 16, 3, 11
 
@@ -118,7 +120,9 @@ def true_sketches(model, ids, adam=None):
     return Matrix.seeded(len(rows[0]), K, 1, SEED).project(torch.stack(rows)).value
 
 
-def check_job(path, device, wrap, *, steps=False, tolerance=2**-22, samples=SAMPLES, **kind):
+def check_job(
+    path, device, wrap, *, steps=False, tolerance=2**-22, samples=SAMPLES, slow_path="error", **kind
+):
     """The model is in float64, so the only error is the store's rounding to float32."""
     torch.manual_seed(0)
     plain, ids = Net(**kind).to(device, torch.float64), texts(device)
@@ -136,7 +140,7 @@ def check_job(path, device, wrap, *, steps=False, tolerance=2**-22, samples=SAMP
         GradientSketcher(model, K, seed=SEED, optimizer=adam) as sketcher,
         warnings.catch_warnings(),
     ):
-        warnings.filterwarnings("ignore" if kind.get("is_slow") else "error", ".*slow path")
+        warnings.filterwarnings("ignore" if kind.get("is_slow") else slow_path, ".*slow path")
         store = sketch_to_store(sketcher, range(samples), loss, path, batch_size=3, progress=False)
     errors = (store[:] - wanted).norm(dim=1) / wanted.norm(dim=1)
     assert errors.max() <= tolerance, (path.name, errors)
@@ -182,6 +186,21 @@ def test_replicated_ddp_and_fsdp2_over_gloo(tmp_path, count):
 def test_nccl_on_one_gpu(tmp_path):
     with group(tmp_path, 0, 1, "nccl", device_id=torch.device("cuda", 0)):
         every_kind_of_model(tmp_path, "cuda")
+
+
+def with_a_faulty_rule_on_one_rank(folder):
+    """That rank takes the slow path, while the other goes on."""
+    if distributed.get_rank() == 1:
+        right = rules.Linear.of_weight
+        rules.Linear.of_weight = lambda rule, use: Outer(*(2 * x for x in right(rule, use)))
+    for name, wrap in (("ddp", DistributedDataParallel), ("fsdp", sharded)):
+        with warnings.catch_warnings(record=True) as caught:
+            check_job(folder / name, "cpu", wrap, slow_path="always")
+        assert any("plain autograd" in str(x.message) for x in caught) == distributed.get_rank()
+
+
+def test_the_audit_under_ddp_and_fsdp2(tmp_path):
+    assert on_ranks(2, with_a_faulty_rule_on_one_rank, tmp_path) == [0, 0]
 
 
 def in_two_dimensions(folder):

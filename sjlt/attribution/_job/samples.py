@@ -1,18 +1,17 @@
 """Reads samples so that each row gets the same random numbers in every run."""
 
-import copy
 import random
 import warnings
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 from zlib_ng.zlib_ng import crc32
 
-from sjlt.attribution._job.digests import MAX_FIELDS, PARTS, digest_of
+from sjlt.attribution._batch import copied
+from sjlt.attribution._job.digests import PARTS, digest_of
 from sjlt.attribution._job.order import reorders
 from sjlt.attribution._store.shards import Array
 
@@ -136,17 +135,11 @@ class Samples:
         return loaded._replace(batch=batch)
 
 
-def _copied(value: Any) -> Any:
-    """Some collators change their samples. `deepcopy` would copy all that a view is part of."""
-    if isinstance(value, (Tensor, numpy.ndarray)):
-        return value.clone() if isinstance(value, Tensor) else value.copy()
-    if type(value) in (list, tuple):
-        is_flat = len(value) > MAX_FIELDS and isinstance(value[0], (int, float, str))
-        return type(value)(value if is_flat else map(_copied, value))
-    if isinstance(value, MutableMapping):
-        value = copy.copy(value)
-        value.update({key: _copied(each) for key, each in value.items()})
-    return value
+def _copied(samples: Any) -> Any:
+    """Some collators change their samples. One that occurs twice gets two copies."""
+    if isinstance(samples, list):
+        return [copied(sample) for sample in samples]
+    return copied(samples)
 
 
 def _random_states() -> tuple[Any, ...]:

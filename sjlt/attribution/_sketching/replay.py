@@ -6,7 +6,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from sjlt.attribution._batch import Array, copied, part_of
+from sjlt.attribution._batch import Array, cloned, copied, part_of
 from sjlt.attribution._capture.purpose import Purpose
 from sjlt.attribution._capture.trainable import Trainable
 from sjlt.attribution._engine.forward import Forward, Loss
@@ -103,7 +103,7 @@ class Replay:
             is_small = len(pairs) < MAX_COPIED_TENSORS and copied_bytes + size <= MAX_COPIED_BYTES
             copy = array
             if is_small or self._history.changes_batches is not False:
-                copy = _clone(array)
+                copy = cloned(array)
                 copied_bytes += size
             pairs.append(_Pair(given=copy, pristine=array))
             return copy
@@ -113,12 +113,6 @@ class Replay:
 
 def _size(array: Array) -> int:
     return array.numel() * array.itemsize if isinstance(array, Tensor) else array.nbytes
-
-
-def _clone(array: Array) -> Array:
-    if isinstance(array, Tensor):
-        return array.detach().clone().requires_grad_(array.requires_grad)
-    return array.copy()
 
 
 def _version(array: Array) -> int:
