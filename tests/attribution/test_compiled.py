@@ -7,6 +7,7 @@ from families import build
 from support import needs_cuda
 from truth import (
     METHODS,
+    LearntPower,
     assert_rows_close,
     collected,
     expected_sketch,
@@ -103,7 +104,7 @@ def test_layers_share_their_compiled_code_and_so_do_sketchers(device):
 
 
 def test_the_slow_path(device):
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.PReLU()).to(device, torch.float64)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), LearntPower()).to(device, torch.float64)
     x = torch.randn(3, 4, dtype=torch.float64, device=device)
     expected = expected_sketch(model, one_at_a_time(model, model, x))
     compiled = torch.compile(model, backend="aot_eager")

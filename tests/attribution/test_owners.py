@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from truth import (
     METHODS,
+    LearntPower,
     assert_rows_close,
     collected,
     entry_by_entry,
@@ -173,7 +174,7 @@ class Overwriting(torch.autograd.Function):
 @pytest.mark.parametrize("slow", [None, "3.weight"])
 def test_a_function_that_writes_over_its_tensors(device, reentrant, slow):
     model, x = network(device), rows(device, 3, 2).requires_grad_()
-    model.append(nn.PReLU().to(device, torch.float64) if slow else nn.Tanh())
+    model.append(LearntPower().to(device, torch.float64) if slow else nn.Tanh())
 
     def block(x):
         return model[3](model[2](Overwriting.apply(model[0](x), model[2](x))))

@@ -75,6 +75,9 @@ LAYERS = {
     "batch norm": (lambda: nn.BatchNorm1d(5), (5,)),
     "instance norm": (lambda: nn.InstanceNorm1d(4, affine=True), (4, 5)),
     "running norm": (lambda: nn.InstanceNorm1d(4, affine=True, track_running_stats=True), (4, 5)),
+    "prelu": (nn.PReLU, (4, 5)),
+    "prelu, channels": (lambda: nn.PReLU(4), (4, 2, 5)),
+    "prelu, features": (lambda: nn.PReLU(5), (5,)),
     "embedding": (lambda: nn.Embedding(100, 4, padding_idx=2), (2, 6)),
     "embedding, sparse": (lambda: nn.Embedding(5, 4, sparse=True, max_norm=9.0), (6,)),
 }

@@ -15,6 +15,7 @@ from truth import (
     METHODS,
     SEED,
     K,
+    LearntPower,
     assert_rows_close,
     collected,
     expected_layers,
@@ -214,7 +215,7 @@ class Custom(nn.Module):
     ("model", "error", "message"),
     [
         (
-            nn.Sequential(nn.PReLU(), nn.PReLU()),
+            nn.Sequential(LearntPower(), LearntPower()),
             RuntimeError,
             "no fast path serves 0.weight, 1.weight",
         ),

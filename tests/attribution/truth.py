@@ -15,6 +15,17 @@ K, C, SEED = 12, 2, 3
 METHODS = ["exact", "grass", "factgrass", "twosided"]
 
 
+class LearntPower(nn.Module):
+    """No rule serves its weight, so it takes the slow path."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor([0.25]))
+
+    def forward(self, x):
+        return (1 + x.square()) ** self.weight
+
+
 def stream(seed, number):
     return int(splitmix64(seed, number)[0])
 

@@ -200,6 +200,13 @@ def _instance_norm(
     return _batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
 
 
+@reads(torch.prelu, Tensor.prelu)  # functional.prelu is the first
+def _prelu(input: Tensor, weight: Tensor) -> Call:
+    if weight.numel() == 1:
+        return Call(rules.SharedSlope(input.dim()), input, weight)
+    return Call(rules.ChannelSlopes(input.dim() - 1), input, weight)
+
+
 @reads(torch.conv1d, torch.conv2d, torch.conv3d)
 def _convolution(
     input: Tensor,

@@ -250,6 +250,41 @@ class ChannelNorm(Rule):
 
 
 @dataclass(frozen=True)
+class SharedSlope(Rule):
+    """PReLU with one slope. Its rows are short, as the samples need not come first."""
+
+    input_dims: int
+
+    # Not `is_elementwise`, or compiled code would give it no tap.
+    is_autocast = True
+
+    def row_dims(self) -> int:
+        # A vector may hold one number for each sample.
+        return 1 if self.input_dims > 1 else 0
+
+    def of_weight(self, use: Use) -> Gradient:
+        negative_part = use.x.clamp(max=0)
+        sums = token_sums(use.delta, negative_part)
+        return Dense(sums.reshape(len(sums), -1).sum(1, keepdim=True))
+
+
+@dataclass(frozen=True)
+class ChannelSlopes(Rule):
+    """PReLU with a slope for each channel."""
+
+    image_dims: int  # with the channels
+
+    is_autocast = True
+
+    def row_dims(self) -> int:
+        return self.image_dims
+
+    def of_weight(self, use: Use) -> Gradient:
+        negative_part = use.x.clamp(max=0)
+        return Dense(channel_sums(use.delta, negative_part))
+
+
+@dataclass(frozen=True)
 class Convolution(Rule):
     is_transposed: bool
     kernel: tuple[int, ...]

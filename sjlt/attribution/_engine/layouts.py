@@ -25,7 +25,7 @@ _OPERATIONS = {
     "|Relu|LeakyRelu|Elu|Gelu|Silu|Mish|Softplus|Hard(tanh|swish|sigmoid)|Threshold|NanToNum",
     "broadcast": "Add|Sub|Rsub|Mul|Div|Pow|Addcmul|Addcdiv|Lerp|Where|MaskedFill|Maximum|Minimum"
     "|Clamp(Min|Max)?|Logaddexp|Xlogy|Expand|Repeat|(Mse|SmoothL1|Huber)Loss"
-    "|BinaryCrossEntropy(WithLogits)?",
+    "|BinaryCrossEntropy(WithLogits)?|PreluKernel",
     "along": "(Log|Safe)?Softmax|Cat|Gather|IndexSelect|Scatter(Add)?|Cumsum|Sort|Topk|Flip|Roll",
     "resize": "Slice|(Unsafe)?Split(WithSizes)?|Glu",
     "reduce": "Sum|Mean|Amax|Amin|Max|Min|Var|Std|VarMean|Logsumexp|LinalgVectorNorm|Select|Unbind",
