@@ -81,6 +81,7 @@ CALLS = {
     "tokens first": lambda m, x: m.layer(x.transpose(0, 1)).transpose(0, 1),
     "rows that move": lambda m, x: m.layer(x.flip(0)).flip(0),
     "a shared input": lambda m, x: x * m.layer(m.table),
+    "a shared input as long as the batch": lambda m, x: x[:, :3] * m.layer(m.table[0, :3]),
     "a constant input": lambda m, x: x * m.layer(m.table.detach()),
     "inputs with no dimensions": lambda m, x: torch.stack([m.layer(each.sum()) for each in x]),
 }

@@ -28,8 +28,9 @@ _RULES: dict[str, type["Rule"]] = {}
 class Rule:
     """A subclass is a frozen dataclass. Its fields are constants: numbers, strings and tuples."""
 
-    # Whether the operation only scales or shifts each number. The compiler fuses such a gradient.
-    is_elementwise: ClassVar[bool] = False
+    # For a plain multiplication or addition alone. It then gets no tap in compiled code or on a
+    # shared input. The broadcast of its weight gets one, which the compiler can fuse.
+    is_left_to_compiler: ClassVar[bool] = False
     # Whether it only repeats a parameter. Then its rows need not be those of the model's input.
     is_repetition: ClassVar[bool] = False
     # Whether autocast runs the operation in 16 bits.
@@ -179,7 +180,7 @@ class Repeat(Rule):
 
     parameter_dims: int
 
-    is_elementwise = True
+    is_left_to_compiler = True
     is_repetition = True
 
     def row_dims(self) -> int:
@@ -188,7 +189,7 @@ class Repeat(Rule):
 
 @dataclass(frozen=True)
 class Scale(Rule):
-    is_elementwise = True
+    is_left_to_compiler = True
 
     def of_weight(self, use: Use) -> Gradient:
         return Dense(token_sums(use.delta, use.x))
@@ -255,7 +256,6 @@ class SharedSlope(Rule):
 
     input_dims: int
 
-    # Not `is_elementwise`, or compiled code would give it no tap.
     is_autocast = True
 
     def row_dims(self) -> int:

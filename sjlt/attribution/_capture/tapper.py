@@ -147,7 +147,7 @@ class Tapper:
             return False
         shared_x = sources.find(tracked, x)
         # The compiler fuses the plain gradient of a scale or a shift, which beats our kernel.
-        if call.rule.is_elementwise and (shared_x is not None or self._is_like_compiler()):
+        if call.rule.is_left_to_compiler and (shared_x is not None or self._is_like_compiler()):
             return False
         # A product of parameters, as in `b @ a`, computes a weight.
         if shared_x is not None and not shared_x.source.has_tap and call.rule.input_side() == 0:

@@ -88,7 +88,8 @@ def _may_be_shared(tapper: Tapper, call: Call, tracked: list[Tracked]) -> bool:
     has_samples_first = len(shape) > 0 and shape[0] == batch_size
     # With as many tokens as samples, positions look like the samples' own ids.
     may_be_positions = call.rule.is_lookup and (len(shape) < 2 or shape[1] == batch_size)
-    if has_samples_first and not may_be_positions:
+    has_shared_input = sources.find(tracked, call.x) is not None
+    if has_samples_first and not (may_be_positions or has_shared_input):
         return False
     operands = [each.tensor for each in tracked if each.tensor is not call.x]
     return all([tapper.target_of(tracked, operand) is not None for operand in operands])

@@ -1,8 +1,10 @@
 """The operations that cannot move a row from one sample to another.
 
-A tensor has the layout m if, flattened to (m, samples, rest), only its part [:, i] gets a gradient
-from loss i. So (samples, tokens, width) has the layout 1, and (tokens, samples, width) has the
-layout `tokens`. Leaving an operation out of this file is always safe.
+A layout says where the samples lie in a tensor, by one number: the product of the sizes that come
+before them. So (samples, tokens, width) has the layout 1, and (tokens, samples, width) has the
+layout `tokens`. Seen as (layout, samples, rest), only part [:, i] gets a gradient from loss i.
+
+Leaving an operation out of this file is always safe.
 """
 
 import functools

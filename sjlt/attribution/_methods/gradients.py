@@ -1,7 +1,8 @@
 """A parameter's per-sample gradients, in the form that one operation leaves them.
 
 Each form can be projected, or read at some entries, without being stored in full. `dense` gives
-it as (samples, the parameter's shape), or with those dimensions flattened in any way.
+it as (samples, the parameter's shape). Unless the parameter is a matrix, its dimensions may be
+flattened.
 """
 
 import functools
