@@ -62,7 +62,9 @@ def _indices(sampler: Iterable[Any]) -> Iterator[Any]:
     for item in sampler:
         if hasattr(item, "tolist"):
             item = item.tolist()
-        if isinstance(item, (list, range)):  # a batch
+        if isinstance(item, slice) and item.stop is not None:
+            item = range(item.start or 0, item.stop, item.step or 1)
+        if isinstance(item, (list, tuple, range)):  # a batch
             yield from item
         else:
             yield item

@@ -2,35 +2,39 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy
 import torch
 
 
-def random_rewinder(devices: Iterable[torch.device]) -> Callable[[], None]:
-    """The function puts the generators back to where they are now."""
-    generators = [torch.default_generator]
-    for device in devices:
-        if device.type == "cuda":
-            generators.append(torch.cuda.default_generators[device.index])
-    torch_states = [generator.get_state() for generator in generators]
-    python_state = random.getstate()
-    numpy_state = numpy.random.get_state()
+class RandomState:
+    """Where the generators are now."""
 
-    def rewind() -> None:
-        for generator, state in zip(generators, torch_states, strict=True):
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._generators = [torch.default_generator]
+        for device in devices:
+            if device.type == "cuda":
+                self._generators.append(torch.cuda.default_generators[device.index])
+        self._torch_states = [generator.get_state() for generator in self._generators]
+        self._python_state = random.getstate()
+        self._numpy_state = numpy.random.get_state()
+
+    def rewind(self) -> None:
+        for generator, state in zip(self._generators, self._torch_states, strict=True):
             generator.set_state(state)
-        random.setstate(python_state)
-        numpy.random.set_state(numpy_state)
+        random.setstate(self._python_state)
+        numpy.random.set_state(self._numpy_state)
 
-    return rewind
+    def has_torch_drawn(self) -> bool:
+        pairs = zip(self._generators, self._torch_states, strict=True)
+        return not all(torch.equal(generator.get_state(), state) for generator, state in pairs)
 
 
 @contextlib.contextmanager
 def preserved_randomness(devices: Iterable[torch.device]) -> Iterator[None]:
-    rewind = random_rewinder(devices)
+    state = RandomState(devices)
     try:
         yield
     finally:
-        rewind()
+        state.rewind()

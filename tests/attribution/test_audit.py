@@ -240,6 +240,31 @@ def test_a_fault_in_compiled_code(device, dtype, name, monkeypatch):
     assert_rows_close(result, right, dtype)
 
 
+def test_a_small_fault_in_compiled_code_whose_loss_depends_on_the_batchs_size(device, monkeypatch):
+    torch.compiler.reset()
+    model, ids = make(device, torch.float32, samples=8)
+    FAULTS["a bias's sign"][0](monkeypatch)
+    loss = torch.compile(lambda ids: model(ids) / len(ids), backend="aot_eager")
+    with pytest.warns(UserWarning, match=ALARM):
+        wide_sketches(model, loss, ids)
+
+
+def test_compiled_code_with_a_generator_of_its_own_is_audited_uncompiled(audited):
+    torch.compiler.reset()
+    model, x, generator, graphs = nn.Linear(8, 8), normal(4, 8), torch.Generator(), []
+    compiled = torch.compile(lambda x, y: (model(x) - y).square().sum(1), backend="aot_eager")
+
+    def loss(x):
+        losses = compiled(x, torch.randn(x.shape, generator=generator))
+        graphs.append(losses.grad_fn.name())
+        return losses
+
+    sketcher = make_sketcher(model)
+    call = functools.partial(sketch_dataset, sketcher, [x], loss, progress=False)
+    assert numbers_of_audits(audited, [call] * 7) == [1, 2, 4]
+    assert graphs[-3:] == ["CompiledFunctionBackward"] * 3
+
+
 def with_node_hook(hook):
     def call(m, x):
         hidden = m.a(x).tanh()

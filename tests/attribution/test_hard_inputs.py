@@ -3,9 +3,11 @@
 import collections
 import contextlib
 import dataclasses
+import enum
 import functools
 import gc
 import random
+import threading
 import types
 import warnings
 import weakref
@@ -200,6 +202,25 @@ class Holder:
         self.x = x
 
 
+class Slotted:
+    __slots__ = ("unset", "x")
+
+    def __init__(self, x):
+        self.x = x
+
+
+class Delegating:
+    def __init__(self, x):
+        self.fields = {"x": x}
+
+    def __getattr__(self, name):
+        return self.fields[name]
+
+
+class Rows(list):
+    pass
+
+
 def assigned(batch):
     batch["x"] = batch["x"] / 255
     return batch["x"]
@@ -224,6 +245,13 @@ CHANGED_BATCHES = {
     "a dataclass": (Fields, attribute_assigned),
     "an object": (Holder, attribute_assigned),
     "a namespace": (lambda x: types.SimpleNamespace(x=x), attribute_assigned),
+    "slots": (Slotted, attribute_assigned),
+    "an object with a list": (lambda x: Holder([x]), lambda batch: batch.x.pop() / 255),
+    "an object that delegates": (Delegating, lambda batch: assigned(batch.fields)),
+    "a subclass of list": (lambda x: Rows([x]), lambda batch: batch.pop() / 255),
+    "a UserList": (lambda x: collections.UserList([x]), lambda batch: batch.pop() / 255),
+    "a defaultdict": (lambda x: collections.defaultdict(int, x=x), lambda b: assigned(b) + b["y"]),
+    "an OrderedDict": (lambda x: collections.OrderedDict(x=x), lambda b: b.popitem()[1] / 255),
     "in place": (lambda x: x, lambda x: x.div_(255)),
     "a view, in place": (lambda x: [x], lambda batch: batch[0][:].div_(255)),
     "by its data": (lambda x: x, lambda x: x.data.div_(255)),
@@ -263,6 +291,37 @@ def test_a_large_tensor_that_is_first_overwritten_late_is_an_error(monkeypatch):
 
     with unchecked_path(), pytest.raises(RuntimeError, match=r"in place.*x = x / 255"):
         sketched(model, loss, rows("cpu", 3, 4), 1000 * rows("cpu", 3, 4))
+
+
+def test_what_else_a_batch_holds_is_neither_copied_nor_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(replay, "MAX_FIRST_COPIED_BYTES", 10**6)
+    model, chain, seen = network(), None, []
+    for _ in range(2000):
+        chain = Holder(chain)
+    extras = {
+        "table": torch.zeros(10**7),
+        "file": numpy.memmap(tmp_path / "file", "f4", "w+", shape=1000),
+        "corpus": {number: [str(number)] for number in range(10**5)},
+        "ragged": numpy.array([numpy.zeros(2), numpy.zeros(3)], dtype=object),
+        "read-only": torch.fx.immutable_collections.immutable_dict(x=torch.ones(1)),
+        "odd": [torch.ones(1, device="meta"), torch.eye(2).to_sparse(), torch.tensor(torch.nan)],
+        "others": (chain, model, enum.Enum("Kind", "a").a, threading.Lock(), object()),
+    }
+
+    def loss(batch):
+        assert all(batch[name] is extras[name] for name in ("table", "file", "corpus"))
+        assert all(a is b for a, b in zip(batch["others"], extras["others"], strict=True))
+        seen.append(weakref.ref(batch["x"]))
+        return summed(selectively(model, batch["x"]))
+
+    gc.disable()
+    try:
+        batches = ({"x": rows("cpu", 3, 4), **extras} for _ in range(6))
+        sketch_dataset(make_sketcher(model), batches, loss, progress=False)
+        assert len(seen) > 6
+        assert all(each() is None for each in seen)
+    finally:
+        gc.enable()
 
 
 def test_each_run_of_the_loss_draws_the_same_from_python_and_numpy():
@@ -399,6 +458,8 @@ ORDERED_LOADERS = {
     "a range": lambda x: data.DataLoader(x, 4, sampler=range(6)),
     "batches": lambda x: data.DataLoader(x, batch_sampler=Given([[0], [1, 2, 3], [4, 5]])),
     "whole batches": lambda x: data.DataLoader(x, None, sampler=Given(torch.arange(6).split(4))),
+    "tuples": lambda x: data.DataLoader(x, batch_sampler=[(0, 1, 2), (3, 4, 5)]),
+    "slices": lambda x: data.DataLoader(x, None, sampler=[slice(4), slice(4, 6)]),
     "a share": lambda x: data.DataLoader(x, 4, sampler=data.DistributedSampler(x, 1, 0, False)),
     "accelerate": lambda x: needs("accelerate").data_loader.prepare_data_loader(
         data.DataLoader(x, 3), num_processes=1, process_index=0
@@ -557,15 +618,44 @@ def test_a_graph_that_allows_only_one_backward_pass(device, wrap, kind, audit):
     torch.testing.assert_close([each.grad for each in model.parameters()], plain)
 
 
-def test_a_loss_that_must_run_again_and_gives_other_values():
+@both_ways
+def test_a_loss_that_must_run_again_and_gives_other_values(way):
     model, x, generator = network(), rows("cpu", 3, 4), torch.Generator()
 
-    def loss(x):
-        return summed(selectively(model, x + torch.rand(3, 4, generator=generator)))
+    def loss(x, wrap=selectively):
+        return summed(wrap(model, x + torch.rand(3, 4, generator=generator)))
 
-    for way in (sketched, collected):
-        with pytest.raises(RuntimeError, match=r"only one backward pass.*default generator"):
-            way(model, loss, x)
+    def first_draw(x):
+        generator.manual_seed(1)
+        return loss(x)
+
+    expected = expected_sketch(model, entry_by_entry(model, first_draw, x))
+    generator.manual_seed(1)
+    with pytest.warns(UserWarning, match="cannot be audited") as caught:
+        assert_rows_close(way(model, loss, x, x, x)[:3], expected)
+    assert len(caught) == 1
+    with pytest.raises(RuntimeError, match=r"only one backward pass.*default generator"):
+        way(model, lambda x: loss(x.flip(0)).flip(0), x)
+
+
+def test_own_passes_leave_no_trace_in_other_leaves_or_in_the_generator(device):
+    model, x = network(device), rows(device, 3, 4).requires_grad_()
+    temperature = rows(device, 4).requires_grad_()
+
+    def loss(x):
+        y = checkpoint(lambda x: model(x) * temperature, x, use_reentrant=True)
+        y.register_hook(lambda gradient: gradient + 0 * torch.rand_like(gradient))
+        return summed(y)
+
+    def step(run):
+        torch.manual_seed(1)
+        temperature.grad = torch.ones_like(temperature)
+        run(x).mean().backward()
+        return temperature.grad, torch.rand(1, device=device)
+
+    torch.testing.assert_close(
+        step(functools.partial(make_sketcher(model).record, loss)), step(loss)
+    )
 
 
 def by_dual_tensors(model, x):

@@ -49,7 +49,7 @@ class NotRepeatable(RuntimeError):
     def __init__(self) -> None:
         super().__init__(
             "loss must run again, as its graph allows only one backward pass, but it then gives "
-            "other values: draw random numbers from PyTorch's default generator"
+            "other values: keep no state in it, and draw from PyTorch's default generator"
         )
 
 

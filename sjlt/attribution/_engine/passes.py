@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,6 +60,7 @@ class OwnPass:
         self._needs_samples_first = needs_samples_first
         self._streams = HomeStreams(forward.trainable.devices)
         self._reports: dict[Any, tap.Report] = {}
+        self._filled_leaves: list[tuple[weakref.ref[Tensor], Tensor | None]] = []  # with `.grad`
 
     def run(self, weights: Tensor) -> None:
         forward = self._forward
@@ -73,6 +75,7 @@ class OwnPass:
         changed_before = forward.capture.changed_gradients
         with contextlib.ExitStack() as stack:
             stack.callback(self._reports.clear)
+            stack.callback(self._restore_leaves)
             stack.enter_context(preserved_gradients([*may_be_written, *forward.retaining_tensors]))
             if forward.graph.functions:
                 stack.enter_context(private.grad_through_checkpoints())
@@ -96,7 +99,15 @@ class OwnPass:
         for leaf, gradient in self._run_graph(graph, roots, gradients).items():
             # A checkpoint reads its inputs' gradients from here.
             if gradient is not None and not isinstance(leaf, nn.Parameter):
+                self._filled_leaves.append((weakref.ref(leaf), leaf.grad))
                 leaf.grad = gradient if leaf.grad is None else leaf.grad + gradient
+
+    def _restore_leaves(self) -> None:
+        """Those that are still alive are the user's, and no checkpoint's inputs."""
+        for reference, gradient in reversed(self._filled_leaves):
+            leaf = reference()
+            if leaf is not None:
+                leaf.grad = gradient
 
     def _run_graph(
         self, graph: Graph, roots: list[GradientEdge], gradients: Any

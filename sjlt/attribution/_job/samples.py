@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 from zlib_ng.zlib_ng import crc32
 
-from sjlt.attribution._batch import copied
+from sjlt.attribution._copies import copied
 from sjlt.attribution._job.digests import PARTS, digest_of
 from sjlt.attribution._job.order import reorders
 from sjlt.attribution._store.shards import Array

@@ -24,6 +24,7 @@ from sjlt.attribution._methods.gradients import Dense
 from sjlt.attribution._methods.plan import Plan
 from sjlt.attribution._methods.sketches import GradientSketches, Sums
 from sjlt.attribution._methods.sums import LayerSum
+from sjlt.attribution._randomness import preserved_randomness
 from sjlt.attribution._sketching.consumer import GradientConsumer
 from sjlt.attribution._sketching.diagnosis import ParameterTotals, culprits
 from sjlt.attribution._sketching.weights import random_weights
@@ -35,8 +36,8 @@ TOLERANCE_WITH_TF32 = 5e-3  # which a GPU's convolutions use by default
 # Compiled code rounds its activations differently too, which the backward pass magnifies.
 COMPILED_FACTOR = 5
 NOISE_FACTOR = 2  # times the distance between the two references
-# Two references for compiled code may have drawn other random numbers, which is not rounding.
-MAX_COMPILED_NOISE = 0.5
+# Further apart, two references for compiled code have drawn other random numbers. That is no noise.
+MAX_COMPILED_NOISE = 0.8
 # A layer's gradient may be only rounding noise. So each counts as this share of a typical one.
 MIN_LAYER_SHARE = 0.1
 SMALLEST_FLOAT16 = 2.0**-24
@@ -84,7 +85,18 @@ class Audit:
 
     def run(self, first: Reference, second: Reference) -> bool:
         """Raises Disagreement. Returns False if it cannot tell, as the gradient is not finite."""
-        expected = self._sketch_of(first)
+        with preserved_randomness(self._plan.devices):
+            return self._compare(first, second)
+
+    def _compare(self, first: Reference, second: Reference) -> bool:
+        try:
+            expected = self._sketch_of(first)
+        except torch.OutOfMemoryError:
+            if not self._is_compiled:
+                raise
+            first = second  # which needs less
+        if first is second:
+            expected = self._sketch_of(second)
         if not expected.isfinite().all():
             return False
         distances = _distances(self._sum, expected)
@@ -98,7 +110,7 @@ class Audit:
         distances = distances.minimum(_distances(self._sum, also_expected))
         noise = NOISE_FACTOR * _distances(expected, also_expected)
         if self._is_compiled:
-            noise = noise.minimum(MAX_COMPILED_NOISE * self._sizes)
+            noise = noise.where(noise <= MAX_COMPILED_NOISE * self._sizes, 0)
         noise += underflow
         if (distances <= self._tolerance * self._sizes + noise).all():
             return True

@@ -1,5 +1,7 @@
 """Sketches the batches of a data set, each on the quickest path that is right for it."""
 
+import contextlib
+import functools
 import warnings
 from collections.abc import Hashable
 from typing import Any
@@ -119,7 +121,9 @@ class BatchSketcher:
 
     def _sketch_quickly(self, replay: Replay, history: History) -> Tensor:
         is_audited = history.is_audit_due()
-        purpose = Purpose(keeps_weights=is_audited, is_uncompiled=self._is_uncompiled)
+        # Only uncompiled code can be audited without running the loss again.
+        is_uncompiled = self._is_uncompiled or (is_audited and not history.is_repeatable)
+        purpose = Purpose(keeps_weights=is_audited, is_uncompiled=is_uncompiled)
         forward = replay.forward(purpose)
         self.dtypes |= forward.graph.dtypes
         if forward.samples == 0:
@@ -149,11 +153,25 @@ class BatchSketcher:
                 return sketch_of_sum(self._plan, step, ones, keeps_graph=False)[0]
             return sketch_slowly(self._plan, replay, self._runs_loss_for_each_pass).sketches
         result, of_gradients = sketching.finish()
-        if is_audited and self._audit(step, of_gradients, on_same_graph(step), history):
+        if is_audited and self._audit_uncompiled(step, of_gradients, replay, history):
             history.count_checked()
         else:
             history.count_unchecked()
         return result
+
+    def _audit_uncompiled(
+        self, step: Step, sketches: Tensor, replay: Replay, history: History
+    ) -> bool:
+        with contextlib.suppress(GraphIsSpent, NotRepeatable):
+            return self._audit(step, sketches, on_same_graph(step), history)
+        forward = step.forward
+        run_again = functools.partial(replay.forward, forward.capture.purpose)
+        step = Step(forward, self._is_uncompiled, run_again, spares_graph=True)
+        try:
+            return self._audit(step, sketches, on_same_graph(step), history)
+        except NotRepeatable:
+            history.give_up_audits()
+            return False
 
     def _sketch_compiled(self, forward: Forward, replay: Replay, history: History) -> Tensor:
         first_sizes = [shape[0] for shape in forward.batch_shapes]
@@ -164,16 +182,20 @@ class BatchSketcher:
         forward.dtypes |= self._plain_graphs[key]
         self.dtypes |= forward.dtypes
         code = forward.graph.compiled_code()
-        is_audited = history.is_audit_due(code)
+        is_audited = history.is_repeatable and history.is_audit_due(code)
         step = Step(forward, run_again=lambda: replay.forward(Purpose()))
         sketching = Sketching(self._plan, forward.samples, is_checked=is_audited)
         step.feed(sketching.consumer, torch.ones_like(forward.losses), keeps_graph=False)
         result, of_gradients = sketching.finish()
-        references = compiled.references(replay, forward.samples)
-        try:
-            is_checked = is_audited and self._audit(step, of_gradients, references, history)
-        except NotRepeatable:  # uncompiled code can be audited on one graph
-            raise NotPlain("the loss draws random numbers that cannot be replayed") from None
+        is_checked = False
+        if is_audited:
+            references = compiled.references(replay, forward)
+            try:
+                is_checked = self._audit(step, of_gradients, references, history)
+            except NotRepeatable:
+                history.is_repeatable = False
+            if not history.is_repeatable:
+                return self._sketch_quickly(replay, history)
         if is_checked:
             history.count_checked(code)
         else:
@@ -188,8 +210,7 @@ class BatchSketcher:
         history: History,
     ) -> bool:
         ones = torch.ones_like(step.forward.losses)
-        with preserved_randomness(self._plan.devices):
-            return Audit(self._plan, step, ones, sketches, history.batches).run(*references)
+        return Audit(self._plan, step, ones, sketches, history.batches).run(*references)
 
     def _sketch_slowly(self, replay: Replay, reason: str, messages: list[str]) -> Tensor:
         sketches, is_independent = sketch_slowly(self._plan, replay, self._runs_loss_for_each_pass)

@@ -8,7 +8,9 @@ from torch import Tensor
 from sjlt._integers import ceil_div
 from sjlt.attribution._capture.purpose import PLAIN, Purpose
 from sjlt.attribution._engine.errors import NotPlain
+from sjlt.attribution._engine.forward import Forward
 from sjlt.attribution._engine.passes import GradientReceiver
+from sjlt.attribution._engine.rounding import tolerance
 from sjlt.attribution._engine.step import Step
 from sjlt.attribution._sketching.audit import Reference
 from sjlt.attribution._sketching.replay import Replay
@@ -31,19 +33,22 @@ def check_samples_first(replay: Replay, samples: int) -> set[torch.dtype]:
     return forward.dtypes
 
 
-def references(replay: Replay, samples: int) -> tuple[Reference, Reference]:
+def references(replay: Replay, whole: Forward) -> tuple[Reference, Reference]:
     """The first is uncompiled. The second must be compiled, but then it rounds and draws alike."""
+    samples = whole.samples
+    is_random = replay.random_state.has_torch_drawn()  # then a part would get other numbers
 
     def uncompiled(receiver: GradientReceiver, weights: Tensor) -> None:
         size = ceil_div(samples, PARTS)
         for first in range(0, samples, size):
             span = slice(first, first + size)
-            forward = replay.forward_of_part(PLAIN, samples, 0, span)
-            if forward is None:  # the rest comes from the whole batch
+            part = None if is_random else replay.forward_of_part(PLAIN, samples, 0, span)
+            if part is None or not _has_losses_of(part, whole, span):
+                del part  # the rest comes from the whole batch
                 is_left = torch.arange(samples, device="cpu") >= first
                 Step(replay.forward(PLAIN)).plain_gradients(receiver, weights * is_left, False)
                 return
-            Step(forward).plain_gradients(receiver, weights[span], keeps_graph=False)
+            Step(part).plain_gradients(receiver, weights[span], keeps_graph=False)
 
     def compiled(receiver: GradientReceiver, weights: Tensor) -> None:
         forward = replay.forward(Purpose(uses_taps=False))
@@ -51,3 +56,10 @@ def references(replay: Replay, samples: int) -> tuple[Reference, Reference]:
             Step(forward).plain_gradients(receiver, weights, keeps_graph=False)
 
     return Reference(uncompiled), Reference(compiled)
+
+
+def _has_losses_of(part: Forward, whole: Forward, span: slice) -> bool:
+    """Not if the loss divides by the batch's size, say."""
+    allowed = tolerance(whole.dtypes)
+    expected = whole.losses.detach()[span].double()
+    return bool((part.losses.detach() - expected).norm() <= allowed * expected.norm())

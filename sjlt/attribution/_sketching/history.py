@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -13,6 +14,11 @@ AUDIT_CHOICES = ("sometimes", "always", "never")
 GROWTH = 4
 MAX_WRAPPERS = 4  # around a loss, that tell it from other losses
 
+UNAUDITABLE = (
+    "these sketches cannot be audited: the loss's graph may allow only one backward pass, and the "
+    "loss gave other values when it ran again. It will not be run again for audits"
+)
+
 
 class History:
     def __init__(self, audit: str) -> None:
@@ -23,12 +29,21 @@ class History:
         self.has_unchecked_batches = False
         self.disagreement: str | None = None  # that an audit has found
         self.changes_batches: bool | None = None  # in place. None until the loss has run.
+        # Whether the loss gives the same values when it runs again. Its own generator may not.
+        self.is_repeatable = True
+        self._can_be_audited = True
 
     def is_audit_due(self, compiled_code: Hashable | None = None) -> bool:
+        if not self._can_be_audited:
+            return False
         if self._audit != "sometimes":
             return self._audit == "always"
         is_new_code = compiled_code is not None and compiled_code not in self._compiled_code
         return is_new_code or self.batches + 1 >= self._next_audit
+
+    def give_up_audits(self) -> None:
+        self._can_be_audited = False
+        warnings.warn(UNAUDITABLE, stacklevel=2)
 
     def count_unchecked(self) -> None:
         self.batches += 1

@@ -105,23 +105,32 @@ class Recording:
         step = self._step
         if step is None:
             return
-        can_serve = _can_serve(step, weights)
-        if can_serve and self._offer is not None and not self._history.is_audit_due():
-            self._served = self._sketching(step, weights.clone(), is_checked=False)
-            self._offer.reports.update(step.reports_to(self._served.consumer, self._offer.streams))
-            self._history.count_unchecked()
-            return
         # Errors are kept for `collect`, as one now would leave `.grad` half done. They are made
         # anew, as a traceback would hold the graph.
         try:
-            if can_serve:  # then an audit checks the very numbers that the user's pass would give
-                self._conclude(self._sketch_in_own_passes(step, weights, loss_scale=1.0))
-            else:
-                self._conclude(self._sketch_with_loss_scale(step, weights))
+            self._sketch(step, weights)
         except (NeedsSlowPath, Disagreement, GraphIsSpent, NotRepeatable) as error:
             self._conclude(_refusal(str(error)))
         except ValueError as error:
             self._conclude(ValueError(str(error)))
+
+    def _sketch(self, step: Step, weights: Tensor) -> None:
+        if not _can_serve(step, weights):
+            self._conclude(self._sketch_with_loss_scale(step, weights))
+            return
+        offer = self._offer
+        if offer is None or self._history.is_audit_due():
+            try:
+                # With these weights, an audit checks the numbers that the user's pass would give.
+                self._conclude(self._sketch_in_own_passes(step, weights, loss_scale=1.0))
+                return
+            except NotRepeatable:
+                if offer is None:
+                    raise
+                self._history.give_up_audits()
+        self._served = self._sketching(step, weights.clone(), is_checked=False)
+        offer.reports.update(step.reports_to(self._served.consumer, offer.streams))
+        self._history.count_unchecked()
 
     def _sketch_with_loss_scale(self, step: Step, users_weights: Tensor) -> Tensor:
         """float16 needs the scale of the user's GradScaler, unless that makes it overflow."""
@@ -140,7 +149,8 @@ class Recording:
     def _sketch_in_own_passes(self, step: Step, weights: Tensor, loss_scale: float) -> Tensor:
         is_audited = self._history.is_audit_due() and step.forward.samples > 0
         sketching = self._sketching(step, weights, is_checked=is_audited)
-        step.feed(sketching.consumer, weights, keeps_graph=True)
+        with preserved_randomness(self._plan.devices):  # a backward pass may draw too
+            step.feed(sketching.consumer, weights, keeps_graph=True)
         result, of_gradients = sketching.finish()
         if loss_scale > 1 and not result.isfinite().all():
             raise NotFinite("the scaled gradients overflow")
@@ -182,7 +192,7 @@ def _loss_scale(weights: Tensor) -> float:
 
 
 def _in_backward_pass(replay: Replay, devices: list[torch.device]) -> Callable[[], Forward]:
-    """The function calls the loss again, as it is called now, and disturbs nothing."""
+    """The function calls the loss again in a backward pass, with the autocast that is on now."""
     device_types = {device.type for device in devices}
     autocasts = [
         (each, torch.get_autocast_dtype(each), torch.is_autocast_enabled(each))
@@ -192,7 +202,6 @@ def _in_backward_pass(replay: Replay, devices: list[torch.device]) -> Callable[[
     def run_again() -> Forward:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(preserved_randomness(devices))
             stack.enter_context(ddp_without_collectives())
             for device_type, dtype, is_enabled in autocasts:
                 stack.enter_context(torch.autocast(device_type, dtype, is_enabled))

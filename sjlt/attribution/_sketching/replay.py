@@ -6,22 +6,25 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from sjlt.attribution._batch import Array, cloned, copied, part_of
+from sjlt.attribution._batch import part_of
 from sjlt.attribution._capture.purpose import Purpose
 from sjlt.attribution._capture.trainable import Trainable
+from sjlt.attribution._copies import Array, cloned, copied
 from sjlt.attribution._engine.forward import Forward, Loss
 from sjlt.attribution._engine.step import Step
-from sjlt.attribution._randomness import random_rewinder
+from sjlt.attribution._randomness import RandomState
 from sjlt.attribution._sketching.history import History
 from sjlt.attribution._torch_private import version_of
 
 # Once a loss has been seen to leave its tensors alone, only this much of a batch is copied.
 MAX_COPIED_BYTES = 2**22
 MAX_COPIED_TENSORS = 16
+# Before that, this much. A batch may refer to a table that fills most of the memory.
+MAX_FIRST_COPIED_BYTES = 2**28
 
 OVERWRITTEN = (
     "loss must run again on this batch, but it has changed one of the batch's tensors in place, "
-    "which it did not do to earlier batches. Write x = x / 255, say, in place of x /= 255"
+    "and no copy of it was kept. Write x = x / 255, say, in place of x /= 255"
 )
 
 
@@ -37,7 +40,7 @@ class Replay:
         self._trainable = trainable
         self._loss = loss
         self._history = history
-        self._rewind = random_rewinder(trainable.devices)
+        self.random_state = RandomState(trainable.devices)
         self._pristine, pairs = self._copy(batch)
         # The first call gets the user's own objects.
         self._first: tuple[Any, list[_Pair]] | None = (
@@ -48,7 +51,7 @@ class Replay:
 
     def forward(self, purpose: Purpose) -> Forward:
         if self._first is None:
-            self._rewind()
+            self.random_state.rewind()
             batch, pairs = self._copy(self._pristine)
         else:
             batch, pairs = self._first
@@ -97,18 +100,30 @@ class Replay:
 
         def copy_array(array: Array) -> Array:
             nonlocal copied_bytes
-            if isinstance(array, Tensor) and (isinstance(array, nn.Parameter) or not array.is_leaf):
-                return array  # a part of the graph
+            if _is_left_alone(array):
+                return array
             size = _size(array)
-            is_small = len(pairs) < MAX_COPIED_TENSORS and copied_bytes + size <= MAX_COPIED_BYTES
             copy = array
-            if is_small or self._history.changes_batches is not False:
+            if self._is_worth_copying(len(pairs) + 1, copied_bytes + size):
                 copy = cloned(array)
                 copied_bytes += size
             pairs.append(_Pair(given=copy, pristine=array))
             return copy
 
         return copied(batch, copy_array), pairs
+
+    def _is_worth_copying(self, count: int, total_bytes: int) -> bool:
+        if self._history.changes_batches is None:
+            return total_bytes <= MAX_FIRST_COPIED_BYTES
+        is_small = count <= MAX_COPIED_TENSORS and total_bytes <= MAX_COPIED_BYTES
+        return is_small or self._history.changes_batches
+
+
+def _is_left_alone(array: Array) -> bool:
+    if isinstance(array, Tensor):
+        is_part_of_graph = isinstance(array, nn.Parameter) or not array.is_leaf
+        return is_part_of_graph or array.is_meta
+    return array.dtype.hasobject or isinstance(array, numpy.memmap)
 
 
 def _size(array: Array) -> int:
@@ -120,7 +135,15 @@ def _version(array: Array) -> int:
 
 
 def _are_equal(first: Array, second: Array) -> bool:
+    """It takes tensors of unusual kinds for equal, as their versions are."""
+    if first is second:
+        return True
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
-        return numpy.array_equal(first, second)
-    is_comparable = type(first) is Tensor and first.layout == torch.strided and not first.is_nested
-    return is_comparable and first.device == second.device and torch.equal(first, second)
+        return numpy.asarray(first).tobytes() == numpy.asarray(second).tobytes()
+    if type(first) is not Tensor or first.layout != torch.strided or first.is_nested:
+        return True
+    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+        return False
+    if torch.equal(first, second):
+        return True
+    return first.is_floating_point() and torch.allclose(first, second, 0, 0, equal_nan=True)
