@@ -36,6 +36,9 @@ REENTRANT = "CheckpointFunctionBackward"
 # Those of DDP and FSDP2 return their inputs.
 PASS_THROUGH = "_DDPSinkBackward", "RegisterPostBackwardFunctionBackward"
 
+# Before PyTorch 2.8, nothing shows which hooks on saved tensors are in force.
+SHOWS_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+
 
 def in_transform() -> bool:
     """Under torch.func or forward-mode AD, tensors carry more than a tap can follow."""
@@ -118,7 +121,7 @@ def running_checkpoint() -> Any:
 
     Its attribute `recompute_fn` runs that forward pass again.
     """
-    if not hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+    if not SHOWS_HOOKS:
         return _checkpoint_on_call_stack()
     pack = _pack_hook()
     if getattr(pack, "__module__", None) != checkpoint.__name__:
@@ -129,7 +132,6 @@ def running_checkpoint() -> Any:
 
 
 def _checkpoint_on_call_stack() -> Any:
-    """Before PyTorch 2.8, nothing shows which hooks on saved tensors are in force."""
     caller = inspect.currentframe()
     while caller is not None:
         if caller.f_globals is vars(checkpoint) and "gen" in caller.f_locals:
@@ -143,8 +145,7 @@ def saves_for_one_pass() -> bool:
 
     Selective checkpoints drop it, and so may hooks from another library, such as for offloading.
     """
-    pack = _pack_hook()
-    if pack is not None and not str(getattr(pack, "__module__", "")).startswith("torch."):
+    if _has_foreign_hooks():
         return True
     if not torch._C._len_torch_dispatch_stack():
         return False
@@ -152,9 +153,19 @@ def saves_for_one_pass() -> bool:
     return any(type(mode).__module__ == checkpoint.__name__ for mode in modes)
 
 
+def _has_foreign_hooks() -> bool:
+    if SHOWS_HOOKS:
+        pack = _pack_hook()
+        return pack is not None and not str(getattr(pack, "__module__", "")).startswith("torch.")
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("which fails if there are any"):
+            return False
+    except RuntimeError:
+        return _checkpoint_on_call_stack() is None
+
+
 def _pack_hook() -> Any:
-    top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    hooks = top_hooks(False) if top_hooks else None
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks[0] if hooks else None
 
 

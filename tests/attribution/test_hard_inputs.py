@@ -544,8 +544,7 @@ def test_checkpoints_in_a_pass_that_starts_from_a_plain_tensor(
     if not finds_hooks:
         if torch.__version__ >= "2.12":
             pytest.skip("it reads the variables of an older PyTorch")
-        find = _torch_private._checkpoint_on_call_stack
-        monkeypatch.setattr(_torch_private, "running_checkpoint", find)
+        monkeypatch.setattr(_torch_private, "SHOWS_HOOKS", False)
     model, losses, make_batch = families.build(maker, device)
     batch = make_batch(3, 5)
     expected = expected_sketch(model, entry_by_entry(model, losses, batch))
