@@ -100,16 +100,24 @@ def checked_architectures() -> str:
     return " ".join(flag.rpartition("code=")[2] for flag in targets)
 
 
+def nvcc_targets() -> list[str]:
+    """PyTorch's, with sm_90a for sm_90. It runs on the same GPUs, and has quicker int8 products."""
+    plain = "arch=compute_90,code=sm_90"
+    flags = cpp_extension._get_cuda_arch_flags()
+    return [flag.replace("_90", "_90a") if flag.endswith(plain) else flag for flag in flags]
+
+
 def extension(with_cuda: bool) -> Extension:
     sources = files("csrc/**/*.cpp")
     # Without OpenMP, at::parallel_for is silently serial. Apple's compiler refuses the flag.
     openmp = [] if sys.platform == "darwin" else ["-fopenmp"]
     # Vectors are never passed between functions, so the warning about their ABI does not apply.
     flags = ["-O3", "-g0", *openmp, "-fno-trapping-math", "-fvisibility=hidden", "-Wno-psabi"]
+    targets = nvcc_targets() if with_cuda else []
     options = {
         "include_dirs": [str(ROOT / "csrc")],
         "depends": files("csrc/**/*.h", "csrc/**/*.cuh"),
-        "extra_compile_args": {"cxx": flags, "nvcc": ["-O3"]},
+        "extra_compile_args": {"cxx": flags, "nvcc": ["-O3", *targets]},
         "extra_link_args": openmp,
     }
     if not with_cuda:

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sjlt._backend.operators import Operators
@@ -89,6 +90,26 @@ def _scatter_entries(
 ) -> Tensor: ...
 def _sample_product(pattern: Pattern, a: Tensor, b: Tensor, check: bool, /) -> Tensor: ...
 def _sample_to_csr(pattern: Pattern, a: Tensor, b: Tensor, /) -> Tensor: ...
+def _to_digits(
+    queries: Tensor,
+    units: Tensor,
+    digit_count: int,
+    bits: int,
+    skipped_bytes: int,
+    row_bytes: int,
+    /,
+) -> tuple[Tensor, Tensor]: ...
+def _add_code_products(codes: Tensor, digits: Tensor, out: Tensor, /) -> None: ...
+def _float_products(rows: Tensor, queries: Tensor, /) -> Tensor: ...
+def _read_cells(
+    file: int,
+    cell_bytes: int,
+    cells_start: int,
+    checksums_start: int | None,
+    numbers: NDArray[Any],
+    out: memoryview,
+    /,
+) -> bool: ...
 def _plans(
     x: Tensor,
     size: int,

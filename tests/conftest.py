@@ -51,6 +51,12 @@ def restore_threads():
 
 
 @pytest.fixture
+def restore_instruction_set():
+    yield
+    _C._use_instruction_set(_C._instruction_sets()[-1])
+
+
+@pytest.fixture
 def without_native_functions(monkeypatch):
     """Sends sparse input and the sampled product down the path for devices without a kernel."""
     monkeypatch.setattr(fallback, "is_native", lambda device: False)

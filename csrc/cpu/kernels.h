@@ -1,5 +1,5 @@
 // What the CPU back end offers to the bindings. Results never depend on the number of threads, and
-// only the sampled product's depend on the instruction set.
+// only those of sample_product and float_products depend on the instruction set.
 #pragma once
 
 #include <functional>
@@ -8,6 +8,7 @@
 
 #include "core/job.h"
 #include "core/matrix.h"
+#include "core/scoring.h"
 #include "core/sparse.h"
 
 namespace sjlt::cpu {
@@ -56,6 +57,10 @@ void transpose(const Job& job, const Tables& tables, const Threads& threads);
 // Writes the seeded matrix as (d, c) tables.
 void write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs,
                   const Threads& threads);
+
+void to_digits(const DigitJob& job, const Threads& threads);
+void code_products(const CodeJob& job, const Threads& threads);
+void float_products(const FloatJob& job, const Threads& threads);
 
 // The functions below need a well-formed pattern.
 bool is_well_formed(const Pattern& pattern, const Threads& threads);

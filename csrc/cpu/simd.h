@@ -23,6 +23,11 @@ struct Portable {
   static void widen_from(const T* source, Vector<float, 4>& values) {
     for (int i = 0; i < 4; ++i) values[i] = widen(source[i]);
   }
+  static void to_doubles(const Vector<float, 4>& values, Vector<double, 2>& low,
+                         Vector<double, 2>& high) {
+    low = Vector<double, 2>{values[0], values[1]};
+    high = Vector<double, 2>{values[2], values[3]};
+  }
   template <class Kernel>
   [[gnu::flatten]] static void run(const Kernel& kernel) {
     kernel(Portable{});
@@ -42,6 +47,11 @@ struct Avx2 {
   [[SJLT_AVX2]] static void widen_from(const BFloat16* source, Vector<float, 8>& values) {
     const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source));
     values = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+  }
+  [[SJLT_AVX2]] static void to_doubles(const Vector<float, 8>& values, Vector<double, 4>& low,
+                                       Vector<double, 4>& high) {
+    low = _mm256_cvtps_pd(_mm256_castps256_ps128(values));
+    high = _mm256_cvtps_pd(_mm256_extractf128_ps(values, 1));
   }
   template <class Kernel>
   [[SJLT_AVX2, gnu::flatten]] static void run(const Kernel& kernel) {
@@ -63,6 +73,11 @@ struct Avx512 {
     values = _mm512_castsi512_ps(
         _mm512_maskz_slli_epi32(kAll, _mm512_maskz_cvtepu16_epi32(kAll, bits), 16));
   }
+  [[SJLT_AVX512]] static void to_doubles(const Vector<float, 16>& values, Vector<double, 8>& low,
+                                         Vector<double, 8>& high) {
+    low = _mm512_maskz_cvtps_pd(0xff, _mm512_maskz_extractf32x8_ps(0xff, values, 0));
+    high = _mm512_maskz_cvtps_pd(0xff, _mm512_maskz_extractf32x8_ps(0xff, values, 1));
+  }
   template <class Kernel>
   [[SJLT_AVX512, gnu::flatten]] static void run(const Kernel& kernel) {
     kernel(Avx512{});
@@ -77,6 +92,17 @@ void load_sums(const T* source, Values& values) {
     memcpy(&values, source, sizeof values);
   } else {
     Isa::widen_from(source, values);
+  }
+}
+
+template <class T, int kLanes>
+T sum_of_lanes(const Vector<T, kLanes>& values) {
+  if constexpr (kLanes == 2) {
+    return values[0] + values[1];
+  } else {
+    Vector<T, kLanes / 2> halves[2];
+    memcpy(halves, &values, sizeof halves);
+    return sum_of_lanes<T, kLanes / 2>(halves[0] + halves[1]);
   }
 }
 

@@ -8,6 +8,7 @@
 
 #include "core/depthwise.h"
 #include "core/factored.h"
+#include "core/scoring.h"
 #include "cuda/plan/factored.h"
 #include "cuda/plan/list.h"
 #include "cuda/plan/plans.h"
@@ -75,6 +76,10 @@ cudaError_t depthwise_sums(const DepthwiseJob& job, DType dtype, const Queue& qu
 cudaError_t project_short_rows(const Job& job, const Seed& seed, const Queue& queue);
 
 cudaError_t copy_matrices(const std::vector<Copy>& copies, DType dtype, const Queue& queue);
+
+cudaError_t to_digits(const DigitJob& job, const Queue& queue);
+cudaError_t code_products(const CodeJob& job, const Queue& queue);
+cudaError_t float_products(const FloatJob& job, const Queue& queue);
 
 // Writes the seeded matrix as (d, c) tables.
 cudaError_t write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs,

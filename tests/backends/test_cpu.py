@@ -9,13 +9,7 @@ from support import LAYOUTS, guarded, make, normal
 from sjlt import _C
 
 
-@pytest.fixture
-def _restore_instruction_set():
-    yield
-    _C._use_instruction_set(_C._instruction_sets()[-1])
-
-
-@pytest.mark.usefixtures("restore_threads", "_restore_instruction_set")
+@pytest.mark.usefixtures("restore_threads", "restore_instruction_set")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
     "shape",

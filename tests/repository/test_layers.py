@@ -70,7 +70,7 @@ def test_private_members_stay_with_their_owner(path):
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute)
         and re.fullmatch(r"_[^_].*", node.attr)
-        and node.attr != "_replace"  # public in a named tuple
+        and node.attr not in ("_replace", "_asdict")  # public in a named tuple
         and (path.name, ast.unparse(node.value)) not in OWN_CLASSES
         and ast.unparse(node.value) not in ("self", "super()", "native")
     }
@@ -92,17 +92,20 @@ MAY_INCLUDE = {
     "cuda/small": KERNEL_BASE,
     "cuda/sparse": KERNEL_BASE,
     "cuda/gradients": KERNEL_BASE,
+    "cuda/scoring": KERNEL_BASE,
     "bindings": ["bindings/backends"],
     "bindings/backends": ["cpu", "cuda/plan", "cuda", "bindings"],
     "bindings/lists": [*BINDING_BASE, "bindings/operators"],
     "bindings/operators": BINDING_BASE,
     "bindings/sparse": BINDING_BASE,
     "bindings/gradients": BINDING_BASE,
+    "bindings/scoring": BINDING_BASE,
     "bindings/python": [
         *BINDING_BASE,
         "bindings/operators",
         "bindings/sparse",
         "bindings/gradients",
+        "bindings/scoring",
     ],
 }
 

@@ -27,6 +27,10 @@ struct CpuBackend {
   // The kernels check each row that they use.
   static void check_rows(const at::Tensor& /*indices*/, int64_t /*k*/) {}
 
+  static void to_digits(const DigitJob& job) { cpu::to_digits(job, threads()); }
+  static void code_products(const CodeJob& job) { cpu::code_products(job, threads()); }
+  static void float_products(const FloatJob& job) { cpu::float_products(job, threads()); }
+
   static bool with_checked(const Pattern& pattern, const std::function<void()>& work,
                            const IndexCopies& copies) {
     if (!cpu::is_well_formed(pattern, threads())) return false;

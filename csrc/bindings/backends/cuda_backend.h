@@ -8,6 +8,7 @@
 
 #include "core/depthwise.h"
 #include "core/factored.h"
+#include "core/scoring.h"
 #include "core/sparse.h"
 #include "cuda/plan/plans.h"
 
@@ -37,6 +38,10 @@ struct CudaBackend {
   static void token_sums(const at::Tensor& terms, const std::optional<at::Tensor>& factors,
                          const at::Tensor& out);
   static void depthwise_sums(const DepthwiseJob& job, DType dtype);
+
+  static void to_digits(const DigitJob& job);
+  static void code_products(const CodeJob& job);
+  static void float_products(const FloatJob& job);
 
   // Whether the pattern is well formed. If it is not, `work` may or may not have run.
   static bool with_checked(const Pattern& pattern, const std::function<void()>& work,

@@ -2,8 +2,10 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/gradients/gradients.h"
+#include "bindings/python/cells.h"
 #include "bindings/python/legacy.h"
 #include "bindings/python/test_hooks.h"
+#include "bindings/scoring/scoring.h"
 
 namespace sjlt::bindings {
 namespace {
@@ -66,6 +68,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("_scatter_entries", wrap_pybind_function_no_gil(scatter_entries));
   module.def("_sample_product", wrap_pybind_function_no_gil(sample_product));
   module.def("_sample_to_csr", wrap_pybind_function_no_gil(sample_to_csr));
+
+  module.def("_to_digits", wrap_pybind_function_no_gil(to_digits));
+  module.def("_add_code_products", wrap_pybind_function_no_gil(add_code_products));
+  module.def("_float_products", wrap_pybind_function_no_gil(float_products));
+  module.def("_read_cells", read_cells);
 
 #ifdef SJLT_WITH_CUDA
   module.def("_can_gather_columns", can_gather_columns);

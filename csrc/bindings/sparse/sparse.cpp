@@ -3,26 +3,14 @@
 #include <ATen/ops/_sparse_csr_tensor_unsafe.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
-#include <c10/core/DeviceGuard.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "bindings/backends/cpu_backend.h"
-#include "bindings/backends/cuda_backend.h"
+#include "bindings/backends/with_backend.h"
 #include "cuda/plan/sparse.h"
 
 namespace sjlt::bindings {
 namespace {
-
-template <class Body>
-auto with_backend(const at::Tensor& input, const Body& body) {
-  const c10::DeviceGuard guard(input.device());
-#ifdef SJLT_WITH_CUDA
-  if (input.is_cuda()) return body(CudaBackend{});
-#endif
-  TORCH_CHECK(input.is_cpu(), "sjlt has no native kernel for ", input.device());
-  return body(CpuBackend{});
-}
 
 // A result is many times the size of its sparse input, so on the CPU its page faults would take
 // most of the time. Like NumPy, this asks for huge pages.

@@ -1,0 +1,22 @@
+// Products of stored rows with queries. core/scoring.h defines them. They have no derivatives.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace sjlt::bindings {
+
+// Rounds each query to whole multiples of its unit, which the digits must be able to hold. Gives
+// the digits, for rows in which the codes start after `skipped_bytes`, and the sum of each query.
+std::pair<at::Tensor, at::Tensor> to_digits(const at::Tensor& queries, const at::Tensor& units,
+                                            int64_t digit_count, int64_t bits,
+                                            int64_t skipped_bytes, int64_t row_bytes);
+
+// Takes (rows, bytes) codes, and digits from `to_digits`. Adds their products to `out`, which is
+// (queries, rows) in float64.
+void add_code_products(const at::Tensor& codes, const at::Tensor& digits, const at::Tensor& out);
+
+// Takes (rows, columns) floats with a stride of 1, and at most four queries in float64. Gives a row
+// of products for each query, and then a row of squared norms.
+at::Tensor float_products(const at::Tensor& rows, const at::Tensor& queries);
+
+}  // namespace sjlt::bindings
