@@ -38,11 +38,13 @@ COMPARISONS = {
     "kinds": model_kinds.model_kinds,
     "store": store.writing,
     "search": search.searching,
+    "held": search.held_on_gpu,
     "sparse": sparse.sparse_input,
     "sampled": sparse.sampled_product,
     "lstsq": least_squares.least_squares,
     "lstsq-routes": least_squares.crossover,
     "cpu-store": store.resuming,
+    "cpu-search": search.on_cpu,
     "cpu-sparse": sparse.sparse_input,
     "cpu-tall": sparse.tall_sketches,
     "cpu-convolutions": model_kinds.cpu_convolutions,
@@ -51,6 +53,7 @@ COMPARISONS = {
     "cpu-lstsq": least_squares.least_squares,
     "cpu-lstsq-routes": least_squares.crossover,
 }
+STORE_SUITES = ("store", "search", "held", "cpu-store", "cpu-search")
 ALL_SUITES = [suite for suite in [*SUITES, *COMPARISONS] if suite != "fitting"]
 GPU_SUITES = [suite for suite in ALL_SUITES if not suite.startswith("cpu")]
 
@@ -120,7 +123,7 @@ def main() -> None:
         if suite in COMPARISONS:
             records = list(COMPARISONS[suite](device))
             table = models.table if "peak_bytes" in records[0] else comparisons.table
-            text = (store.table if suite in ("store", "search", "cpu-store") else table)(records)
+            text = (store.table if suite in STORE_SUITES else table)(records)
         else:
             records = [
                 measure(case, device, suite, not arguments.no_peers) for case in SUITES[suite]

@@ -16,7 +16,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sjlt.attribution import GradientSketcher, next_token_losses, sketch_dataset, sketch_to_store
+from sjlt.attribution import (
+    Curvature,
+    GradientSketcher,
+    next_token_losses,
+    sketch_dataset,
+    sketch_to_store,
+)
 
 CHAPTERS = "debugger", "string-methods", "formatstrings", "specialnames", "compound", "execmodel"
 TEXTS, QUERIES, WORDS = 30, 3, 40  # for each chapter at most, and for each paragraph
@@ -63,7 +69,7 @@ def main() -> None:
         store = sketch_to_store(sketcher, texts, loss, folder, **options)
         # H comes from labels that the model draws itself. A real job should take thousands of rows.
         sampled = functools.partial(loss, sample=True)
-        curvature = sketch_dataset(sketcher, DataLoader(texts, 16), sampled)
+        curvature = Curvature(sketch_dataset(sketcher, DataLoader(texts, 16), sampled))
         queries = sketch_dataset(sketcher, [questions], loss)
         values, rows = store.search(queries, top=3, kind="influence", curvature=curvature)
 

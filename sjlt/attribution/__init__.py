@@ -1,6 +1,7 @@
 """Data attribution: from a model to one short vector per example, and from those to scores."""
 
 from sjlt.attribution import _old_pickles
+from sjlt.attribution._curvature import Curvature
 from sjlt.attribution._dataset import sketch_dataset
 from sjlt.attribution._losses import next_token_losses
 from sjlt.attribution._scores import scores, self_scores
@@ -10,6 +11,7 @@ from sjlt.attribution._to_store import sketch_to_store
 from sjlt.attribution._trak import TRAKProjector
 
 __all__ = [
+    "Curvature",
     "GradientSketcher",
     "SketchStore",
     "TRAKProjector",

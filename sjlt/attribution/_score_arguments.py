@@ -6,14 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sjlt._backend.torch_private import is_transforming
 from sjlt.attribution._description import Origin, check_comparable, origin_of, origin_of_store
 from sjlt.attribution._scoring.scorer import Scorer
+from sjlt.attribution._scoring.spectrum import Spectra
+from sjlt.attribution._store.held import Held
+from sjlt.attribution._store.products import is_traced
 from sjlt.attribution._store.reader import Reader
 from sjlt.attribution._store.tables import InMemory, Table, matching
 
 Sketches = Tensor | Mapping[str, Tensor]
-Source = Sketches | Reader
+Stored = Reader | Held
+Source = Sketches | Stored
+Device = torch.device | str | int | None
+
+
+class Fitted:
+    """What scoring needs of a `Curvature`."""
+
+    def __init__(self, spectra: Spectra, origin: Origin | None) -> None:
+        self.spectra = spectra
+        self.origin = origin
 
 
 def prepare_scoring(
@@ -21,24 +33,28 @@ def prepare_scoring(
     train: Source,
     kind: str,
     damping: float | None,
-    curvature: Source | None,
-    device: torch.device | str | int | None,
+    curvature: Source | Fitted | None,
+    device: Device,
 ) -> tuple[Table, Scorer]:
     """The queries as a table, and a scorer for the layers that they have."""
     if curvature is not None and kind != "influence":
         raise ValueError(f"curvature is only for kind='influence', but kind is {kind!r}")
-    train_table = _table("train", train)
-    query_table = train_table if queries is train else _table("queries", _as_rows(queries))
-    curvature_table = train_table if curvature is None else _table("curvature", curvature)
+    train_table = table_of("train", train)
+    query_table = train_table if queries is train else table_of("queries", _as_rows(queries))
+    curvature_table: Table | Spectra = train_table
+    if isinstance(curvature, Fitted):
+        curvature_table = curvature.spectra
+    elif curvature is not None:
+        curvature_table = table_of("curvature", curvature)
 
     if not is_traced():
-        check_comparable("queries", _origin(queries), _origin(train))
-        check_comparable("curvature", _origin(curvature), _origin(train))
+        check_comparable("queries", source_origin(queries), source_origin(train))
+        check_comparable("curvature", source_origin(curvature), source_origin(train))
     if curvature is not None and not curvature_table.samples:
         raise ValueError("curvature must hold at least one sketch, but is empty")
 
     cache = None
-    if isinstance(curvature_table, Reader):
+    if isinstance(curvature_table, (Reader, Held)):
         cache = curvature_table.curvatures[torch.is_inference_mode_enabled()]
 
     train_table = matching("train", train_table, "queries", query_table)
@@ -46,13 +62,14 @@ def prepare_scoring(
         curvature_table = train_table
     else:
         curvature_table = matching("curvature", curvature_table, "queries", query_table)
-    device = query_table.like.device if device is None else torch.device(device)
+    is_held_on_accelerator = isinstance(train, Held) and not train.like.is_cpu
+    device = resolved_device(device, (train_table if is_held_on_accelerator else query_table).like)
     return query_table, Scorer(train_table, kind, damping, curvature_table, cache, device)
 
 
-def is_traced() -> bool:
-    """Neither a compiled graph nor vmap can branch on values, or see a tensor's storage."""
-    return torch.compiler.is_compiling() or is_transforming()
+def resolved_device(device: Device, default: Tensor) -> torch.device:
+    """As a tensor would name it, so that "cuda" gets its index."""
+    return default.device if device is None else torch.empty(0, device=device).device
 
 
 def is_one_row(queries: Any) -> bool:
@@ -74,11 +91,13 @@ def _as_rows(queries: Any) -> Any:
     return {layer: row[None] for layer, row in queries.items()}
 
 
-def _origin(source: Source | None) -> Origin | None:
-    if isinstance(source, Reader):
+def source_origin(source: Source | Fitted | None) -> Origin | None:
+    if isinstance(source, Fitted):
+        return source.origin
+    if isinstance(source, (Reader, Held)):
         return origin_of_store(source.manifest)
     return origin_of(_first_layer(source))
 
 
-def _table(name: str, source: Source) -> Table:
-    return source if isinstance(source, Reader) else InMemory(name, source)
+def table_of(name: str, source: Source) -> Table:
+    return source if isinstance(source, (Reader, Held)) else InMemory(name, source)

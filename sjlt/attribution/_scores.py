@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
-from sjlt.attribution._score_arguments import Sketches, is_one_row, is_traced, prepare_scoring
+from sjlt.attribution._curvature import Curvature
+from sjlt.attribution._score_arguments import Sketches, is_one_row, prepare_scoring
+from sjlt.attribution._scoring.found import warn_of_left_out
 
 # Pickles from release 0.4.0 and earlier look for SketchStore in this module.
 from sjlt.attribution._sketch_store import SketchStore, as_source
+from sjlt.attribution._store.products import is_traced
 
 
 def scores(
@@ -15,7 +18,7 @@ def scores(
     kind: str = "dot",
     *,
     damping: float | None = None,
-    curvature: Sketches | SketchStore | None = None,
+    curvature: Curvature | Sketches | SketchStore | None = None,
 ) -> Tensor:
     """Scores every training sample for every query, on the queries' device.
 
@@ -25,7 +28,7 @@ def scores(
         kind: "dot", "cosine", or "influence", which is qᵀ (H + λ I)⁻¹ g with H the mean of g gᵀ
             over the training samples. Each layer of a dict has its own H.
         damping: λ, as a multiple of the mean eigenvalue of H. None chooses it from H's spectrum.
-        curvature: sketches or a store, from which H is made in place of `train`.
+        curvature: a `Curvature`, or sketches or a store from which H is made in place of `train`.
 
     Returns:
         (queries, samples), in at least float32. A high score means that training on the sample
@@ -36,7 +39,7 @@ def scores(
     )
     result = scorer.scores(table)
     if not (is_traced() or result.is_meta):
-        scorer.report_left_out("scores -inf")
+        warn_of_left_out(scorer.left_out(), "scores -inf")
     return result[0] if is_one_row(queries) else result
 
 
@@ -45,7 +48,7 @@ def self_scores(
     kind: str = "influence",
     *,
     damping: float | None = None,
-    curvature: Sketches | SketchStore | None = None,
+    curvature: Curvature | Sketches | SketchStore | None = None,
     device: torch.device | str | int | None = None,
 ) -> Tensor:
     """Each row's score against itself, as (rows,). Mislabelled samples tend to have high ones.
@@ -55,5 +58,5 @@ def self_scores(
     source = as_source(train)
     _, scorer = prepare_scoring(source, source, kind, damping, as_source(curvature), device)
     result = scorer.self_scores()
-    scorer.report_left_out("scores -inf")
+    warn_of_left_out(scorer.left_out(), "scores -inf")
     return result

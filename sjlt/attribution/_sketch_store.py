@@ -5,12 +5,23 @@ from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from sjlt import _checks
 from sjlt.attribution._description import mark, origin_of_store
-from sjlt.attribution._score_arguments import Sketches, is_one_row, prepare_scoring
+from sjlt.attribution._ranks.group import Ranks
+from sjlt.attribution._score_arguments import (
+    Fitted,
+    Sketches,
+    Stored,
+    is_one_row,
+    prepare_scoring,
+    resolved_device,
+)
+from sjlt.attribution._scoring.found import Found, Request, search_together, warn_of_left_out
+from sjlt.attribution._store.checksums import checksum
 from sjlt.attribution._store.files import local_path
+from sjlt.attribution._store.held import Held
 from sjlt.attribution._store.indices import row_numbers
 from sjlt.attribution._store.reader import Reader
 
@@ -19,7 +30,7 @@ Rows = slice | Sequence[int] | Sequence[bool] | Tensor
 
 
 class SketchStore:
-    """The sketches that `sketch_to_store` wrote to a folder. They stay on the disk.
+    """The sketches that `sketch_to_store` wrote to a folder. They stay on the disk until `to`.
 
     Given a list of folders with the same settings and weights, it has their rows in that order.
     An incomplete store is an error. Each read checks the bytes that it reads.
@@ -27,6 +38,8 @@ class SketchStore:
 
     def __init__(self, path: Folder | Sequence[Folder]) -> None:
         self.path: Any
+        self._reader: Stored
+        self._ranks: Ranks | None = None  # if it is sharded
         if isinstance(path, (str, os.PathLike)):
             self.path = local_path(path)
             self._reader = Reader([self.path])
@@ -54,7 +67,36 @@ class SketchStore:
         }
         fields = ", ".join(f"{name}={value!r}" for name, value in shown.items())
         path = list(map(str, self.path)) if isinstance(self.path, list) else str(self.path)
-        return f"SketchStore({path!r}, {fields})"
+        opened = f"SketchStore({path!r}, {fields})"
+        if not isinstance(self._reader, Held):
+            return opened
+        sharded = ", sharded=True" if self._ranks else ""
+        return f"{opened}.to('{self._reader.like.device}'{sharded})"
+
+    def to(self, device: torch.device | str | int, *, sharded: bool = False) -> "SketchStore":
+        """A store with the same rows, which it verifies once and holds in the device's memory.
+
+        If they do not fit, it raises MemoryError. This store is not changed.
+
+        Args:
+            device: where the rows are held, and searched.
+            sharded: each process of torch.distributed holds a share of the rows. All must call
+                this, and later `search` with the same queries and arguments.
+        """
+        held = self._reader if isinstance(self._reader, Held) else None
+        files: Any = held.files if held else self._reader
+        store = SketchStore.__new__(SketchStore)
+        store.path = self.path
+        store._ranks = None
+        if sharded:
+            store._ranks = _all_ranks()
+            store._reader = _hold_share(store._ranks, files, device)
+            return store
+        target = resolved_device(device, files.like)
+        if held and held.like.device == target and not self._ranks:
+            return self
+        store._reader = Held(files, target, range(len(self)))
+        return store
 
     def __getitem__(self, index: SupportsIndex | Rows) -> Any:
         """Rows on the CPU: a tensor, or a dict of them if the store is per layer."""
@@ -81,10 +123,10 @@ class SketchStore:
         *,
         largest: bool = True,
         rows: Rows | None = None,
-        curvature: "Sketches | SketchStore | None" = None,
+        curvature: "Fitted | Sketches | SketchStore | None" = None,
         device: torch.device | str | int | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Finds the rows with the highest scores for each query, exactly and in bounded memory.
+        """Finds the rows with the highest scores for each query, in bounded memory.
 
         A row with a NaN or an infinity is left out, with a warning.
 
@@ -96,29 +138,77 @@ class SketchStore:
             largest: if false, it finds the lowest scores.
             rows: indices or a boolean mask, to search only those. H is still that of all rows.
             curvature: as for `scores`.
-            device: where to compute. By default the queries' device, which for a store is the CPU.
+            device: where to compute and return the results. By default they are on the queries'
+                device, and so is the work, unless the store is held on a GPU.
 
         Returns:
             The scores and the row numbers, each (queries, top), with the best first. Of equal
             scores, the lower row comes first.
         """
-        chosen = None if rows is None else row_numbers("rows", rows, len(self)).unique()
-        searched = len(self) if chosen is None else len(chosen)
-        top = min(_checks.in_range("top", top, 1), searched)
-        table, scorer = prepare_scoring(
-            as_source(queries), self._reader, kind, damping, as_source(curvature), device
-        )
-        values, numbers = scorer.search(table, top, bool(largest), chosen)
-        scorer.report_left_out("is left out")
+
+        def search_own_rows() -> tuple[Request, Found]:
+            count = _checks.in_range("top", top, 1)
+            chosen = None if rows is None else row_numbers("rows", rows, len(self)).unique()
+            table, scorer = prepare_scoring(
+                as_source(queries), self._reader, kind, damping, as_source(curvature), device
+            )
+            request = Request(count, None)
+            if self._ranks:
+                request = Request(count, (kind, bool(largest), chosen is None or checksum(chosen)))
+                chosen = _within(_share_of(self._ranks, len(self)), chosen)
+            result_device = resolved_device(device, table.like)
+            is_sharded = self._ranks is not None
+            found = scorer.search(table, count, bool(largest), chosen, result_device, is_sharded)
+            return request, found
+
+        if self._ranks:
+            found = search_together(self._ranks, search_own_rows)
+        else:
+            _, found = search_own_rows()
+        warn_of_left_out(found.left_out, "is left out")
+        values, numbers = found.for_user(bool(largest))
         if is_one_row(queries):
             return values[0], numbers[0]
         return values, numbers
 
 
-def reader_of(store: SketchStore) -> Reader:
+def reader_of(store: SketchStore) -> Stored:
     return store._reader
 
 
 def as_source(sketches: Any) -> Any:
     """A store's reader, and anything else as it is."""
     return reader_of(sketches) if isinstance(sketches, SketchStore) else sketches
+
+
+def _all_ranks() -> Ranks:
+    if not (distributed.is_available() and distributed.is_initialized()):
+        raise RuntimeError(
+            "sharded=True divides the store among the processes of torch.distributed: call "
+            "torch.distributed.init_process_group() first"
+        )
+    return Ranks()
+
+
+def _share_of(ranks: Ranks, samples: int) -> range:
+    return range(ranks.rank * samples // ranks.count, (ranks.rank + 1) * samples // ranks.count)
+
+
+def _within(share: range, rows: Tensor | None) -> Tensor:
+    if rows is None:
+        return torch.arange(share.start, share.stop, device="cpu")
+    return rows[(rows >= share.start) & (rows < share.stop)]
+
+
+def _hold_share(ranks: Ranks, files: Reader, device: torch.device | str | int) -> Held:
+    """If it fails on one process, it fails on all."""
+    ids = ranks.each(lambda: [shards.manifest.id for shards, _ in files.folders])
+    for rank, own_ids in enumerate(ids):
+        if own_ids != ids[0]:
+            raise ValueError(
+                f"all processes must shard the same store, but that of rank {rank} is not rank 0's"
+            )
+    held: list[Held] = []
+    share = _share_of(ranks, files.samples)
+    ranks.each(lambda: held.append(Held(files, resolved_device(device, files.like), share)))
+    return held[0]

@@ -16,7 +16,7 @@ from sjlt.attribution import (
     scores,
     sketch_dataset,
 )
-from sjlt.attribution._store import tables
+from sjlt.attribution._store import products
 
 
 @pytest.mark.parametrize("per_layer", [False, True])
@@ -43,7 +43,7 @@ def influence(queries, train, damping):
 
 @pytest.mark.parametrize("samples", [5, 40])
 def test_scores(device, dtype, samples, monkeypatch):
-    monkeypatch.setattr(tables, "NUMBERS_PER_PIECE", 100)
+    monkeypatch.setattr(products, "NUMBERS_AT_ONCE", 100)
     queries, train = normal(3, 12, dtype=dtype, device=device), normal(samples, 12, dtype=dtype)
     train[1] = 0
     left, right = queries.cpu().double(), train.double()

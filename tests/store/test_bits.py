@@ -14,7 +14,8 @@ from support import normal
 from test_search import KINDS, _products, _small_pieces, truth  # noqa: F401 (fixtures)
 
 from sjlt.attribution import scores, self_scores
-from sjlt.attribution._store import packed
+from sjlt.attribution._store import digits, packed, rotation
+from sjlt.attribution._store.pieces import Queries
 
 # The variance that each quantiser adds to a standard normal variable, once it is unbiased.
 NOISE = {1: math.pi / 2 - 1, 2: 0.135, 4: 0.0117}
@@ -39,7 +40,7 @@ def decoded(path):
 
 
 @pytest.mark.usefixtures("_small_pieces", "_products")
-@pytest.mark.parametrize(("bits", "k"), [(1, 37), (2, 64), (4, 21), (1, 3)])
+@pytest.mark.parametrize(("bits", "k"), [(1, 37), (2, 64), (4, 21), (1, 3), (2, 1), (4, 2)])
 def test_scores_are_those_of_the_stored_rows(tmp_path, device, bits, k):
     store = store_of(tmp_path, normal(700, k) * torch.linspace(0.1, 3, k), bits=bits)
     rows, queries = decoded(tmp_path), normal(6, k, device=device)
@@ -51,7 +52,57 @@ def test_scores_are_those_of_the_stored_rows(tmp_path, device, bits, k):
         torch.testing.assert_close(self_scores(store, kind), truth(rows, rows, kind).diag().float())
         values, found = (each.cpu() for each in store.search(queries, 4, kind))
         torch.testing.assert_close(values, wanted.topk(4).values.float())
-        torch.testing.assert_close(wanted.gather(1, found), wanted.topk(4).values)
+        torch.testing.assert_close(wanted.gather(1, found).float(), wanted.topk(4).values.float())
+
+
+@pytest.mark.usefixtures("_small_pieces", "_products")
+def test_influence_with_fewer_rows_than_k(tmp_path, device):
+    store = store_of(tmp_path, normal(70, 300), bits=2).to(device)
+    rows, queries = decoded(tmp_path), normal(6, 300)
+    for damping in (None, 1e-6):
+        wanted = truth(queries, rows, "influence", damping)
+        for curvature in (None, rows):
+            found = scores(queries, store, "influence", damping=damping, curvature=curvature)
+            torch.testing.assert_close(found, wanted.float())
+        own = truth(rows, rows, "influence", damping).diag().float()
+        torch.testing.assert_close(self_scores(store, damping=damping).cpu(), own)
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4])
+@pytest.mark.parametrize(("k", "digit_count"), [(1001, 3), (70_001, 2)])
+def test_the_error_of_fixed_point(device, bits, k, digit_count):
+    """A query's scores are within float32's rounding of ‖q‖‖g‖, whichever others come with it."""
+    rows = normal(40, k, device=device)
+    quantizer = packed.Quantizer(packed.leading_directions(rows[:5], 3), bits)
+    piece = packed.PackedPiece(quantizer.pack(rows), quantizer)
+    stored = piece.values()
+    spike = rotation.rotated(torch.eye(1, k, dtype=torch.float64, device=device), inverse=True)
+    noise = normal(4, k, dtype=torch.float64, device=device)
+    queries = torch.cat([noise * 1e-30, stored[8:11], spike + noise[:1] / k, 0 * spike])
+    found, _ = piece.products_and_norms(Queries(queries))
+    sizes = queries.norm(dim=1).outer(stored.norm(dim=1))
+    assert ((found - queries @ stored.T).abs() <= 5 * digits.MAX_ERROR * sizes).all()
+
+    alone = Queries(queries[:1])
+    torch.testing.assert_close(piece.products_and_norms(alone)[0], found[:1], rtol=1e-9, atol=0)
+    assert alone.prepared.rotated.digit_count == digit_count
+
+
+def test_queries_with_gradients_or_under_vmap(tmp_path, device):
+    store, queries = store_of(tmp_path, normal(30, 24), bits=2), normal(2, 3, 24, device=device)
+    rows = decoded(tmp_path).to(device, torch.float32)
+    torch.testing.assert_close(
+        torch.vmap(lambda own: scores(own, store))(queries), queries @ rows.T
+    )
+    query = queries[0, 0].requires_grad_()
+    (gradient,) = torch.autograd.grad(scores(query, store).sum(), query)
+    torch.testing.assert_close(gradient, rows.sum(0))
+
+
+def test_a_query_that_is_not_finite_spoils_only_its_own_scores(tmp_path, device):
+    store, queries = store_of(tmp_path, normal(30, 24), bits=1), normal(3, 24, device=device)
+    queries[0, 5], queries[2, 0] = math.inf, math.nan
+    assert scores(queries, store).isfinite().sum(1).tolist() == [0, 30, 0]
 
 
 @pytest.mark.parametrize("bits", [1, 2, 4])

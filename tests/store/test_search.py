@@ -13,9 +13,8 @@ from support import normal, peak_bytes
 from torch.nn.functional import normalize
 
 from sjlt.attribution import SketchStore, scores, self_scores
-from sjlt.attribution._scoring import estimates, influence, scorer, top
-from sjlt.attribution._store import reader, shards, tables, writer
-from sjlt.attribution._store.pieces import Piece
+from sjlt.attribution._scoring import influence, scorer, top
+from sjlt.attribution._store import products, reader, tables, writer
 
 KINDS = ["dot", "cosine", "influence"]
 
@@ -26,20 +25,17 @@ def _small_pieces(monkeypatch):
     monkeypatch.setattr(writer, "SHARD_BYTES", 4400)
     monkeypatch.setattr(reader, "MIN_READ_BYTES", 1000)
     monkeypatch.setattr(tables, "MAX_ROWS", 192)
+    monkeypatch.setattr(tables, "COPIED_BYTES_ON_CPU", 14_000)
+    monkeypatch.setattr(tables, "COPIED_BYTES_ON_GPU", 14_000)
     monkeypatch.setattr(scorer, "MAX_QUERIES", 4)
     monkeypatch.setattr(influence, "NUMBERS_PER_PASS", 300)
 
 
-@pytest.fixture(params=["exact", "estimated"])
-def _products(request, monkeypatch, device):
-    """In float64 alone, or after estimates, which a CPU computes in place of tensor cores."""
-    monkeypatch.setattr(estimates, "has_tensor_cores", lambda _: request.param == "estimated")
-    monkeypatch.setattr(estimates, "COLUMNS", 8)
-    monkeypatch.setattr(top, "MAX_SHARE", 0.5)
-    if device.type == "cpu":
-        monkeypatch.setattr(
-            estimates, "add_product", lambda total, a, b: total.addmm_(a.float(), b.float())
-        )
+@pytest.fixture(params=["kernel", "converted"])
+def _products(request, monkeypatch):
+    """Rows of floats meet a few queries in a kernel, and many after they are converted."""
+    if request.param == "converted":
+        monkeypatch.setattr(products, "MAX_KERNEL_QUERIES", -1)
 
 
 def damped(rows, damping):
@@ -65,10 +61,10 @@ def truth(queries, train, kind, damping=None, curvature=None):
 
 
 def check(found, wanted, count):
-    """The scores are rounded to float32 once. Only float64's rounding could change the order."""
-    values, indices = wanted.sort(dim=1, descending=True, stable=True)
+    """The scores are rounded to float32 once, and those that are then equal come by row."""
+    values, indices = wanted.float().sort(dim=1, descending=True, stable=True)
     assert torch.equal(found[1].cpu(), indices[:, :count])
-    torch.testing.assert_close(found[0].cpu(), values[:, :count].float(), rtol=2**-22, atol=1e-12)
+    torch.testing.assert_close(found[0].cpu(), values[:, :count], rtol=2**-22, atol=1e-12)
 
 
 @pytest.mark.usefixtures("_small_pieces", "_products")
@@ -99,24 +95,26 @@ def test_search_and_scores(tmp_path, device, stored, samples, layers):
 @hypothesis.given(strategies.data())
 @hypothesis.settings(max_examples=60)
 def test_the_highest_of_any_tiles_with_ties(data):
-    width = data.draw(strategies.sampled_from([1, 7, 64, 256, 320]))
-    samples, count, levels = (data.draw(strategies.integers(1, high)) for high in (700, 9, 300))
-    whole = torch.randint(levels, (3, samples)).double()
-    best = top.StreamingTopK(torch.eye(3).double(), min(count, samples), is_cosine=False)
-    for rows in whole.T.split(width):
-        best.add(Piece(rows))
+    width = data.draw(strategies.sampled_from([1, 7, 64, 256, 333, 1500]))
+    samples, count, levels = (data.draw(strategies.integers(1, high)) for high in (2000, 9, 300))
+    whole = torch.randint(-levels, levels, (3, samples)).double()
+    best = top.StreamingTopK(count)
+    # Noise of the size that the order of a sum makes
+    noisy = whole * (1 + 2**-50 * torch.randn_like(whole))
+    for tile, rows in zip(noisy.split(width, 1), torch.arange(samples).split(width), strict=True):
+        best.add(tile, rows)
     values, indices = best.result()
     check((values.float(), indices), whole, count)
 
 
 @pytest.mark.usefixtures("_products")
-def test_scores_that_float32_cannot_tell_apart(tmp_path, device):
-    rows = torch.stack([torch.ones(300), torch.randperm(300) * 2.0**-40], 1)
+def test_scores_that_float32_can_just_tell_apart(tmp_path, device):
+    rows = torch.stack([torch.ones(300), torch.randperm(300) * 2.0**-23], 1)
     store, precision = store_of(tmp_path, rows), torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium")
     try:
         with torch.autocast(device.type):
-            _, indices = store.search(torch.ones(64, 2, device=device), 5, "dot")
+            _, indices = store.search(torch.ones(16, 2, device=device), 5, "dot")
     finally:
         torch.set_float32_matmul_precision(precision)
     assert (indices.cpu() == rows[:, 1].topk(5).indices).all()
@@ -135,7 +133,7 @@ def test_any_scale_gives_the_same_order(tmp_path, device, scale):
 @pytest.mark.usefixtures("_small_pieces", "_products")
 @pytest.mark.parametrize("bits", [None, 1])
 def test_equal_rows_come_in_order(tmp_path, device, bits):
-    distinct, queries = normal(40, 300), normal(50, 300, device=device)
+    distinct, queries = normal(40, 300), normal(18, 300, device=device)
     store = store_of(tmp_path, distinct.repeat(26, 1)[:1001], bits=bits)
     for kind in KINDS:
         _, rows = store.search(queries, 5, kind)
@@ -146,18 +144,16 @@ def test_equal_rows_come_in_order(tmp_path, device, bits):
 
 @pytest.mark.usefixtures("_small_pieces", "_products")
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_lowest_scores_and_some_rows(tmp_path, device, kind, monkeypatch):
+def test_the_lowest_scores_and_some_rows(tmp_path, device, kind):
     store, queries = store_of(tmp_path, normal(900, 8)), normal(5, 8, device=device)
     wanted = truth(queries, store[:], kind)
     values, rows = store.search(queries, 4, kind, largest=False)
     check((-values, rows), -wanted, 4)
-    for skipped in (0, 2**16):
-        monkeypatch.setattr(shards, "MAX_SKIPPED_BYTES", skipped)
-        for chosen in (torch.rand(900) < 0.3, [7, -1, 7, 3], np.arange(500, 800), []):
-            own = torch.full_like(wanted, -math.inf)
-            own[:, chosen] = wanted[:, chosen]
-            count = min(4, int(own[0].isfinite().sum()))
-            check(store.search(queries, 4, kind, rows=chosen), own, count)
+    for chosen in (torch.rand(900) < 0.3, [7, -1, 7, 3], np.arange(500, 800), []):
+        own = torch.full_like(wanted, -math.inf)
+        own[:, chosen] = wanted[:, chosen]
+        count = min(4, int(own[0].isfinite().sum()))
+        check(store.search(queries, 4, kind, rows=chosen), own, count)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -206,7 +202,7 @@ def test_curvature_and_self_scores(tmp_path, device, samples, layers):
 def test_an_h_too_large_to_be_exact(device, scale, monkeypatch):
     """Its eigenvalues after the first few are equal, so the leading directions lose nothing."""
     monkeypatch.setattr(influence, "MAX_EXACT", 16)
-    monkeypatch.setattr(influence, "MAX_RANK", 8)
+    monkeypatch.setattr(influence, "DIRECTIONS", 8)
     monkeypatch.setattr(influence, "NUMBERS_PER_PASS", 300)
     left, right = (torch.linalg.qr(normal(n, 40, dtype=torch.float64)).Q for n in (300, 40))
     train = left * torch.tensor([100, 70, 50, 30] + [1] * 36) @ right * scale
@@ -219,20 +215,6 @@ def test_an_h_too_large_to_be_exact(device, scale, monkeypatch):
         assert (result - wanted).norm() < 2**-23 * 1e4 * wanted.norm()
     with pytest.raises(ValueError, match="has no gradient"):
         scores(queries, train.requires_grad_(), "influence")
-
-
-def test_estimates_bound_the_scores(device, monkeypatch):
-    """With terms of one sign, whose errors add up, and with entries of all sizes."""
-    if not estimates.has_tensor_cores(device):
-        monkeypatch.setattr(
-            estimates, "add_product", lambda total, a, b: total.addmm_(a.float(), b.float())
-        )
-    x = torch.cat([normal(8, 20_000).abs(), normal(8, 20_000) ** 9, torch.ones(8, 20_000)])
-    queries, piece = x.to(device).double(), Piece(x.to(device))
-    estimator = estimates.Estimator([queries], queries.norm(dim=1))
-    upper, left, right = estimator.upper_bounds(piece.halves(), 1 / piece.norms)
-    excess = upper - normalize(queries) @ normalize(queries).T
-    assert (excess >= 0).all() and (excess <= 2 * left @ right).all() and excess.max() < 4e-3
 
 
 def test_queries_as_users_hold_them(tmp_path, device, dtype):
@@ -325,7 +307,7 @@ def test_rows_that_are_not_finite(tmp_path, device, kind, samples, per_pass, mon
 @pytest.mark.parametrize("samples", [3, 7])
 @pytest.mark.parametrize("kind", KINDS)
 def test_scores_have_gradients(kind, samples, monkeypatch):
-    monkeypatch.setattr(tables, "NUMBERS_PER_PIECE", 1)
+    monkeypatch.setattr(products, "NUMBERS_AT_ONCE", 1)
     both = [normal(count, 4, dtype=torch.float64).requires_grad_() for count in (2, samples)]
     assert torch.autograd.gradcheck(lambda *own: scores(*own, kind), both, fast_mode=True)
 
@@ -352,14 +334,16 @@ def test_scores_under_vmap_and_in_one_graph(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_scores_take_their_result_and_a_bounded_piece(device, kind):
+def test_scores_take_their_result_and_a_bounded_piece(device, kind, monkeypatch):
+    monkeypatch.setattr(scorer, "SCORES_ON_GPU", scorer.SCORES_ON_CPU)
     queries, train = normal(200, 8, device=device), normal(200_000, 8)
     scores(queries, train[:9], kind)  # cuBLAS and cuSOLVER take their workspaces
     assert 160e6 <= peak_bytes(lambda: scores(queries, train, kind), device) < 160e6 + 50e6
 
 
 def test_the_memory_of_a_search_does_not_follow_the_store(tmp_path, device, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_ROWS", 1024)
+    monkeypatch.setattr(tables, "COPIED_BYTES_ON_CPU", 2**14)
+    monkeypatch.setattr(tables, "COPIED_BYTES_ON_GPU", 2**14)
     queries, peaks = normal(200, 4, device=device), []
     for samples in (10_240, 40_960):
         store = store_of(tmp_path / str(samples), normal(samples, 4))

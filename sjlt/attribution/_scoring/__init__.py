@@ -1,1 +1,1 @@
-"""From sketches to scores, a piece at a time. Every score that is returned is float64's."""
+"""From sketches to scores, a piece at a time."""

@@ -1,30 +1,34 @@
 """H, the mean of g gᵀ over some sketches g, for each layer. A query q becomes q (H + λI)⁻¹."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from sjlt.attribution._store.tables import InMemory, Table, by_layer, row_count, values_of
+from sjlt.attribution._scoring.damping import shift_for
+from sjlt.attribution._scoring.spectrum import Solver, Spectrum
+from sjlt.attribution._scoring.spectrum_fit import DIRECTIONS, SpectraFit, check_count
+from sjlt.attribution._store.pieces import Piece, Queries
+from sjlt.attribution._store.tables import (
+    InMemory,
+    Layered,
+    Table,
+    are_consecutive,
+    by_layer,
+    piece_size,
+    row_count,
+    values_of,
+)
 
 MAX_EXACT = 2**14  # of k or the rows, whichever is less
 NUMBERS_PER_PASS = 2**26  # of H, or of rows, that one pass over the sketches holds
 # Beyond MAX_EXACT, H keeps its leading directions, which are found on rows spread over the table.
-MAX_RANK = 1024
-MAX_RANK_NUMBERS = 2**28  # in all the directions
-MAX_FITTED_ROWS = 2**16
+MAX_DIRECTION_NUMBERS = 2**28  # in all the directions
+MAX_FITTED_ROWS = 2**15
 FITTED_RUN = 32  # consecutive rows
-POWER_ITERATIONS = 2
-# The automatic λ, in multiples of the mean and of the typical eigenvalue. Both leave out the
-# eigenvalues that must be zero because there are fewer rows than k.
-DAMPING_IN_MEANS = 0.3
-DAMPING_IN_TYPICAL_VALUES = 8.0
-SMALLEST_SHARE = 0.01  # of the mean. It keeps eigenvalues of zero from ruling the typical one.
-
-Solver = Callable[[Tensor], Tensor]
 
 
-class Curvature:
+class Moments:
     """One layer's H, held as its k × k entries."""
 
     def __init__(self, moments: Tensor, count: int, k: int) -> None:
@@ -33,9 +37,8 @@ class Curvature:
         self._k = k
         self._factors: dict[float | None, tuple[Tensor, Tensor]] = {}  # for the latest damping
 
-    def cpu(self) -> "Curvature":
-        self._moments = self._moments.cpu()
-        return self
+    def move_to(self, device: torch.device) -> None:
+        self._moments = self._moments.to(device)
 
     def solver(self, damping: float | None, device: torch.device) -> Solver:
         factor, _ = self._factor(damping, device)
@@ -56,30 +59,13 @@ class Curvature:
         def mean_log(shift: Tensor) -> Tensor:
             return 2 * cholesky(shift).diagonal().log().mean()
 
-        shift = self._shift(damping, moments.trace(), mean_log)
+        shift = shift_for(damping, moments.trace(), self._count, self._k, mean_log)
         factor = cholesky(shift)
         self._factors = {damping: (factor.to(self._moments.device), shift)}
         return factor, shift
 
-    def _shift(
-        self, damping: float | None, trace: Tensor, mean_log: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        """λ. `mean_log` takes a shift, and gives the mean logarithm of the shifted eigenvalues."""
-        trace = trace.where(trace > 0, 1)
-        if damping is not None:
-            return damping * trace / self._k
-        rank = min(self._count, self._k)
-        mean = trace / rank
-        # The geometric mean is about the median, and takes no eigenvalues to compute.
-        shifted = mean_log(SMALLEST_SHARE * mean).exp()
-        typical = (shifted - SMALLEST_SHARE * mean).maximum(1e-9 * mean)
-        # If most eigenvalues are about zero, the mean understates the ones that matter.
-        base = DAMPING_IN_MEANS * mean * shifted / typical
-        # The small eigenvalues are mostly noise if there are about as many rows as k.
-        return base + DAMPING_IN_TYPICAL_VALUES * typical * rank / max(self._count, self._k)
 
-
-class _GramCurvature(Curvature):
+class Gram(Moments):
     """With fewer rows than k, it holds their inner products, and reads them again to solve."""
 
     def __init__(self, table: Table, rows: Tensor | None, device: torch.device) -> None:
@@ -101,98 +87,61 @@ class _GramCurvature(Curvature):
                 products[first:last, last:] = later.T
         super().__init__(products / count, count, k)
 
-    def cpu(self) -> Curvature:
+    def move_to(self, device: torch.device) -> None:
         if isinstance(self._table, InMemory) and self._rows is None:  # our own copy
-            self._table = InMemory("train", self._table.like.cpu())
-        return super().cpu()
+            self._table = InMemory("train", self._table.like.to(device))
+        super().move_to(device)
+
+    def own_scores(self, damping: float | None, device: torch.device) -> Tensor | None:
+        """Each row's influence on itself, or NaN if it is not finite. None for a copy of rows."""
+        if self._rows is None:
+            return None
+        factor, _ = self._factor(damping, device)
+        step = piece_size(self._count, device)
+        diagonals = []
+        for first in range(0, self._count, step):
+            columns = self._moments[:, first : first + step].to(device)
+            diagonals.append(torch.cholesky_solve(columns, factor).diagonal(-first).clone())
+        result = factor.new_full((self._table.samples,), torch.nan)
+        result[self._rows] = self._count * torch.cat(diagonals)
+        return result
 
     def solver(self, damping: float | None, device: torch.device) -> Solver:
         factor, shift = self._factor(damping, device)
 
+        def pieces() -> Iterator[Piece]:
+            size = self._table.max_piece_rows(device, are_consecutive(self._rows))
+            return self._table.pieces(size, device, self._rows)
+
         def solve(queries: Tensor) -> Tensor:
-            """By the Woodbury identity."""
-            products = [piece @ queries.T for piece in values_of(self._table, device, self._rows)]
-            weights = torch.cholesky_solve(torch.cat(products), factor) / self._count
-            for piece in values_of(self._table, device, self._rows):
-                queries = queries - weights[: len(piece)].T @ piece
-                weights = weights[len(piece) :]
+            """By the Woodbury identity. Its subtraction would magnify any rounding of queries."""
+            unrounded = Queries(queries, may_round=False)
+            products = torch.cat([piece.products_and_norms(unrounded)[0] for piece in pieces()], 1)
+            weights = torch.cholesky_solve(products.T, factor).T / self._count
+            for piece in pieces():
+                queries = queries - piece.weighted_sums(weights[:, : len(piece)])
+                weights = weights[:, len(piece) :]
             return queries / shift
 
         return solve
 
 
-class _LowRankCurvature(Curvature):
-    """H's leading directions, with the other eigenvalues replaced by their mean.
+LayerCurvature = Moments | Spectrum
 
-    It is fitted to a sample of the rows, so its cost does not grow with their number.
-    """
 
-    def __init__(self, table: Table, device: torch.device) -> None:
-        if table.like.requires_grad and torch.is_grad_enabled():
-            raise ValueError(
-                f"influence has no gradient if both k and the rows of H exceed {MAX_EXACT:,}: "
-                "detach the sketches"
-            )
-        (k,) = table.widths.values()
-        sampled = _sampled_rows(table.samples)
-        norms = torch.cat([piece.norm(dim=1) for piece in values_of(table, device, sampled)]).cpu()
-        is_finite = norms.isfinite()
-        rows = sampled[is_finite]
-        _check_count(len(rows))
-        trace = norms[is_finite].square().mean()
-        rank = max(1, min(MAX_RANK, MAX_RANK_NUMBERS // k, len(rows) // 2, k // 2))
-        # Scale the rows to a total norm of 1, so that float32 can hold their products.
-        squared_norm = float(trace * len(rows)) or 1.0
-        scale = squared_norm**-0.5
-
-        def pieces() -> Iterator[Tensor]:
-            return ((piece * scale).float() for piece in values_of(table, device, rows))
-
-        generator = torch.Generator().manual_seed(0)
-        weights = torch.randn(len(rows), rank, generator=generator, device="cpu").float().to(device)
-        with torch.autocast(device.type, enabled=False):
-            for _ in range(POWER_ITERATIONS + 1):
-                basis = weights.new_zeros(k, rank)
-                for piece in pieces():
-                    basis.addmm_(piece.T, weights[: len(piece)])
-                    weights = weights[len(piece) :]
-                basis = torch.linalg.qr(basis).Q
-                weights = torch.cat([piece @ basis for piece in pieces()])
-        self._basis = basis
-        self._trace = trace
-        weights = weights.double()
-        finite_count = round(table.samples * len(rows) / len(sampled))  # an estimate
-        super().__init__(weights.T @ weights * trace.item(), finite_count, k)
-
-    def cpu(self) -> Curvature:
-        self._basis = self._basis.cpu()
-        return super().cpu()
-
-    def solver(self, damping: float | None, device: torch.device) -> Solver:
-        values, vectors = torch.linalg.eigh(self._moments.to(device))
-        values = values.clamp_min(0)
-        trace = self._trace.to(device)
-        tail_sum = (trace - values.sum()).clamp_min(0)
-        tail_count = min(self._count, self._k) - len(values)
-        all_values = torch.cat([values, (tail_sum / tail_count).expand(tail_count)])
-
-        def mean_log(shift: Tensor) -> Tensor:
-            return (all_values + shift).log().mean()
-
-        shift = self._shift(damping, trace, mean_log)
-        # (H + λI)⁻¹ is `outside` times the identity, plus `inside` within the span of the basis.
-        outside = 1 / (tail_sum / (self._k - len(values)) + shift)
-        inside = vectors * (1 / (values + shift) - outside) @ vectors.T
-        step = max(1, NUMBERS_PER_PASS // 4 // len(values))
-        parts = self._basis.to(device).split(step)
-
-        def solve(queries: Tensor) -> Tensor:
-            pairs = zip(queries.split(step, 1), parts, strict=True)
-            weights = sum(columns @ part.double() for columns, part in pairs) @ inside
-            result = torch.cat([weights @ part.double().T for part in parts], 1)
-            return result.addcmul_(queries, outside)
-
-        return solve
+def _leading_directions(table: Table, device: torch.device) -> Spectrum:
+    """It is fitted to a sample of the rows, so its cost does not grow with their number."""
+    if table.like.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"influence has no gradient if both k and the rows of H exceed {MAX_EXACT:,}: "
+            "detach the sketches"
+        )
+    (k,) = table.widths.values()
+    directions = max(1, min(DIRECTIONS, MAX_DIRECTION_NUMBERS // k))
+    spectra = SpectraFit(table.widths, directions, device)
+    spectra.add(table, _sampled_rows(table.samples))
+    (spectrum,) = spectra.finish().layers.values()
+    return spectrum
 
 
 def _sampled_rows(samples: int) -> Tensor:
@@ -203,11 +152,11 @@ def _sampled_rows(samples: int) -> Tensor:
     return rows[rows < samples]
 
 
-def numbers_in_curvatures(table: Table) -> list[int]:
+def numbers_in_curvatures(table: Layered) -> list[int]:
     return [k * min(k, table.samples) for k in table.widths.values()]
 
 
-def fit(table: Table, device: torch.device) -> Iterator[Curvature]:
+def fit(table: Table, device: torch.device) -> Iterator[LayerCurvature]:
     """In the order of the layers. A sample that is not finite in some layer counts in none."""
     layers = list(table.widths)
     sizes = numbers_in_curvatures(table)
@@ -217,10 +166,10 @@ def fit(table: Table, device: torch.device) -> Iterator[Curvature]:
         part = table.part(layers[first : first + at_once])
         k = max(part.widths.values())
         if min(k, table.samples) > MAX_EXACT:
-            yield _LowRankCurvature(part, device)
+            yield _leading_directions(part, device)
         elif table.samples < k and sizes[first] > NUMBERS_PER_PASS:
             finite_rows = _finite_rows(part, device) if rows is None else rows
-            yield _GramCurvature(part, finite_rows, device)
+            yield Gram(part, finite_rows, device)
         else:
             yield from _fit_in_one_pass(part, device, rows)
 
@@ -228,13 +177,11 @@ def fit(table: Table, device: torch.device) -> Iterator[Curvature]:
 def _finite_rows(table: Table, device: torch.device) -> Tensor:
     sums = torch.cat([piece.sum(1) for piece in values_of(table, device)])
     rows = sums.isfinite().nonzero()[:, 0].cpu()
-    _check_count(len(rows))
+    check_count(len(rows))
     return rows
 
 
-def _fit_in_one_pass(
-    table: Table, device: torch.device, rows: Tensor | None
-) -> Iterator[Curvature]:
+def _fit_in_one_pass(table: Table, device: torch.device, rows: Tensor | None) -> Iterator[Moments]:
     samples = row_count(table, rows)
     widths = table.widths.values()
     # GᵀG, or the sketches G themselves if they are smaller.
@@ -254,18 +201,10 @@ def _fit_in_one_pass(
         start += len(piece)
     is_finite = torch.cat(finite_by_piece)
     count = int(is_finite.sum())
-    _check_count(count)
+    check_count(count)
     for total, k in zip(totals, widths, strict=True):
         if samples < k:
             kept = total if count == samples else total[is_finite]
-            yield _GramCurvature(InMemory("train", kept), None, device)
+            yield Gram(InMemory("train", kept), None, device)
         else:
-            yield Curvature(total.div_(count), count, k)
-
-
-def _check_count(count: int) -> None:
-    if not count:
-        raise ValueError(
-            "the sketches that H is made from must be finite, but every row holds a NaN or an "
-            "infinity"
-        )
+            yield Moments(total.div_(count), count, k)

@@ -4,22 +4,29 @@ float64 keeps the squares of small gradients, and neither TensorFloat-32 nor aut
 """
 
 import math
-import warnings
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from sjlt.attribution._scoring.influence import Curvature, fit, numbers_in_curvatures
+from sjlt._modules.functional import project
+from sjlt.attribution._scoring.found import Found
+from sjlt.attribution._scoring.influence import (
+    MAX_EXACT,
+    Gram,
+    LayerCurvature,
+    fit,
+    numbers_in_curvatures,
+)
+from sjlt.attribution._scoring.spectrum import Spectra
 from sjlt.attribution._scoring.top import StreamingTopK
-from sjlt.attribution._store import tables
-from sjlt.attribution._store.pieces import Piece, one_if_zero
+from sjlt.attribution._store.pieces import Piece, Queries
+from sjlt.attribution._store.products import one_if_zero, side_by_side
 from sjlt.attribution._store.tables import (
     Table,
+    are_consecutive,
     by_layer,
-    piece_size,
     row_count,
-    side_by_side,
     values_of,
     width_of,
 )
@@ -28,11 +35,15 @@ KINDS = ("dot", "cosine", "influence")
 # Each block of queries takes one pass over the training sketches.
 MAX_QUERIES = 2**12
 MAX_QUERY_NUMBERS = 2**26
-MAX_NAMED = 20  # rows in one warning
+# A large GPU takes larger blocks, of one number for every so many bytes of its memory.
+GPU_BYTES_PER_QUERY_NUMBER = 2**8
+# In one tile.
+SCORES_ON_CPU = 2**20
+SCORES_ON_GPU = 2**24
+FINGERPRINT_WIDTH = 8
 
-CurvatureCache = dict[
-    tuple[str, ...], list[Curvature]
-]  # the latest H, by the layers that it is for
+# The latest H, by the layers that it is for.
+CurvatureCache = dict[tuple[str, ...], list[LayerCurvature]]
 
 
 class Scorer:
@@ -41,7 +52,7 @@ class Scorer:
         train: Table,
         kind: str,
         damping: float | None,
-        curvature: Table,
+        curvature: Table | Spectra,
         cache: CurvatureCache | None,  # where H stays for later calls
         device: torch.device,
     ) -> None:
@@ -55,90 +66,95 @@ class Scorer:
         self._damping = None if damping is None else float(damping)
         self._curvature = curvature
         self._cache = cache
+        self._is_cache_lasting = cache is not None
         # Made from the input, as the result is, so that both are batched under vmap.
         self._is_finite = train.like.new_ones(train.samples, dtype=torch.bool, device=device)
 
     def scores(self, queries: Table) -> Tensor:
-        """A training sketch that is not finite scores −∞. Nothing here waits for the GPU."""
-        result = self._empty(queries, queries.samples, self._train.samples)
+        """A training sketch that is not finite scores −∞."""
+        shape = queries.samples, self._train.samples
+        result = queries.like.new_empty(shape, dtype=_result_dtype(queries))
         for block_rows, block in self._blocks(queries, top=0, checks_finite=False):
-            size = piece_size(max(block.shape), self._device)
-            quantizer = None
-            prepared = None
-            for columns, piece in self._pieces(size, None):
-                if prepared is None or piece.quantizer is not quantizer:
-                    quantizer = piece.quantizer
-                    prepared = piece.prepared(block)
-                tile = piece.products(prepared)
-                if self._kind == "cosine":
-                    tile /= one_if_zero(piece.norms)
-                result[block_rows, columns] = tile.masked_fill_(~piece.norms.isfinite(), -math.inf)
+            for columns, tile in self._tiles(block, None):
+                result[block_rows, columns] = tile
         return result
 
     @torch.no_grad()
     def search(
-        self, queries: Table, top: int, largest: bool, rows: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        values = self._empty(queries, queries.samples, top)
-        numbers = torch.empty_like(values, dtype=torch.int64)
-        if top:
-            for block_rows, block in self._blocks(queries, top, checks_finite=True):
-                best = StreamingTopK(block if largest else -block, top, self._kind == "cosine")
-                for _, piece in self._pieces(self._search_piece_size(len(block)), rows):
-                    best.add(piece)
-                values[block_rows], numbers[block_rows] = best.result()
-                del best, block  # before the next block is made
-        left_out = int((~self._is_finite).sum())
-        found = row_count(self._train, rows) - left_out
-        if rows is not None:
-            numbers = rows.to(self._device)[numbers]
-        if not largest:
-            values = -values
-        return values[:, :found], numbers[:, :found]
+        self,
+        queries: Table,
+        top: int,
+        largest: bool,
+        rows: Tensor | None,
+        result_device: torch.device,
+        takes_fingerprints: bool,
+    ) -> Found:
+        """For the lowest scores, it finds the highest of their negatives."""
+        searched = row_count(self._train, rows)
+        top = min(top, searched)
+        scores = torch.empty(queries.samples, top, dtype=torch.float64, device=self._device)
+        places = torch.empty_like(scores, dtype=torch.int64)
+        fingerprints = scores.new_empty(
+            queries.samples, FINGERPRINT_WIDTH if takes_fingerprints else 0
+        )
+        for block_rows, block in self._blocks(queries, top, checks_finite=True):
+            if not largest:
+                block = -block
+            if takes_fingerprints:
+                fingerprints[block_rows] = project(block, FINGERPRINT_WIDTH, seed=0)
+            if top:
+                scores[block_rows], places[block_rows] = self._best(block, top, rows)
+            del block  # before the next one is made
+        left_out = self.left_out()
+        found = searched - len(left_out)
+        numbers = places if rows is None else rows.to(self._device)[places]
+        result_like = torch.empty(0, dtype=_result_dtype(queries), device=result_device)
+        return Found(scores[:, :found], numbers[:, :found], left_out, fingerprints, result_like)
 
     def self_scores(self) -> Tensor:
         train = self._train
-        device = self._device
-        totals = train.like.new_zeros(train.samples, dtype=torch.float64, device=device)
+        totals = train.like.new_zeros(train.samples, dtype=torch.float64, device=self._device)
         if self._kind == "influence" and train.samples:
             for layer, curvature in zip(train.widths, self._curvatures(), strict=True):
-                solve = curvature.solver(self._damping, device)
-                pieces = values_of(train.part([layer]), device)
-                totals += torch.cat([(solve(rows) * rows).sum(1) for rows in pieces])
+                totals += self._self_influence(layer, curvature)
         else:
-            for columns, piece in self._pieces(piece_size(width_of(train), device), None):
-                norms = piece.norms
+            for columns, piece in self._pieces(1, None):
+                norms = piece.norms()
                 totals[columns] = norms / one_if_zero(norms) if self._kind == "cosine" else norms**2
         self._is_finite = totals.isfinite()
         return totals.where(self._is_finite, -math.inf).to(_result_dtype(train))
 
-    def report_left_out(self, outcome: str) -> None:
-        rows = (~self._is_finite).nonzero()[:, 0]
-        if not len(rows):
-            return
-        noun = "rows" if len(rows) > 1 else "row"
-        named = ", ".join(map(str, rows[:MAX_NAMED].tolist()))
-        if len(rows) > MAX_NAMED:
-            named += f" and {len(rows) - MAX_NAMED} more"
-        warnings.warn(
-            f"a training sketch with a NaN or an infinity {outcome}: {noun} {named}", stacklevel=3
-        )
+    def left_out(self) -> Tensor:
+        """The rows so far that were not finite."""
+        return (~self._is_finite).nonzero()[:, 0]
 
-    def _empty(self, table: Table, *shape: int) -> Tensor:
-        return table.like.new_empty(shape, dtype=_result_dtype(table), device=self._device)
+    def _best(self, block: Tensor, top: int, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The highest scores, and their places among the chosen rows."""
+        best = StreamingTopK(top)
+        for places, tile in self._tiles(block, rows):
+            best.add(tile, torch.arange(places.start, places.stop, device=self._device))
+        return best.result()
 
-    def _search_piece_size(self, query_count: int) -> int:
-        # A search leaves a piece packed, so it can have more rows.
-        packed_width = width_of(self._train) * self._train.bits // 32
-        return piece_size(max(packed_width, query_count), self._device, 2 * tables.MAX_ROWS)
+    def _self_influence(self, layer: str, curvature: LayerCurvature) -> Tensor:
+        if isinstance(curvature, Gram) and self._curvature is self._train:
+            own_scores = curvature.own_scores(self._damping, self._device)
+            if own_scores is not None:
+                return own_scores
+        solve = curvature.solver(self._damping, self._device)
+        pieces = values_of(self._train.part([layer]), self._device)
+        return torch.cat([(solve(rows) * rows).sum(1) for rows in pieces])
 
     def _block_size(self, top: int) -> int:
         """The number of queries in a block, if each keeps `top` results."""
         budget = MAX_QUERY_NUMBERS
-        if self._kind == "influence" and self._cache is None:
+        is_fitted = self._cache is not None or isinstance(self._curvature, Spectra)
+        if self._kind == "influence" and not is_fitted:
             # A second block would need every layer's H cached, so a larger block can save memory.
             cache_numbers = sum(numbers_in_curvatures(self._curvature))
             budget = max(budget, min(cache_numbers, 4 * budget))
+        if self._device.type == "cuda":
+            memory = torch.cuda.get_device_properties(self._device).total_memory
+            budget = max(budget, memory // GPU_BYTES_PER_QUERY_NUMBER)
         numbers_per_query = max(width_of(self._train), 32 * top)
         return max(1, min(MAX_QUERIES, budget // numbers_per_query))
 
@@ -171,28 +187,58 @@ class Scorer:
         ]
         return side_by_side(solved).contiguous()
 
-    def _pieces(self, size: int, rows: Tensor | None) -> Iterator[tuple[slice, Piece]]:
-        """Each with its place among the chosen rows. It notes which rows are finite."""
+    def _tiles(self, block: Tensor, rows: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+        """Scores, with their places among the chosen rows. It notes which rows are finite."""
+        queries = Queries(block, may_round=not self._may_cancel())
         numbers = None if rows is None else rows.to(self._device)
+        for places, piece in self._pieces(len(block), rows):
+            tile, norms = piece.products_and_norms(queries)
+            is_finite = norms < math.inf
+            self._is_finite[places if numbers is None else numbers[places]] = is_finite
+            if self._kind == "cosine":
+                tile /= one_if_zero(norms)
+            yield places, tile.masked_fill_(~is_finite, -math.inf)
+
+    def _may_cancel(self) -> bool:
+        """Whether the scores may be far smaller than the solved query's norm suggests.
+
+        A small damping magnifies the part of a query that lies outside all rows of H. If those
+        are the training rows, that part scores zero, but its rounding errors would not.
+        """
+        if self._kind != "influence" or self._damping is None:
+            return False
+        is_singular = self._curvature.samples < width_of(self._train)
+        return is_singular and self._train.samples <= min(self._curvature.samples, MAX_EXACT)
+
+    def _pieces(self, query_count: int, rows: Tensor | None) -> Iterator[tuple[slice, Piece]]:
+        """Each with its place among the chosen rows."""
+        max_rows = self._train.max_piece_rows(self._device, are_consecutive(rows))
+        max_scores = SCORES_ON_CPU if self._device.type == "cpu" else SCORES_ON_GPU
+        size = max(1, min(max_rows, max_scores // query_count))
         start = 0
         for piece in self._train.pieces(size, self._device, rows):
-            places = slice(start, start + len(piece))
-            piece_rows = places if numbers is None else numbers[places]
-            self._is_finite[piece_rows] = piece.norms.isfinite()
-            yield places, piece
+            yield slice(start, start + len(piece)), piece
             start += len(piece)
 
-    def _curvatures(self) -> Iterator[Curvature]:
+    def _curvatures(self) -> Iterator[LayerCurvature]:
         """In the order of the training sketches' layers."""
         layers = tuple(self._train.widths)
-        table = self._curvature
-        if self._cache is None and layers == tuple(table.widths):
-            return fit(table, self._device)
+        source = self._curvature
+        if isinstance(source, Spectra):
+            for spectrum in source.layers.values():
+                spectrum.move_to(self._device)  # where it stays for the next call
+            return (source.layers[layer] for layer in layers)
+        if self._cache is None and layers == tuple(source.widths):
+            return fit(source, self._device)
         cache = {} if self._cache is None else self._cache
         if layers not in cache:
             cache.clear()
-            on_cpu = (curvature.cpu() for curvature in fit(table, self._device))
-            fitted = dict(zip(table.widths, on_cpu, strict=True))
+            # A store keeps its H beside its rows.
+            home = source.like.device if self._is_cache_lasting else torch.device("cpu")
+            fitted = {}
+            for layer, curvature in zip(source.widths, fit(source, self._device), strict=True):
+                curvature.move_to(home)
+                fitted[layer] = curvature
             cache[layers] = [fitted[layer] for layer in layers]
         return iter(cache[layers])
 
@@ -202,7 +248,7 @@ def _result_dtype(table: Table) -> torch.dtype:
 
 
 def _check_finite(block: Tensor, first_row: int) -> None:
-    faulty = (~block.sum(1).isfinite()).nonzero()
+    faulty = (~block.sum(1).cpu().isfinite()).nonzero()
     if len(faulty):
         row = first_row + int(faulty[0])
         raise ValueError(f"queries must be finite, but row {row} holds a NaN or an infinity")

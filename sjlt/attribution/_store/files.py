@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import json
+import math
 import os
 import re
 import stat
@@ -10,7 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sjlt._integers import round_up
+
 PARTIAL = ".sjlt-{}.partial"
+TYPE_BYTES = {"F64": 8, "F32": 4, "I32": 4, "BF16": 2, "F16": 2, "U8": 1}
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -62,3 +67,20 @@ def open_regular(path: Path) -> Iterator[tuple[int, int]]:
         yield file, status.st_size
     finally:
         os.close(file)
+
+
+def safetensors_header(
+    tensors: dict[str, tuple[str, list[int]]], **fields: Any
+) -> tuple[bytes, dict[str, int]]:
+    """The header, and where in the file each tensor starts and the last one ends."""
+    starts = {}
+    end = 0
+    for name, (dtype, shape) in tensors.items():
+        starts[name] = end
+        end += TYPE_BYTES[dtype] * math.prod(shape)
+        fields[name] = {"dtype": dtype, "shape": shape, "data_offsets": [starts[name], end]}
+    starts["end"] = end
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text = text.ljust(round_up(len(text), 8))
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: len(header) + start for name, start in starts.items()}

@@ -5,21 +5,29 @@ in 16 bits. A rotation makes the rest about Gaussian, whatever the model, and th
 """
 
 import functools
-import hashlib
+from typing import NamedTuple
 
-import numpy
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from sjlt._integers import ceil_div, round_up
-from sjlt.attribution._store.pieces import HalfColumns, Piece, one_if_zero, to_half
+from sjlt.attribution._store.digits import Digits
+from sjlt.attribution._store.pieces import Piece, Queries
+from sjlt.attribution._store.products import (
+    MIN_ROWS_AT_ONCE,
+    numbers_at_once,
+    one_if_zero,
+    products,
+    side_by_side,
+    suits_kernels,
+)
+from sjlt.attribution._store.rotation import rotated
 
 # By bits: the distance between levels that best rounds a standard normal variable.
 STEPS = {1: 1.596, 2: 0.9957, 4: 0.3352}
 MAX_DIRECTIONS = 256
 FITTED_ROWS = 512  # from which the directions are found
-NUMBERS_AT_ONCE = 2**24
 HEAD_BYTES = 16  # of a row: its norm, and the scale and norm of its levels
 ROW_ALIGNMENT = 16  # in bytes
 
@@ -28,26 +36,6 @@ def packed_bytes(k: int, bits: int, directions: int) -> int:
     weight_bytes = 2 * directions
     code_bytes = ceil_div(k * bits, 8)
     return round_up(HEAD_BYTES + weight_bytes + code_bytes, ROW_ALIGNMENT)
-
-
-def rotated(rows: Tensor, inverse: bool = False) -> Tensor:
-    """Fixed signs, then the Hartley transform, which is its own inverse and takes any length."""
-    signs = _signs(rows.shape[1], rows.device)
-    result = torch.empty_like(rows)
-    step = max(1, NUMBERS_AT_ONCE // rows.shape[1])
-    for first in range(0, len(rows), step):
-        chunk = rows[first : first + step]
-        spectrum = torch.fft.fft(chunk if inverse else chunk * signs, norm="ortho")
-        result[first : first + step] = spectrum.real - spectrum.imag
-    return result.mul_(signs) if inverse else result
-
-
-@functools.lru_cache(maxsize=4)
-def _signs(k: int, device: torch.device) -> Tensor:
-    stream = numpy.frombuffer(hashlib.shake_128(b"sjlt").digest(ceil_div(k, 8)), numpy.uint8)
-    with torch.inference_mode(False):
-        bits = torch.from_numpy(numpy.unpackbits(stream, count=k, bitorder="little"))
-        return 1 - 2 * bits.to(device, torch.float64)
 
 
 def leading_directions(rows: Tensor, count: int) -> Tensor:
@@ -65,9 +53,10 @@ def leading_directions(rows: Tensor, count: int) -> Tensor:
 
 class Quantizer:
     def __init__(self, basis: Tensor, bits: int) -> None:
-        self._basis = basis
+        self.basis = basis  # in bfloat16
         self.bits = bits
         self.k = basis.shape[1]
+        self.first_code = HEAD_BYTES + 2 * len(basis)  # its byte in a row
         self._shifts = torch.arange(0, 8, bits, device=basis.device)  # of the codes in a byte
         all_bytes = torch.arange(256, device=basis.device)
         codes = (all_bytes[:, None] >> self._shifts) % 2**bits
@@ -77,48 +66,56 @@ class Quantizer:
         self._levels_by_byte = levels.view(wide_dtype)[:, 0]
 
     def to(self, device: torch.device) -> "Quantizer":
-        return self if device.type == "cpu" else Quantizer(self._basis.to(device), self.bits)
+        return self if device == self.basis.device else Quantizer(self.basis.to(device), self.bits)
 
     @functools.cached_property
-    def basis(self) -> Tensor:
+    def basis_in_float64(self) -> Tensor:
         with torch.inference_mode(False):
-            return self._basis.double()
+            return self.basis.double()
 
-    def levels(self, codes: Tensor, columns: slice = slice(None)) -> Tensor:
-        """Odd integers, in float16. The columns must start at a multiple of 8."""
-        first, last = map(int, columns.indices(self.k)[:2])
-        first_byte = first * self.bits // 8
-        last_byte = ceil_div(last * self.bits, 8)
-        code_bytes = codes[:, first_byte:last_byte].int()
+    @functools.cached_property
+    def _basis_overlaps(self) -> Tensor:
+        return self.basis_in_float64 @ self.basis_in_float64.T
+
+    def levels(self, data: Tensor) -> Tensor:
+        """Of packed rows: odd integers, in float16."""
+        last_byte = self.first_code + ceil_div(self.k * self.bits, 8)
+        code_bytes = data[:, self.first_code : last_byte].int()
         wide: Tensor = self._levels_by_byte.index_select(0, code_bytes.flatten())
-        return wide.view(code_bytes.shape).view(torch.float16)[:, : last - first]
+        return wide.view(code_bytes.shape).view(torch.float16)[:, : self.k]
 
     def pack(self, sketches: Tensor) -> Tensor:
         """From (rows, k) numbers to (rows, `packed_bytes`) bytes."""
-        basis = self.basis
-        rows = rotated(sketches.double())
+        basis = self.basis_in_float64
+        rows = rotated(sketches)
         leading = rows @ basis.T
         residuals = rows.addmm_(leading, basis, alpha=-1)
         residual_norms = residuals.norm(dim=1, keepdim=True)
 
         level_count = 2**self.bits
         steps = one_if_zero(residual_norms) * (STEPS[self.bits] / self.k**0.5)
-        codes = (residuals / steps + level_count / 2).floor_()
+        codes = (residuals / steps).add_(level_count / 2).floor_()
         codes.clamp_(0, level_count - 1).nan_to_num_(0)
-        levels = 2 * codes + (1 - level_count)
-        level_norms = levels.norm(dim=1, keepdim=True).float()
+        code_bytes = self._code_bytes(codes)
+        levels = codes.mul_(2).add_(1 - level_count)
+        level_norms = levels.norm(dim=1, keepdim=True)
 
         # This scale leaves inner products unbiased.
-        overlaps = (residuals * levels).sum(1, keepdim=True)
+        overlaps = residuals.mul_(levels).sum(1, keepdim=True)
         scales = (residual_norms**2 / one_if_zero(overlaps)).float()
         # The weights also cancel what the rounding adds in the leading directions.
-        weights = (leading - (levels * scales) @ basis.T).bfloat16()
-        norms = torch.addmm(levels * scales, weights.double(), basis).norm(dim=1, keepdim=True)
+        added = levels @ basis.T * scales
+        weights = (leading - added).bfloat16()
+        norms = self._norms(scales * level_norms, added, weights.double())
 
-        fields = norms, scales, level_norms, weights
+        fields = norms, scales, level_norms.float(), weights
         head = [field.view(torch.uint8) for field in fields if field.numel()]
-        data = torch.cat([*head, self._code_bytes(codes)], 1)
-        return _padded_to_multiple(data, ROW_ALIGNMENT)
+        return _padded_to_multiple(torch.cat([*head, code_bytes], 1), ROW_ALIGNMENT)
+
+    def _norms(self, residual_norms: Tensor, residuals_in_basis: Tensor, weights: Tensor) -> Tensor:
+        """Of the rows as they are stored, without forming them."""
+        others = torch.addmm(2 * residuals_in_basis, weights, self._basis_overlaps)
+        return (residual_norms**2 + (others * weights).sum(1, keepdim=True)).sqrt()
 
     def _code_bytes(self, codes: Tensor) -> Tensor:
         codes_per_byte = len(self._shifts)
@@ -132,42 +129,66 @@ def _padded_to_multiple(rows: Tensor, multiple: int) -> Tensor:
     return pad(rows, (0, round_up(width, multiple) - width))
 
 
+class _Prepared(NamedTuple):
+    """Queries as the rows of one quantizer want them."""
+
+    quantizer: Quantizer
+    in_basis: Tensor
+    rotated: Digits | Tensor  # a tensor if they are not to be rounded, or no kernel suits
+
+
 class PackedPiece(Piece):
     """Rotated, a row is its scale times its levels, plus its weights times the basis."""
 
-    quantizer: Quantizer
-
     def __init__(self, data: Tensor, quantizer: Quantizer) -> None:
         self.data = data
-        self.quantizer = quantizer
-        first_code = HEAD_BYTES + 2 * len(quantizer.basis)
-        self._norms = data.view(torch.float64)[:, 0]
-        self._scales, self._level_norms = data.view(torch.float32)[:, 2:4].double().unbind(1)
-        self._weights = data.view(torch.bfloat16)[:, HEAD_BYTES // 2 : first_code // 2].double()
-        self._codes = data[:, first_code:]
-
-    def take(self, rows: Tensor | slice) -> Piece:
-        return PackedPiece(self.data[rows], self.quantizer)
+        self._quantizer = quantizer
+        first_code = quantizer.first_code
+        self._scales = data.view(torch.float32)[:, 2]
+        self._weights = data.view(torch.bfloat16)[:, HEAD_BYTES // 2 : first_code // 2]
+        # The kernel's loads are aligned, so it may start among the weights.
+        self._skipped_bytes = first_code % ROW_ALIGNMENT
+        self._aligned_codes = data[:, first_code - self._skipped_bytes :]
 
     def values(self) -> Tensor:
-        residuals = self.quantizer.levels(self._codes) * self._scales[:, None]
-        return rotated(residuals.addmm_(self._weights, self.quantizer.basis), inverse=True)
+        residuals = self._quantizer.levels(self.data) * self._scales.double()[:, None]
+        residuals.addmm_(self._weights.double(), self._quantizer.basis_in_float64)
+        return rotated(residuals, inverse=True)
 
-    def prepared(self, queries: Tensor) -> list[Tensor]:
-        rotated_queries = rotated(queries)
-        return [rotated_queries, rotated_queries @ self.quantizer.basis.T]
+    def norms(self) -> Tensor:
+        return self.data.view(torch.float64)[:, 0].contiguous()
 
-    def products(self, queries: list[Tensor]) -> Tensor:
-        rotated_queries, in_basis = queries
-        with_levels = rotated_queries @ self.quantizer.levels(self._codes).double().T
-        return torch.addmm(with_levels * self._scales, in_basis, self._weights.T)
+    def products_and_norms(self, queries: Queries) -> tuple[Tensor, Tensor]:
+        prepared = self._prepared(queries)
+        if isinstance(prepared.rotated, Digits):
+            with_levels = prepared.rotated.products_with_levels(self._aligned_codes)
+        else:
+            parts = map(self._quantizer.levels, self.data.split(self._rows_to_unpack()))
+            with_levels = side_by_side([products(prepared.rotated, part) for part in parts])
+        total = products(prepared.in_basis, self._weights)
+        return total.addcmul(with_levels, self._scales.double()), self.norms()
 
-    def paired_products(self, queries: list[Tensor]) -> Tensor:
-        rotated_queries, in_basis = queries
-        with_levels = rotated_queries.mul_(self.quantizer.levels(self._codes)).sum(1)
-        return with_levels * self._scales + in_basis.mul_(self._weights).sum(1)
+    def weighted_sums(self, weights: Tensor) -> Tensor:
+        total = products(products(weights, self._weights.T), self._quantizer.basis.T)
+        step = self._rows_to_unpack()
+        scaled = (weights * self._scales).split(step, 1)
+        for factors, part in zip(scaled, self.data.split(step), strict=True):
+            total += products(factors, self._quantizer.levels(part).T)
+        return rotated(total, inverse=True)
 
-    def halves(self) -> list[HalfColumns]:
-        levels = functools.partial(self.quantizer.levels, self._codes)
-        residuals = HalfColumns(levels, self._scales, self._scales * self._level_norms, rounding=0)
-        return [residuals, to_half(self._weights, self._weights.norm(dim=1))]
+    def _rows_to_unpack(self) -> int:
+        """At once. In float16, four times the numbers fit in the memory of a part in float64."""
+        return max(MIN_ROWS_AT_ONCE, 4 * numbers_at_once(self.data.device) // self._quantizer.k)
+
+    def _prepared(self, queries: Queries) -> _Prepared:
+        quantizer = self._quantizer
+        if queries.prepared is None or queries.prepared.quantizer is not quantizer:
+            queries.prepared = None  # first, to lower the peak of memory
+            values = rotated(queries.values)
+            form: Digits | Tensor = values
+            if queries.may_round and suits_kernels(values):
+                row_bytes = self._aligned_codes.shape[1]
+                form = Digits(values, quantizer.bits, self._skipped_bytes, row_bytes)
+            queries.prepared = _Prepared(quantizer, products(values, quantizer.basis), form)
+        prepared: _Prepared = queries.prepared
+        return prepared

@@ -18,12 +18,12 @@ from sjlt.attribution._store.manifest import DTYPES
 from sjlt.attribution._store.packed import PackedPiece, Quantizer
 from sjlt.attribution._store.pieces import Piece
 from sjlt.attribution._store.shards import Array, Shards
-from sjlt.attribution._store.tables import values_of
+from sjlt.attribution._store.tables import copied_rows, values_of
 
 # One thread copies from the page cache at a fraction of the speed of the bus to a GPU.
-MAX_THREADS = 16
-PIECES_AHEAD = 2
-# Each read takes the GIL several times, so more and smaller ones are slower.
+MAX_THREADS = 14  # a host with 16 cores then has some left to drive the GPU
+PIECES_AHEAD = 4
+# Each read opens its file in Python, so more and smaller ones queue for the GIL.
 READS_PER_PIECE = 8
 MIN_READ_BYTES = 2**22
 
@@ -41,25 +41,24 @@ class Reader:
             raise ValueError("path must name at least one folder, but is empty")
         self.samples = 0
         self._shards: list[tuple[Shards, range, int]] = []  # with their folder's first row
-        self._folders: list[tuple[Shards, range]] = []
+        self.folders: list[tuple[Shards, range]] = []
         for folder in folders:
             self._add_folder(folder)
         self._stops = numpy.array([offset + rows.stop for _, rows, offset in self._shards])
         self.manifest = manifest = self._first_folder.manifest
         self.like = torch.empty(0, dtype=DTYPES[manifest.dtype], device="cpu")
-        self.bits = manifest.bits or 32
         self.widths = dict.fromkeys(manifest.layers or [""], manifest.row_shape[1])
         # Scoring caches H here. The key is whether inference mode is on, as autograd cannot use
         # tensors that were made in it.
         self.curvatures: dict[bool, dict[Any, Any]] = {False: {}, True: {}}
-        self._layers = numpy.arange(len(self.widths))
+        self.layers = numpy.arange(len(self.widths))  # their places in a stored row
         self._quantizers: dict[Shards, Quantizer] = {}  # only the latest, as a basis is large
 
     def part(self, layers: list[str]) -> "Reader":
         part = copy.copy(self)
         part.widths = {name: self.widths[name] for name in layers}
         is_kept = [name in part.widths for name in self.widths]
-        part._layers = self._layers[is_kept]
+        part.layers = self.layers[is_kept]
         return part
 
     def rows(self, numbers: Tensor) -> Tensor:
@@ -75,34 +74,41 @@ class Reader:
         self._read_into(numbers.numpy(), data.numpy())
         return data.flatten(1).view(self.like.dtype)
 
+    def max_piece_rows(self, device: torch.device, is_consecutive: bool = False) -> int:
+        return copied_rows(len(self.layers) * self.manifest.cell_bytes, device)
+
+    def raw_pieces(
+        self, size: int, device: torch.device, rows: Tensor | None
+    ) -> Iterator[RawPiece]:
+        """On the device if it is a CUDA one, and else on the CPU."""
+        if device.type == "cuda":
+            return _copied_to_gpu(self._host_pieces(size, rows, pinned=True), device)
+        return self._host_pieces(size, rows, pinned=False)
+
     def pieces(
         self, size: int, device: torch.device, rows: Tensor | None = None
     ) -> Iterator[Piece]:
-        is_cuda = device.type == "cuda"
-        raw_pieces = self._host_pieces(size, rows, pinned=is_cuda)
-        if is_cuda:
-            raw_pieces = _copied_to_gpu(raw_pieces, device)
         on_device: dict[Shards, Quantizer] = {}  # only that of the current folder
-        for shards, data in raw_pieces:
+        for shards, data in self.raw_pieces(size, device, rows):
             data = data.flatten(1).to(device)
             if not self.manifest.bits:
                 yield Piece(data.view(self.like.dtype))
                 continue
             if shards not in self._quantizers:
                 self._quantizers.clear()
-                self._quantizers[shards] = Quantizer(shards.read_basis(), self.bits)
+                self._quantizers[shards] = Quantizer(shards.read_basis(), self.manifest.bits)
             if shards not in on_device:
                 on_device = {shards: self._quantizers[shards].to(device)}
             yield PackedPiece(data, on_device[shards])
 
     @property
     def _first_folder(self) -> Shards:
-        shards, _ = self._folders[0]
+        shards, _ = self.folders[0]
         return shards
 
     def _add_folder(self, folder: Path) -> None:
         shards, ranges = open_complete(folder)
-        first = self._first_folder if self._folders else shards
+        first = self._first_folder if self.folders else shards
         if differences := shards.manifest.differences(first.manifest, has_same_rows=False):
             raise ValueError(
                 f"{folder} was not made as {first.folder} was, so they cannot be one store. "
@@ -111,7 +117,7 @@ class Reader:
         offset = self.samples
         self.samples += ranges[-1].stop
         self._shards += [(shards, rows, offset) for rows in ranges]
-        self._folders.append((shards, range(offset, self.samples)))
+        self.folders.append((shards, range(offset, self.samples)))
 
     def _host_pieces(self, size: int, rows: Tensor | None, pinned: bool) -> Iterator[RawPiece]:
         """Threads read the next few pieces while the caller works on this one."""
@@ -123,8 +129,7 @@ class Reader:
                 read.result()
             return piece
 
-        cores = len(os.sched_getaffinity(0))
-        with ThreadPoolExecutor(min(MAX_THREADS, cores)) as threads:
+        with ThreadPoolExecutor(min(MAX_THREADS, _usable_cores())) as threads:
             for shards, numbers in self._rows_by_piece(size, rows):
                 data = self._empty(shards, len(numbers), pinned)
                 reads = self._start_reads(threads, numbers, data.numpy())
@@ -145,7 +150,7 @@ class Reader:
     def _rows_by_piece(self, size: int, rows: Tensor | None) -> Iterator[tuple[Shards, Array]]:
         """No piece spans two folders, as each has its own basis."""
         chosen = None if rows is None else rows.numpy()
-        for shards, folder_rows in self._folders:
+        for shards, folder_rows in self.folders:
             start, stop = folder_rows.start, folder_rows.stop
             if chosen is not None:
                 start, stop = chosen.searchsorted([start, stop]).tolist()
@@ -155,7 +160,7 @@ class Reader:
                 yield shards, numbers
 
     def _empty(self, shards: Shards, count: int, pinned: bool) -> Tensor:
-        shape = count, len(self._layers), shards.manifest.cell_bytes
+        shape = count, len(self.layers), shards.manifest.cell_bytes
         return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
 
     def _read_into(self, numbers: Array, out: Array) -> None:
@@ -165,8 +170,14 @@ class Reader:
             index = self._stops.searchsorted(numbers[start], "right")
             shards, rows, offset = self._shards[index]
             stop = int(numbers.searchsorted(self._stops[index]))
-            shards.read(rows, numbers[start:stop] - offset, self._layers, out[start:stop])
+            shards.read(rows, numbers[start:stop] - offset, self.layers, out[start:stop])
             start = stop
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # only Linux has it
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _copied_to_gpu(pieces: Iterator[RawPiece], device: torch.device) -> Iterator[RawPiece]:

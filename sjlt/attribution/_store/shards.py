@@ -4,13 +4,10 @@ The header follows from the manifest and the name, so a reader compares it and n
 safetensors package is not used, because it cannot read into a pinned buffer or sync what it writes.
 
 A cell is one layer of one row. A shard lists the running CRC after each cell, so any run of cells
-is checked by itself, and in a few long calls that other threads can overlap.
+is checked by itself. C++ reads and checks them, without the GIL.
 """
 
 import contextlib
-import itertools
-import json
-import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -23,19 +20,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from zlib_ng.zlib_ng import crc32
 
-from sjlt._integers import round_up
-from sjlt.attribution._store.files import open_regular, write_whole
+from sjlt._backend.extension import native
+from sjlt.attribution._store.files import open_regular, safetensors_header, write_whole
 from sjlt.attribution._store.manifest import Manifest
 
 BASIS = "basis.safetensors"
 TYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
-TYPE_BYTES = {"F32": 4, "I32": 4, "BF16": 2, "F16": 2, "U8": 1}
 # For each row: its sample's digest, its batch's first row, and a short projection of its sketch.
 RECORD = numpy.dtype([("digest", "<u4", 4), ("batch", "<i8"), ("sums", "<f4", 8)])
 REPAIR = "run sketch_to_store again to sketch its rows anew"
-BYTES_PER_READ = 2**21  # so that the check finds them in the cache
-# A gap up to this size between two wanted rows is read too, as that costs less than another call.
-MAX_SKIPPED_BYTES = 2**16
 
 Array = NDArray[Any]
 
@@ -82,25 +75,16 @@ class Shards:
 
     def read(self, rows: range, numbers: Array, layers: Array, out: Array) -> None:
         """Fills (numbers, layers, bytes). The row numbers and the layers must rise."""
-        first_cells = (numbers - rows.start) * self._layer_count
-        skipped_bytes = (numpy.diff(first_cells) - len(layers)) * self._cell_bytes
-        breaks = (numpy.flatnonzero(skipped_bytes > MAX_SKIPPED_BYTES) + 1).tolist()
+        cells = (numbers[:, None] - rows.start) * self._layer_count + layers
         with self._opened(rows) as (file, starts):
-            for start, stop in itertools.pairwise([0, *breaks, len(numbers)]):
-                target = out[start:stop]
-                cells = first_cells[start:stop, None] + layers
-                first = int(cells[0, 0])
-                count = int(cells[-1, -1]) - first + 1
-                has_gaps = count != cells.size
-                span = numpy.empty((count, target.shape[2]), "u1") if has_gaps else target
-                if not self._fill(file, starts, first, count, span.data.cast("B")):
-                    raise self._damage(rows)
-                if has_gaps:
-                    span.take(cells - first, axis=0, out=target, mode="clip")
+            places = starts["sketches"], starts.get("checksums")
+            flat = out.data.cast("B")
+            if not native._read_cells(file, self._cell_bytes, *places, cells.ravel(), flat):
+                raise self._damage(rows)
 
     def write_basis(self, basis: Tensor) -> int:
         """Returns its checksum."""
-        header, _ = _safetensors_header({"basis": ("BF16", list(basis.shape))})
+        header, _ = safetensors_header({"basis": ("BF16", list(basis.shape))})
         data = bytes_of(basis).tobytes()
         write_whole(self.folder / BASIS, header, data)
         return crc32(data, crc32(header))
@@ -108,7 +92,7 @@ class Shards:
     def read_basis(self) -> Tensor:
         path = self.folder / BASIS
         shape = [self.manifest.directions, self.manifest.row_shape[1]]
-        header, starts = _safetensors_header({"basis": ("BF16", shape)})
+        header, starts = safetensors_header({"basis": ("BF16", shape)})
         with open_regular(path) as (file, size), open(file, "rb", closefd=False) as stream:
             data = bytearray(stream.read()) if size == starts["end"] else bytearray()
         if not data or crc32(data) != self.manifest.basis:
@@ -117,27 +101,6 @@ class Shards:
                 "folder and run sketch_to_store again"
             )
         return torch.frombuffer(data, dtype=torch.bfloat16)[len(header) // 2 :].view(shape)
-
-    def _fill(
-        self, file: int, starts: dict[str, int], first: int, count: int, out: memoryview
-    ) -> bool:
-        """Reads `count` cells from cell `first` on, and returns whether they are intact."""
-        has_checksums = "checksums" in starts
-        crc = wanted_crc = 0
-        if has_checksums:
-            table = os.pread(file, 4 * count + 4, starts["checksums"] + 4 * first)
-            crc = int.from_bytes(table[:4], "little")
-            wanted_crc = int.from_bytes(table[-4:], "little")
-        offset = starts["sketches"] + first * self._cell_bytes
-        while out:
-            size = os.preadv(file, [out[:BYTES_PER_READ]], offset)
-            if not size:
-                return False
-            if has_checksums:
-                crc = crc32(out[:size], crc)
-            offset += size
-            out = out[size:]
-        return crc == wanted_crc
 
     def _damage(self, rows: range) -> ValueError:
         return ValueError(
@@ -178,24 +141,7 @@ class Shards:
             tensors["sketches"] = "U8", [len(rows), 1, self._cell_bytes]
         else:
             tensors["sketches"] = TYPES[manifest.dtype], [len(rows), *manifest.row_shape]
-        return _safetensors_header(tensors, __metadata__={"sjlt": f"{manifest.id} {rows.start}"})
-
-
-def _safetensors_header(
-    tensors: dict[str, tuple[str, list[int]]], **fields: Any
-) -> tuple[bytes, dict[str, int]]:
-    """The header, and where in the file each tensor starts and the last one ends."""
-    starts = {}
-    end = 0
-    for name, (dtype, shape) in tensors.items():
-        starts[name] = end
-        end += TYPE_BYTES[dtype] * math.prod(shape)
-        fields[name] = {"dtype": dtype, "shape": shape, "data_offsets": [starts[name], end]}
-    starts["end"] = end
-    text = json.dumps(fields, separators=(",", ":")).encode()
-    text = text.ljust(round_up(len(text), 8))
-    header = len(text).to_bytes(8, "little") + text
-    return header, {name: len(header) + start for name, start in starts.items()}
+        return safetensors_header(tensors, __metadata__={"sjlt": f"{manifest.id} {rows.start}"})
 
 
 def cover(shards: Iterable[range], samples: int) -> tuple[list[range], list[range]]:

@@ -1,25 +1,38 @@
 """Tables: sketches as rows, with their layers side by side, in memory or in a store."""
 
 from collections.abc import Iterator, Mapping
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from sjlt import _checks
 from sjlt.attribution._store.pieces import Piece
+from sjlt.attribution._store.products import (
+    GPU_FACTOR,
+    MIN_ROWS_AT_ONCE,
+    numbers_at_once,
+    side_by_side,
+)
 
-# Rows are read this many numbers at a time. On a GPU it is more, as each piece costs launches.
-NUMBERS_PER_PIECE = 2**22
-GPU_FACTOR = 8
-MIN_ROWS_ON_CPU = 32  # with fewer, a product is bound by memory
-MAX_ROWS = 2**13
+MAX_ROWS = 2**13  # of a piece in float64
+# Of a piece that is read from files or copied. A few are in flight at once.
+COPIED_BYTES_ON_CPU = 2**24
+COPIED_BYTES_ON_GPU = 2**27
 
 
-class Table(Protocol):
+Kind = TypeVar("Kind", bound="Layered")
+
+
+class Layered(Protocol):
     samples: int
     widths: dict[str, int]  # by layer, with "" for a whole model
-    bits: int  # of a number, or 32 for any floating-point type
+
+    def part(self: Kind, layers: list[str]) -> Kind:
+        """Of some layers, in its own order."""
+
+
+class Table(Layered, Protocol):
     like: Tensor  # has the rows' dtype and device. What is made from it is batched under vmap.
 
     def pieces(
@@ -27,13 +40,11 @@ class Table(Protocol):
     ) -> Iterator[Piece]:
         """Read-only pieces of at most `size` rows, in order. `rows` picks some, and must rise."""
 
-    def part(self, layers: list[str]) -> "Table":
-        """Of some layers, in the table's own order."""
+    def max_piece_rows(self, device: torch.device, is_consecutive: bool) -> int:
+        """The most rows to ask for at once. There is no limit if a piece takes no new memory."""
 
 
 class InMemory:
-    bits = 32
-
     def __init__(self, name: str, sketches: Tensor | Mapping[str, Tensor]) -> None:
         layers = dict(sketches) if isinstance(sketches, Mapping) else {"": sketches}
         if not layers:
@@ -54,11 +65,17 @@ class InMemory:
     def pieces(
         self, size: int, device: torch.device, rows: Tensor | None = None
     ) -> Iterator[Piece]:
-        count = row_count(self, rows)
-        for start in range(0, count, size):
-            chosen = slice(start, start + size) if rows is None else rows[start : start + size]
+        for start in range(0, row_count(self, rows), size):
+            chosen: slice | Tensor = slice(start, start + size)
+            if rows is not None:
+                chosen = as_index(rows[chosen])
             layers = [layer[chosen].to(device) for layer in self._layers.values()]
             yield Piece(side_by_side(layers))
+
+    def max_piece_rows(self, device: torch.device, is_consecutive: bool) -> int:
+        if is_consecutive and len(self._layers) == 1 and self.like.device == device:
+            return self.samples
+        return copied_rows(width_of(self) * self.like.element_size(), device)
 
     def part(self, layers: list[str]) -> "InMemory":
         return InMemory("a part", {name: self._layers[name] for name in layers})
@@ -69,6 +86,16 @@ def row_count(table: Table, rows: Tensor | None) -> int:
     return table.samples if rows is None else len(rows)
 
 
+def are_consecutive(rows: Tensor | None) -> bool:
+    """Of chosen rows, which must rise."""
+    return rows is None or not len(rows) or int(rows[-1] - rows[0]) + 1 == len(rows)
+
+
+def as_index(rows: Tensor) -> slice | Tensor:
+    """A slice if they are consecutive, as that copies nothing. There must be at least one."""
+    return slice(int(rows[0]), int(rows[-1]) + 1) if are_consecutive(rows) else rows
+
+
 def width_of(table: Table) -> int:
     return max(1, sum(table.widths.values()))
 
@@ -77,16 +104,16 @@ def by_layer(rows: Tensor, table: Table) -> tuple[Tensor, ...]:
     return rows.split_with_sizes(list(table.widths.values()), 1)
 
 
-def side_by_side(layers: list[Tensor]) -> Tensor:
-    """It does not copy a single layer, as `torch.cat` would."""
-    return layers[0] if len(layers) == 1 else torch.cat(layers, 1)
+def copied_rows(row_bytes: int, device: torch.device) -> int:
+    limit = COPIED_BYTES_ON_CPU if device.type == "cpu" else COPIED_BYTES_ON_GPU
+    return max(1, limit // row_bytes)
 
 
-def piece_size(width: int, device: torch.device, max_rows: int | None = None) -> int:
-    """The rows of a piece, if each has `width` numbers or gets as many scores."""
-    size = min(max_rows or MAX_ROWS, GPU_FACTOR * NUMBERS_PER_PIECE // width)
+def piece_size(width: int, device: torch.device) -> int:
+    """The rows of a piece in float64, if each has `width` numbers."""
+    size = min(MAX_ROWS, numbers_at_once(device) // width)
     if device.type == "cpu":
-        size = min(size, max(MIN_ROWS_ON_CPU, NUMBERS_PER_PIECE // width))
+        size = max(size, min(MIN_ROWS_AT_ONCE, GPU_FACTOR * numbers_at_once(device) // width))
     if size < 8:
         return max(1, size)
     return size - size % 8
@@ -98,7 +125,7 @@ def values_of(table: Table, device: torch.device, rows: Tensor | None = None) ->
     return (piece.values() for piece in table.pieces(size, device, rows))
 
 
-def matching(name: str, table: Table, other_name: str, other: Table) -> Table:
+def matching(name: str, table: Kind, other_name: str, other: Table) -> Kind:
     """`table`, cut down to the layers that `other` has."""
     if missing := [layer for layer in other.widths if layer not in table.widths]:
         raise ValueError(

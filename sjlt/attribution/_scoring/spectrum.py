@@ -1,0 +1,87 @@
+"""H as its leading directions, with the other eigenvalues replaced by their mean."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sjlt.attribution._scoring.damping import shift_for
+from sjlt.attribution._store.products import products
+
+Solver = Callable[[Tensor], Tensor]
+
+
+class Spectrum:
+    """Of one layer."""
+
+    def __init__(
+        self, directions: Tensor, overlaps: Tensor, values: Tensor, tail: Tensor, count: int
+    ) -> None:
+        self.directions = directions  # (directions, k). They are rounded, and may have any length.
+        self.overlaps = overlaps  # their inner products, with which H is inverted exactly
+        self.values = values  # their eigenvalues, falling
+        self.tail = tail  # the sum of the other eigenvalues
+        self.count = count  # of the rows
+        self._inverses: dict[float | None, tuple[Tensor, Tensor]] = {}  # for the latest damping
+
+    def move_to(self, device: torch.device) -> None:
+        if self.directions.device == device:
+            return
+        with torch.inference_mode(False):
+            self.directions = self.directions.to(device)
+            self.overlaps = self.overlaps.to(device)
+            self.values = self.values.to(device)
+            self.tail = self.tail.to(device)
+        self._inverses = {}
+
+    def solver(self, damping: float | None, device: torch.device) -> Solver:
+        inverse = self._inverses.get(damping)
+        if inverse is None:
+            with torch.inference_mode(False):
+                inverse = self._inverse(damping)
+            self._inverses = {damping: inverse}
+        inner, floor = (part.to(device) for part in inverse)
+        directions = self.directions.to(device)
+
+        def solve(queries: Tensor) -> Tensor:
+            weights = products(queries, directions) @ inner
+            return products(-weights, directions.T).add_(queries).div_(floor)
+
+        return solve
+
+    def _inverse(self, damping: float | None) -> tuple[Tensor, Tensor]:
+        """M and μ, for which (H + λI)⁻¹ = (I − VᵀMV) / μ by the Woodbury identity."""
+        k = self.directions.shape[1]
+        tail_mean = self.tail / max(1, k - len(self.values))
+        floor = tail_mean + self._shift(damping)
+        roots = ((self.values - tail_mean).clamp_min(0) / self.overlaps.diagonal()).sqrt()
+        scales = roots.outer(roots)
+        damped = self.overlaps * scales
+        damped.diagonal().add_(floor)
+        return torch.cholesky_inverse(torch.linalg.cholesky(damped)) * scales, floor
+
+    def _shift(self, damping: float | None) -> Tensor:
+        k = self.directions.shape[1]
+        tail_count = min(self.count, k) - len(self.values)
+        all_values = torch.cat([self.values, (self.tail / max(1, tail_count)).expand(tail_count)])
+
+        def mean_log(shift: Tensor) -> Tensor:
+            return (all_values + shift).log().mean()
+
+        shift = shift_for(damping, all_values.sum(), self.count, k, mean_log)
+        if damping is None and self.tail > 0:
+            # A smaller λ would weigh the last direction kept far less than the first one left out.
+            return shift.maximum(self.values[-1])
+        return shift
+
+
+class Spectra:
+    """One for each layer, in the place of the table that they were fitted to."""
+
+    def __init__(self, layers: dict[str, Spectrum]) -> None:
+        self.layers = layers
+        self.samples = next(iter(layers.values())).count
+        self.widths = {name: layer.directions.shape[1] for name, layer in layers.items()}
+
+    def part(self, layers: list[str]) -> "Spectra":
+        return Spectra({name: self.layers[name] for name in layers})

@@ -1,0 +1,153 @@
+"""Finds H's leading directions from a stream of rows, in one pass and fixed memory."""
+
+import torch
+from torch import Tensor
+
+from sjlt.attribution._scoring.spectrum import Spectra, Spectrum
+from sjlt.attribution._store.products import numbers_at_once, one_if_zero
+from sjlt.attribution._store.tables import Table, by_layer, values_of
+
+DIRECTIONS = 1024  # unless the user chooses
+MAX_WHOLE_K = 4096  # up to which all of H is summed, as that is exact and quicker
+MIN_NEW_ROWS = 512  # between two decompositions
+NEGLIGIBLE = 1e-12  # an eigenvalue below this share of the largest is rounding noise
+# Directions with more numbers than this are kept in float16, scaled to use its whole range. Not so
+# if they are all of H, which then has no tail to hide their rounding.
+MAX_FLOAT32_NUMBERS = 2**24
+HALF_SCALE = 2.0**15
+
+
+class SpectraFit:
+    """A row that is not finite in some layer counts in none."""
+
+    def __init__(self, widths: dict[str, int], directions: int, device: torch.device) -> None:
+        self.widths = widths
+        self.count = 0
+        self._directions = directions
+        self._device = device
+        self._layers: dict[str, _WholeSum | _LeadingSum] = {}
+        self._squares: dict[str, Tensor] = {}
+        with torch.inference_mode(False):
+            for name, k in widths.items():
+                is_whole = k <= max(MAX_WHOLE_K, 2 * directions)
+                layer = _WholeSum(k, device) if is_whole else _LeadingSum(k, directions, device)
+                self._layers[name] = layer
+                self._squares[name] = torch.zeros((), dtype=torch.float64, device=device)
+
+    @torch.no_grad()
+    def add(self, table: Table, rows: Tensor | None = None) -> None:
+        for values in values_of(table, self._device, rows):
+            is_finite = values.sum(1).isfinite()
+            finite = values if is_finite.all() else values[is_finite]
+            self.count += len(finite)
+            for name, layer in zip(table.widths, by_layer(finite, table), strict=True):
+                self._layers[name].add(layer)
+                self._squares[name] += layer.norm().square()
+
+    def finish(self) -> Spectra:
+        check_count(self.count)
+        with torch.inference_mode(False):
+            return Spectra({name: self._finish_layer(name) for name in self.widths})
+
+    def _finish_layer(self, name: str) -> Spectrum:
+        # One more than is kept shows whether any is left out.
+        values, directions = self._layers.pop(name).leading(self._directions + 1)
+        is_cut = len(values) > self._directions
+        values = values[: self._directions]
+        directions = directions[: self._directions]
+        tail = (self._squares[name] - values.sum()).clamp_min(0) * is_cut
+        if is_cut and directions.numel() > MAX_FLOAT32_NUMBERS:
+            rounded = directions.mul_(HALF_SCALE).half()
+        else:
+            rounded = directions.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        overlaps = _overlaps(rounded)
+        return Spectrum(rounded, overlaps, values / self.count, tail / self.count, self.count)
+
+
+class _WholeSum:
+    """The sum of g gᵀ, as its k × k entries."""
+
+    def __init__(self, k: int, device: torch.device) -> None:
+        self._total = torch.zeros(k, k, dtype=torch.float64, device=device)
+
+    def add(self, rows: Tensor) -> None:
+        self._total.addmm_(rows.T, rows)
+
+    def leading(self, count: int) -> tuple[Tensor, Tensor]:
+        values, vectors = _leading_pairs(self._total, count)
+        return values, vectors.T.contiguous()
+
+
+class _LeadingSum:
+    """The sum of g gᵀ, as rows with about the same sum. When they fill up, the weakest part goes.
+
+    The first rows are the directions so far. Each row has length 1, and its norm is kept apart, so
+    that float32 holds rows of any size. All products are in float64.
+    """
+
+    def __init__(self, k: int, directions: int, device: torch.device) -> None:
+        # Spare directions give one that is weak at first the time to rise.
+        self._kept = directions + directions // 2 + 1
+        capacity = self._kept + max(self._kept, MIN_NEW_ROWS)
+        self._units = torch.empty(capacity, k, dtype=torch.float32, device=device)
+        self._norms = torch.empty(capacity, dtype=torch.float64, device=device)
+        self._used = 0
+
+    def add(self, rows: Tensor) -> None:
+        while len(rows):
+            if self._used == len(self._units):
+                self._shrink(self._kept)
+            taken = rows[: len(self._units) - self._used]
+            places = slice(self._used, self._used + len(taken))
+            self._norms[places] = taken.norm(dim=1)
+            self._units[places] = taken / one_if_zero(self._norms[places, None])
+            self._used += len(taken)
+            rows = rows[len(taken) :]
+
+    def leading(self, count: int) -> tuple[Tensor, Tensor]:
+        self._shrink(count)
+        return self._norms[: self._used].square(), self._units[: self._used]
+
+    def _shrink(self, count: int) -> None:
+        units = self._units[: self._used]
+        norms = self._norms[: self._used]
+        values, vectors = _leading_pairs(_overlaps(units) * norms.outer(norms), count)
+        new_norms = values.sqrt()
+        mixture = (vectors * norms[:, None] / new_norms).T
+        for columns in _column_blocks(units):
+            columns[: len(values)] = mixture @ columns.double()
+        self._norms[: len(values)] = new_norms
+        self._used = len(values)
+
+
+def check_count(count: int) -> None:
+    if not count:
+        raise ValueError(
+            "the sketches that H is made from must be finite, but every row holds a NaN or an "
+            "infinity"
+        )
+
+
+def _leading_pairs(symmetric: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """At most `count` eigenvalues, falling, and their vectors as columns."""
+    values, vectors = torch.linalg.eigh(symmetric)
+    significant = int((values > NEGLIGIBLE * values[-1]).sum())
+    first = len(values) - min(count, significant)
+    return values[first:].flip(0), vectors[:, first:].flip(1)
+
+
+def _overlaps(rows: Tensor) -> Tensor:
+    """rows @ rows.T, in float64."""
+    total = rows.new_zeros(len(rows), len(rows), dtype=torch.float64)
+    half = len(rows) // 2
+    for columns in _column_blocks(rows):
+        values = columns.double()
+        total[:half, :half].addmm_(values[:half], values[:half].T)
+        total[half:].addmm_(values[half:], values.T)
+    total[:half, half:] = total[half:, :half].T
+    return total
+
+
+def _column_blocks(rows: Tensor) -> tuple[Tensor, ...]:
+    step = max(8, numbers_at_once(rows.device) // max(1, len(rows)))
+    return rows.split(step - step % 8, 1)  # type: ignore[no-any-return]
