@@ -86,7 +86,7 @@ def check_comparable(name: str, origin: Origin | None, train: Origin | None) -> 
         raise ValueError(
             f"{name} and the training sketches were made with other weights. For the {name}, "
             f"{summarized(differences)}. To compare them on purpose, pass a copy: {name}.clone(), "
-            "a dict of clones, or store[:].clone()"
+            "a dict of clones, or store[:].clone(). A Curvature must be fitted on such copies"
         )
 
 

@@ -1,6 +1,7 @@
 """Checks the arguments that `scores`, `self_scores` and `search` share, and makes their scorer."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -39,6 +40,11 @@ def prepare_scoring(
     """The queries as a table, and a scorer for the layers that they have."""
     if curvature is not None and kind != "influence":
         raise ValueError(f"curvature is only for kind='influence', but kind is {kind!r}")
+    if isinstance(curvature, (str, os.PathLike, list, Iterator)):
+        raise TypeError(
+            "curvature must be sketches, a store or a Curvature, but is a "
+            f"{type(curvature).__name__}: use Curvature.load(path) or Curvature(batches)"
+        )
     train_table = table_of("train", train)
     query_table = train_table if queries is train else table_of("queries", _as_rows(queries))
     curvature_table: Table | Spectra = train_table
@@ -69,6 +75,8 @@ def prepare_scoring(
 
 def resolved_device(device: Device, default: Tensor) -> torch.device:
     """As a tensor would name it, so that "cuda" gets its index."""
+    if isinstance(device, torch.dtype):
+        raise TypeError(f"device must be a device, but is {device}")
     return default.device if device is None else torch.empty(0, device=device).device
 
 

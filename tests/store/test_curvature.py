@@ -183,3 +183,27 @@ def test_any_damage_to_the_file_is_an_error(tmp_path):
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         Curvature(**{"sketches": torch.ones(2, 4)} | arguments)
+
+
+def test_a_small_damping_with_far_fewer_rows_than_k(device):
+    rows, queries = normal(40, 8192, device=device), normal(5, 8192, device=device).double()
+    found = scores(queries, rows, "influence", damping=1e-4, curvature=Curvature(rows))
+    assert_near(found, scores(queries, rows, "influence", damping=1e-4).cpu(), 1e-6)
+
+
+def test_a_small_damping_with_repeated_packed_rows(tmp_path, device):
+    rows = normal(100, 128)
+    store = store_of(tmp_path, torch.cat([rows, rows[:40]]), bits=1)
+    queries = normal(5, 128, device=device).double()
+    # The kernels have no derivatives, so these queries are not rounded.
+    wanted = scores(queries.clone().requires_grad_(), store, "influence", damping=1e-6)
+    assert_near(scores(queries, store, "influence", damping=1e-6), wanted.detach().cpu(), 1e-6)
+
+
+def test_paths_and_names_that_cannot_be_used(tmp_path):
+    rows = normal(4, 8)
+    with pytest.raises(TypeError, match=r"Curvature\.load\(path\)"):
+        scores(rows, rows, "influence", curvature="curvature.safetensors")
+    with pytest.raises(TypeError, match="names must be strings"):
+        Curvature({("a", 0): rows}).save(tmp_path / "file")
+    assert not list(tmp_path.iterdir())

@@ -41,6 +41,7 @@ GPU_BYTES_PER_QUERY_NUMBER = 2**8
 SCORES_ON_CPU = 2**20
 SCORES_ON_GPU = 2**24
 FINGERPRINT_WIDTH = 8
+SMALL_DAMPING = 0.01
 
 # The latest H, by the layers that it is for.
 CurvatureCache = dict[tuple[str, ...], list[LayerCurvature]]
@@ -207,8 +208,11 @@ class Scorer:
         """
         if self._kind != "influence" or self._damping is None:
             return False
-        is_singular = self._curvature.samples < width_of(self._train)
-        return is_singular and self._train.samples <= min(self._curvature.samples, MAX_EXACT)
+        source = self._curvature
+        if self._damping < SMALL_DAMPING and not _has_tail(source):
+            return True  # repeated rows can make H singular, however many there are
+        is_singular = source.samples < width_of(self._train)
+        return is_singular and self._train.samples <= min(source.samples, MAX_EXACT)
 
     def _pieces(self, query_count: int, rows: Tensor | None) -> Iterator[tuple[slice, Piece]]:
         """Each with its place among the chosen rows."""
@@ -241,6 +245,13 @@ class Scorer:
                 fitted[layer] = curvature
             cache[layers] = [fitted[layer] for layer in layers]
         return iter(cache[layers])
+
+
+def _has_tail(source: Table | Spectra) -> bool:
+    """Whether H keeps only its leading directions, and so has no eigenvalue of zero."""
+    if isinstance(source, Spectra):
+        return all(spectrum.tail > 0 for spectrum in source.layers.values())
+    return min(source.samples, *source.widths.values()) > MAX_EXACT
 
 
 def _result_dtype(table: Table) -> torch.dtype:

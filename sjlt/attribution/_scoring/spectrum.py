@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sjlt.attribution._scoring.damping import shift_for
-from sjlt.attribution._store.products import products
+from sjlt.attribution._store.products import is_traced, products
 
 Solver = Callable[[Tensor], Tensor]
 
@@ -39,7 +39,8 @@ class Spectrum:
         if inverse is None:
             with torch.inference_mode(False):
                 inverse = self._inverse(damping)
-            self._inverses = {damping: inverse}
+            if not is_traced():  # whose tensors would be of no use later
+                self._inverses = {damping: inverse}
         inner, floor = (part.to(device) for part in inverse)
         directions = self.directions.to(device)
 

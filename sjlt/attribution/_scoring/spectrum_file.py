@@ -24,6 +24,9 @@ CHECKSUM_BYTES = 4
 
 def write(path: Path, spectra: Spectra, origin: Any) -> None:
     """`origin` is anything that JSON can hold."""
+    for name in spectra.layers:
+        if not isinstance(name, str):
+            raise TypeError(f"to be saved, the layers' names must be strings, but one is {name!r}")
     named = [
         (f"{number}.{field}", getattr(layer, field))
         for number, layer in enumerate(spectra.layers.values())

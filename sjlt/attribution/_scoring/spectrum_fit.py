@@ -11,8 +11,7 @@ DIRECTIONS = 1024  # unless the user chooses
 MAX_WHOLE_K = 4096  # up to which all of H is summed, as that is exact and quicker
 MIN_NEW_ROWS = 512  # between two decompositions
 NEGLIGIBLE = 1e-12  # an eigenvalue below this share of the largest is rounding noise
-# Directions with more numbers than this are kept in float16, scaled to use its whole range. Not so
-# if they are all of H, which then has no tail to hide their rounding.
+# Directions with more numbers than this are kept in float16, scaled to use its whole range.
 MAX_FLOAT32_NUMBERS = 2**24
 HALF_SCALE = 2.0**15
 
@@ -58,8 +57,10 @@ class SpectraFit:
         tail = (self._squares[name] - values.sum()).clamp_min(0) * is_cut
         if is_cut and directions.numel() > MAX_FLOAT32_NUMBERS:
             rounded = directions.mul_(HALF_SCALE).half()
-        else:
+        elif is_cut:
             rounded = directions.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        else:  # there is no tail to hide a rounding, which a small damping would magnify
+            rounded = directions
         overlaps = _overlaps(rounded)
         return Spectrum(rounded, overlaps, values / self.count, tail / self.count, self.count)
 
@@ -81,8 +82,8 @@ class _WholeSum:
 class _LeadingSum:
     """The sum of g gᵀ, as rows with about the same sum. When they fill up, the weakest part goes.
 
-    The first rows are the directions so far. Each row has length 1, and its norm is kept apart, so
-    that float32 holds rows of any size. All products are in float64.
+    The first rows are the directions so far. Each row has a length near 1, and its scale is kept
+    apart, so that float32 holds rows of any size. All products are in float64.
     """
 
     def __init__(self, k: int, directions: int, device: torch.device) -> None:
@@ -90,33 +91,46 @@ class _LeadingSum:
         self._kept = directions + directions // 2 + 1
         capacity = self._kept + max(self._kept, MIN_NEW_ROWS)
         self._units = torch.empty(capacity, k, dtype=torch.float32, device=device)
-        self._norms = torch.empty(capacity, dtype=torch.float64, device=device)
+        self._scales = torch.empty(capacity, dtype=torch.float64, device=device)
         self._used = 0
 
     def add(self, rows: Tensor) -> None:
         while len(rows):
             if self._used == len(self._units):
-                self._shrink(self._kept)
+                self._shrink(*self._decomposition(self._kept))
             taken = rows[: len(self._units) - self._used]
             places = slice(self._used, self._used + len(taken))
-            self._norms[places] = taken.norm(dim=1)
-            self._units[places] = taken / one_if_zero(self._norms[places, None])
+            # A power of two rounds nothing.
+            self._scales[places] = one_if_zero(taken.norm(dim=1)).log2().round().exp2()
+            self._units[places] = taken / self._scales[places, None]
             self._used += len(taken)
             rows = rows[len(taken) :]
 
     def leading(self, count: int) -> tuple[Tensor, Tensor]:
-        self._shrink(count)
-        return self._norms[: self._used].square(), self._units[: self._used]
-
-    def _shrink(self, count: int) -> None:
+        """If H has fewer than `count` directions, they come in float64."""
+        values, mixture = self._decomposition(count)
+        if len(values) == count:
+            self._shrink(values, mixture)
+            return values, self._units[:count]
         units = self._units[: self._used]
-        norms = self._norms[: self._used]
-        values, vectors = _leading_pairs(_overlaps(units) * norms.outer(norms), count)
-        new_norms = values.sqrt()
-        mixture = (vectors * norms[:, None] / new_norms).T
+        directions = mixture.new_empty(len(values), units.shape[1])
+        start = 0
         for columns in _column_blocks(units):
+            directions[:, start : start + columns.shape[1]] = mixture @ columns.double()
+            start += columns.shape[1]
+        return values, directions
+
+    def _decomposition(self, count: int) -> tuple[Tensor, Tensor]:
+        """At most `count` eigenvalues, and the mixture of the rows that gives their directions."""
+        scales = self._scales[: self._used]
+        overlaps = _overlaps(self._units[: self._used])
+        values, vectors = _leading_pairs(overlaps * scales.outer(scales), count)
+        return values, (vectors * scales[:, None] / values.sqrt()).T
+
+    def _shrink(self, values: Tensor, mixture: Tensor) -> None:
+        for columns in _column_blocks(self._units[: self._used]):
             columns[: len(values)] = mixture @ columns.double()
-        self._norms[: len(values)] = new_norms
+        self._scales[: len(values)] = values.sqrt()
         self._used = len(values)
 
 

@@ -85,6 +85,8 @@ class BatchSketcher:
                 except GraphIsSpent:
                     self._runs_loss_for_each_pass = True
                 except NeedsSlowPath as error:
+                    if slow_reason is not None:  # no path is left
+                        raise RuntimeError(f"cannot sketch this batch, as {error}") from None
                     if isinstance(error, NotPlain) and not self._is_uncompiled:
                         self._is_uncompiled = True
                     else:

@@ -42,7 +42,7 @@ def write_whole(path: Path, *parts: Any) -> None:
         step = "rename"
         partial.replace(path)
     except OSError as error:
-        problem = f"{error.strerror}, in a call of {step} that the store needs"
+        problem = f"{error.strerror}, in a call of {step} that safe writing needs"
         raise OSError(error.errno, problem, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
