@@ -45,7 +45,7 @@ def check(
         return losses
 
     with path(slow):
-        # The third batch is not audited.
+        # Only the first batch is audited, or the first two if the code runs uncompiled.
         assert_rows_close(sketched(model, watched, *[batch] * 3), expected.repeat(3, 1), dtype)
     assert not stays_compiled or last_graph == ["CompiledFunctionBackward"]
 

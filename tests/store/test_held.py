@@ -1,5 +1,6 @@
 """Stores that are held in memory, whole or in shares."""
 
+import contextlib
 import math
 import pickle
 import shutil
@@ -93,10 +94,16 @@ def test_a_store_that_does_not_fit_in_a_gpu(tmp_path):
     torch.cuda.empty_cache()
     allocated = torch.cuda.memory_allocated()
     torch.cuda.set_per_process_memory_fraction(1e-6)
+    fillers = []
     try:
+        # The limit does not apply to free parts of the segments that earlier tests have left.
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                fillers.append(torch.empty(6000, 1024, device="cuda"))
         with pytest.raises(MemoryError, match=r"do not fit .* cuda:0"):
             files.to("cuda")
     finally:
+        fillers.clear()
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert torch.cuda.memory_allocated() == allocated
     assert files.search(files[4].cuda(), 1)[1] == 4

@@ -12,6 +12,8 @@ from sjlt.attribution._engine.forward import Loss
 AUDIT_CHOICES = ("sometimes", "always", "never")
 # An audit takes about as long as a batch. They come on batches 1, 2, 4, 16, 64, 256 and so on.
 GROWTH = 4
+# One of compiled code takes about three times as long, and such code has no branches to change.
+COMPILED_GROWTH = 16
 MAX_WRAPPERS = 4  # around a loss, that tell it from other losses
 
 UNAUDITABLE = (
@@ -52,7 +54,11 @@ class History:
     def count_checked(self, compiled_code: Hashable | None = None) -> None:
         self.batches += 1
         self._compiled_code.add(compiled_code)
-        if self.batches >= self._next_audit:
+        if self.batches < self._next_audit:  # it was audited for being new code
+            return
+        if compiled_code is not None:
+            self._next_audit = self.batches * COMPILED_GROWTH
+        else:
             self._next_audit = self.batches * (2 if self.batches < GROWTH else GROWTH)
 
 
