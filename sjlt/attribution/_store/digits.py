@@ -27,7 +27,8 @@ class Digits:
     def __init__(self, queries: Tensor, bits: int, skipped_bytes: int, row_bytes: int) -> None:
         sizes = [torch.linalg.vector_norm(queries, order, dim=1) for order in (math.inf, 2)]
         peaks, norms = torch.stack(sizes).cpu().numpy()
-        norms = numpy.where(numpy.isfinite(norms), norms, peaks)  # their squares may overflow
+        has_overflowed = ~numpy.isfinite(norms)  # in its squares
+        norms[has_overflowed] = peaks[has_overflowed]
         coarse_units = peaks / MAX_OF_TWO_DIGITS
         fine_units = numpy.maximum(peaks / MAX_OF_THREE_DIGITS, norms * MIN_UNIT)
         # Rounding to whole units has a standard error of 1/√12 of one.
