@@ -104,13 +104,13 @@ class Step:
             consumer.take(site, Rows(self.forward.samples, layout), delta, saved)
 
     def _feed_by_owners(self, consumer: Consumer, weights: Tensor) -> None:
-        owners = self._measure(Owners(self.forward, consumer), weights)
+        owners = Owners(self.forward, consumer)
+        self._measure(owners, weights)
         balancing = owners.balancing_weights()
         if balancing is not None:
             check = Owners(self.forward, consumer, only_checks=True)
-            owners.shared_sites += self._measure(
-                check, weights * balancing.to(weights)
-            ).shared_sites
+            self._measure(check, weights * balancing.to(weights))
+            owners.shared_sites += check.shared_sites
         self._check_contract(owners)
         self.check_strays()
         self._check_reached()
@@ -121,14 +121,13 @@ class Step:
             names = errors.listed(self.forward.trainable.names, shared)
             raise NeedsSlowPath(f"several losses share rows in the layers of {names}")
 
-    def _measure(self, owners: Owners, weights: Tensor) -> Owners:
+    def _measure(self, owners: Owners, weights: Tensor) -> None:
         for number, tags in enumerate(owners.tags.passes):
             note = functools.partial(owners.note_tagged, number)
             self._run_tapped_pass(weights * tags.to(weights), note, keeps_graph=True)
         self._run_tapped_pass(weights, owners.add, keeps_graph=True)
         with private.no_torch_function(), private.no_autocast(), torch.no_grad():
             owners.finish()
-        return owners
 
     def _check_contract(self, owners: Owners) -> None:
         forward = self.forward

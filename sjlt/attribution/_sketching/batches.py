@@ -111,14 +111,13 @@ class BatchSketcher:
         self, error: Disagreement, history: History, messages: list[str]
     ) -> str | None:
         """The reason for the slow path, unless uncompiled code gets its own chance first."""
-        if history.has_unchecked_batches:
-            history.disagreement = str(error)
-            raise UncheckedSketchesError(f"{error}. {UNCHECKED}") from None
-        if error.is_compiled:
+        if error.is_compiled and not history.has_unchecked_batches:
             self._is_uncompiled = True
             messages.append(f"running uncompiled, as in compiled code {error}")
             return None
         history.disagreement = str(error)
+        if history.has_unchecked_batches:
+            raise UncheckedSketchesError(f"{error}. {UNCHECKED}") from None
         return history.disagreement
 
     def _sketch_quickly(self, replay: Replay, history: History) -> Tensor:
