@@ -76,7 +76,7 @@ def random_store(samples: int, k: int, form: int | str, source: Gradients) -> It
             if bits:
                 basis = packed.leading_directions(source.draw(packed.FITTED_ROWS), directions)
                 manifest = folder.add_basis(Shards(path, manifest), basis.cpu())
-                quantizer = packed.Quantizer(basis, bits)
+                quantizer = packed.Quantizer(basis, bits, 3)
             writes = collections.deque[Any]()
             for start in range(0, samples, step):
                 rows = source.draw(min(step, samples - start))

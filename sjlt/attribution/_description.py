@@ -136,7 +136,7 @@ def device_name(device: torch.device) -> str:
 
 
 def _settings(plan: Plan) -> dict[str, Any]:
-    matrix, method, per_layer, mask_size, rescale = plan.settings
+    matrix, method, per_layer, mask_size, rescale, factors = plan.settings
     is_masked = method in ("grass", "factgrass")
     return {
         "proj_dim": matrix.k,
@@ -146,6 +146,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
         "per_layer": per_layer,
         "mask_size": mask_size if is_masked else None,
         "rescale": rescale if is_masked else None,
+        "factors": factors and list(factors),
     }
 
 

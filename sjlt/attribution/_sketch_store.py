@@ -58,9 +58,11 @@ class SketchStore:
 
     def __repr__(self) -> str:
         manifest = self._reader.manifest
+        factors = manifest.settings.get("factors")
         shown = {
             "rows": len(self),
             **manifest.settings,
+            "factors": factors and f"from {min(factors):.3g} to {max(factors):.3g}",
             "dtype": manifest.dtype,
             "bits": manifest.bits,
             "optimizer": manifest.optimizer and f"Adam, in the state {manifest.optimizer}",

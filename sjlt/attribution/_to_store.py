@@ -140,10 +140,7 @@ class _Job:
         rows_in_share = sum(map(len, share))
         done = 0
         shown = 0
-        quantizer = None
-        if manifest.bits:
-            basis = self.shards.read_basis().to(self.state.plan.devices[0])
-            quantizer = Quantizer(basis, manifest.bits)
+        quantizer = self.shards.quantizer(self.state.plan.devices[0])
         loader = self.samples.loader((rows for _, rows in self.batching.batches(share)), True)
         options: Any = {"total": manifest.samples, "initial": manifest.samples - missing}
         with (

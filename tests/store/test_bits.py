@@ -73,7 +73,7 @@ def test_influence_with_fewer_rows_than_k(tmp_path, device):
 def test_the_error_of_fixed_point(device, bits, k, digit_count):
     """A query's scores are within float32's rounding of ‖q‖‖g‖, whichever others come with it."""
     rows = normal(40, k, device=device)
-    quantizer = packed.Quantizer(packed.leading_directions(rows[:5], 3), bits)
+    quantizer = packed.Quantizer(packed.leading_directions(rows[:5], 3), bits, 3)
     piece = packed.PackedPiece(quantizer.pack(rows), quantizer)
     stored = piece.values()
     spike = rotation.rotated(torch.eye(1, k, dtype=torch.float64, device=device), inverse=True)
@@ -112,7 +112,7 @@ def test_the_error_follows_what_the_leading_directions_leave(device, bits, scale
     k, directions = 1024, torch.linalg.qr(normal(1024, 10)).Q.T
     rest = normal(2000, k) * (torch.rand(2000, k) < 0.05)
     rows = ((directions.repeat_interleave(200, 0) * 100 + rest) * scale).to(device)
-    quantizer = packed.Quantizer(packed.leading_directions(rows[::4], 10), bits)
+    quantizer = packed.Quantizer(packed.leading_directions(rows[::4], 10), bits, 3)
     errors = packed.PackedPiece(quantizer.pack(rows), quantizer).values().cpu() - rows.cpu()
     assert (errors / scale).square().sum() < 1.1 * NOISE[bits] * rest.square().sum()
     assert abs((errors / scale * rest).sum()) < 0.02 * rest.square().sum()  # so it is unbiased

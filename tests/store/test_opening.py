@@ -85,10 +85,10 @@ def test_each_field_of_the_manifest_is_checked(folder):
 
 def test_a_manifest_that_cannot_be_read(folder):
     path = folder / "manifest.json"
-    path.write_text(json.dumps({"kind": "sjlt sketch store", "format": 3}))
+    path.write_text(json.dumps({"kind": "sjlt sketch store", "format": 4}))
     before = contents(folder)
     for use in (SketchStore, run):
-        with pytest.raises(ValueError, match=r"manifest\.json has format 3, .* install a newer"):
+        with pytest.raises(ValueError, match=r"manifest\.json has format 4, .* install a newer"):
             use(folder)
     assert contents(folder) == before
     os.truncate(path, manifest.MAX_BYTES + 1)

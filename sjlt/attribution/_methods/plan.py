@@ -4,8 +4,10 @@ from torch import Tensor, nn
 
 from sjlt.attribution._methods.adam import Adam
 from sjlt.attribution._methods.assignment import assign_projectors
+from sjlt.attribution._methods.gradients import Gradient
 from sjlt.attribution._methods.layers import find_layers
 from sjlt.attribution._methods.settings import Settings
+from sjlt.attribution._methods.sums import LayerSum
 
 # Larger pieces of a gradient are quicker to form and project. They take this share of the memory
 # that ordinary gradients would, within these bounds.
@@ -31,6 +33,8 @@ class Plan:
         assigned = assign_projectors(self.parameters, layers, settings)
         # None for a parameter of which the method keeps nothing.
         self.projectors = [assigned.get(parameter) for parameter in self.parameters]
+        # What each projector makes is multiplied by this.
+        self.factors = settings.factors or (1.0,) * len(self.parameters)
 
         # A whole sketch counts as one layer, with no name.
         self.layer_names = [""]
@@ -49,6 +53,19 @@ class Plan:
         if in_training:
             return min(self._formed_bytes, MAX_FORMED_BYTES_IN_TRAINING)
         return self._formed_bytes
+
+    def add(self, index: int, gradient: Gradient, total: LayerSum) -> None:
+        projector = self.projectors[index]
+        if projector is not None:
+            projector.add(gradient, total.times(self.factors[index]))
+
+    def sketch(self, index: int, gradient: Gradient, max_bytes: int) -> Tensor:
+        """The (samples, k) sketches of this gradient alone. Its parameter must have a projector."""
+        total = LayerSum(max_bytes)
+        self.add(index, gradient, total)
+        sketches = total.result()
+        assert sketches is not None
+        return sketches
 
     def shrunk_shape(self, index: int) -> tuple[int, ...]:
         projector = self.projectors[index]

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sjlt._backend.operators import result_dtype
 from sjlt._core.grass import factgrass
 from sjlt._core.matrix import Matrix
 from sjlt._core.tokens import project_tokens
 from sjlt.attribution._methods.gradients import Dense, Gradient, Lookup, Outer, Selection, features
-from sjlt.attribution._methods.sums import LayerSum
+from sjlt.attribution._methods.sums import LayerSum, scaled
 
 
 class Projector:
@@ -25,14 +24,6 @@ class Projector:
 
     def add(self, gradient: Gradient, total: LayerSum) -> None:
         gradient.project(self._matrix, total)
-
-    def sketch(self, gradient: Gradient, max_bytes: int) -> Tensor:
-        """The (samples, k) sketches of this gradient alone."""
-        total = LayerSum(max_bytes)
-        self.add(gradient, total)
-        sketches = total.result()
-        assert sketches is not None
-        return sketches
 
     def shrink(self, factor: Tensor, dim: int) -> Tensor:
         """Shrinks a factor of the parameter's dimension `dim`. `add` takes it either way."""
@@ -90,7 +81,7 @@ class Masked(Projector):
         self._scale = scale
 
     def add(self, gradient: Gradient, total: LayerSum) -> None:
-        total.add_projection(self._matrix, _scaled(gradient.entries(self._selection), self._scale))
+        total.add_projection(self._matrix, scaled(gradient.entries(self._selection), self._scale))
 
 
 class FactoredWeight(Projector):
@@ -118,7 +109,7 @@ class FactoredWeight(Projector):
 
     def add(self, gradient: Gradient, total: LayerSum) -> None:
         if isinstance(gradient, Dense):
-            total.add_projection(self._matrix, _scaled(self._masked(gradient.values), self._scale))
+            total.add_projection(self._matrix, scaled(self._masked(gradient.values), self._scale))
             return
         if isinstance(gradient, Lookup):
             one_hot = gradient.ids[..., None] == self._kept[0]
@@ -130,7 +121,7 @@ class FactoredWeight(Projector):
             sketches = factgrass(self._matrix, *columns, *rows)
         else:
             sketches = factgrass(self._matrix, *rows, *columns)
-        total.add(_scaled(sketches, self._scale))
+        total.add(scaled(sketches, self._scale))
 
     def shrink(self, factor: Tensor, dim: int) -> Tensor:
         return features(factor, self._kept[dim])
@@ -157,9 +148,5 @@ class FactoredBias(Projector):
         self._selection = Selection(output_mask, 1)
 
     def add(self, gradient: Gradient, total: LayerSum) -> None:
-        column = _scaled(gradient.entries(self._selection), self._scale)
+        column = scaled(gradient.entries(self._selection), self._scale)
         total.add_projection(self._matrix, pad(column[..., None], (self._width - 1, 0)))
-
-
-def _scaled(values: Tensor, scale: float) -> Tensor:
-    return values if scale == 1 else values.to(result_dtype(values, True)) * scale

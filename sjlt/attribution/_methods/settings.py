@@ -13,3 +13,4 @@ class Settings(NamedTuple):
     per_layer: bool
     mask_size: int
     rescale: bool
+    factors: tuple[float, ...] | None = None  # one for each trainable parameter

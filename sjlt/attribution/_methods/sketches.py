@@ -41,15 +41,14 @@ class GradientSketches:
         self._scattered: dict[int, Tensor] = {}
 
     def add(self, index: int, gradient: Gradient, owners: Tensor | None = None) -> None:
-        projector = self._plan.projectors[index]
-        if projector is None:
+        if self._plan.projectors[index] is None:
             return
         layer = self._plan.layer_of[index]
         total = self._layers[layer]
         if owners is not None:
-            self._scatter(layer, projector.sketch(gradient, total.max_bytes), owners)
+            self._scatter(layer, self._plan.sketch(index, gradient, total.max_bytes), owners)
             return
-        projector.add(gradient, total)
+        self._plan.add(index, gradient, total)
         if self._plan.settings.per_layer:  # or terms would wait in every layer at once
             total.result()
 
@@ -104,7 +103,8 @@ class StepSketches:
         for index, held in self._held.items():
             total = layers[plan.layer_of[index]]
             for offset, steps in held.steps(moments[index], max_bytes, self._weights):
-                total.add_projection(plan.settings.matrix.shifted(starts[index] + offset), steps)
+                matrix = plan.settings.matrix.shifted(starts[index] + offset)
+                total.times(plan.factors[index]).add_projection(matrix, steps)
             if plan.settings.per_layer:
                 total.result()
         return _stacked(plan, self._samples, layers)

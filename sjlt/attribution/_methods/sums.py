@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from sjlt._backend.operators import result_dtype
 from sjlt._core.matrix import Matrix
 
 # Terms wait until they hold this share of a formed piece, so that one launch handles many of them.
@@ -12,6 +13,10 @@ MIN_WAITING_BYTES = 2**23
 
 def as_rows(values: Tensor) -> Tensor:
     return values if values.dim() == 2 else values.reshape(len(values), -1)
+
+
+def scaled(values: Tensor, scale: float) -> Tensor:
+    return values if scale == 1 else values.to(result_dtype(values, True)) * scale
 
 
 class LayerSum:
@@ -31,8 +36,30 @@ class LayerSum:
         """Adds the projection of (samples, ...) values, flattened."""
         self.add(matrix.project(as_rows(values), 1, True))
 
+    def times(self, factor: float) -> "LayerSum":
+        """Takes terms for this sum that count `factor` times."""
+        return self if factor == 1 else ScaledSum(self, factor)
+
     def result(self) -> Tensor | None:
         return self._total
+
+
+class ScaledSum(LayerSum):
+    """Multiplies each term by a factor, in at least float32, and adds it to another sum."""
+
+    def __init__(self, total: LayerSum, factor: float) -> None:
+        super().__init__(total.max_bytes)
+        self._target = total
+        self._factor = factor
+
+    def add(self, sketch: Tensor) -> None:
+        self._target.add(scaled(sketch, self._factor))
+
+    def add_projection(self, matrix: Matrix, values: Tensor) -> None:
+        if values.shape[1:].numel() > matrix.k:  # the shorter of the two is scaled
+            super().add_projection(matrix, values)
+        else:
+            self._target.add_projection(matrix, scaled(values, self._factor))
 
 
 class WaitingSum(LayerSum):

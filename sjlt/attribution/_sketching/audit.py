@@ -153,7 +153,8 @@ class Audit:
         """float16 rounds each entry of each sample's gradient by this much, however small it is."""
         if not self._has_float16:
             return 0.0
-        entries = sum(parameter.numel() for parameter in self._plan.parameters)
+        pairs = zip(self._plan.parameters, self._plan.factors, strict=True)
+        entries = sum(parameter.numel() * factor**2 for parameter, factor in pairs)
         return SMALLEST_FLOAT16 * math.sqrt(entries * len(self._weights))
 
 

@@ -27,10 +27,9 @@ class ParameterTotals:
         self.squared_sizes = self.totals.new_zeros(count)  # of the terms that were added
 
     def add(self, index: int, gradient: Gradient, owners: Tensor | None = None) -> None:
-        projector = self._plan.projectors[index]
-        if projector is None:
+        if self._plan.projectors[index] is None:
             return
-        sketches = projector.sketch(gradient, self._max_bytes)
+        sketches = self._plan.sketch(index, gradient, self._max_bytes)
         short = Matrix(SHORT_SKETCH, 1).project(sketches, 1, True).double().cpu()
         weights = self._weights if owners is None else self._weights[owners.cpu()]
         terms = short * weights[:, None]

@@ -140,8 +140,7 @@ def _empty_folder(shards: Shards, rows: range, device: torch.device) -> _Folder:
         data = torch.from_numpy(numpy.empty(shape, "u1"))
     else:
         data = torch.empty(shape, dtype=torch.uint8, device=device)
-    quantizer = Quantizer(shards.read_basis().to(device), manifest.bits) if manifest.bits else None
-    return _Folder(rows, data, quantizer)
+    return _Folder(rows, data, shards.quantizer(device))
 
 
 def _bytes_for(shards: Shards, rows: range) -> int:

@@ -17,7 +17,7 @@ from sjlt.attribution._store.packed import STEPS, packed_bytes
 
 NAME = "manifest.json"
 KIND = "sjlt sketch store"
-FORMAT = 2
+FORMAT = 3
 MAX_BYTES = 2**28  # of a manifest with some ten million shards
 MAX_SAMPLES = 10**12 - 1  # a shard's name has twelve digits for a row
 MAX_NAMED = 5  # differences in one error message
@@ -122,9 +122,14 @@ class Manifest:
 
 
 def differing_values(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[str]:
-    for key, value in ours.items():
-        if value != theirs.get(key):
-            yield f"{key} is {value!r}, not {theirs.get(key)!r}"
+    """A setting that an earlier format lacks counts as None."""
+    for key in ours | theirs:
+        if ours.get(key) == theirs.get(key):
+            continue
+        if key == "factors":  # which are too many to show
+            yield "the parameters' factors differ"
+        else:
+            yield f"{key} is {ours.get(key)!r}, not {theirs.get(key)!r}"
 
 
 def summarized(differences: list[str]) -> str:
@@ -179,4 +184,8 @@ _FORMAT_2_KEYS: dict[str, Callable[[Any], bool]] = {
     "noise_seed": lambda value: _is_count(value, 0),
     "device": lambda value: isinstance(value, str),
 }
-_VALIDATORS = {1: _FORMAT_1_KEYS, 2: _FORMAT_1_KEYS | _FORMAT_2_KEYS}  # by format
+_VALIDATORS = {  # by format
+    1: _FORMAT_1_KEYS,
+    2: _FORMAT_1_KEYS | _FORMAT_2_KEYS,
+    3: _FORMAT_1_KEYS | _FORMAT_2_KEYS,
+}

@@ -52,8 +52,9 @@ def leading_directions(rows: Tensor, count: int) -> Tensor:
 
 
 class Quantizer:
-    def __init__(self, basis: Tensor, bits: int) -> None:
+    def __init__(self, basis: Tensor, bits: int, store_format: int) -> None:
         self.basis = basis  # in bfloat16
+        self.store_format = store_format
         self.bits = bits
         self.k = basis.shape[1]
         self.first_code = HEAD_BYTES + 2 * len(basis)  # its byte in a row
@@ -66,7 +67,9 @@ class Quantizer:
         self._levels_by_byte = levels.view(wide_dtype)[:, 0]
 
     def to(self, device: torch.device) -> "Quantizer":
-        return self if device == self.basis.device else Quantizer(self.basis.to(device), self.bits)
+        if device == self.basis.device:
+            return self
+        return Quantizer(self.basis.to(device), self.bits, self.store_format)
 
     @functools.cached_property
     def basis_in_float64(self) -> Tensor:

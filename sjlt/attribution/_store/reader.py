@@ -52,7 +52,7 @@ class Reader:
         # tensors that were made in it.
         self.curvatures: dict[bool, dict[Any, Any]] = {False: {}, True: {}}
         self.layers = numpy.arange(len(self.widths))  # their places in a stored row
-        self._quantizers: dict[Shards, Quantizer] = {}  # only the latest, as a basis is large
+        self._quantizers: dict[Shards, Quantizer | None] = {}  # only the latest, which is large
 
     def part(self, layers: list[str]) -> "Reader":
         part = copy.copy(self)
@@ -91,14 +91,15 @@ class Reader:
         on_device: dict[Shards, Quantizer] = {}  # only that of the current folder
         for shards, data in self.raw_pieces(size, device, rows):
             data = data.flatten(1).to(device)
-            if not self.manifest.bits:
-                yield Piece(data.view(self.like.dtype))
-                continue
             if shards not in self._quantizers:
                 self._quantizers.clear()
-                self._quantizers[shards] = Quantizer(shards.read_basis(), self.manifest.bits)
+                self._quantizers[shards] = shards.quantizer(self.like.device)
+            quantizer = self._quantizers[shards]
+            if quantizer is None:
+                yield Piece(data.view(self.like.dtype))
+                continue
             if shards not in on_device:
-                on_device = {shards: self._quantizers[shards].to(device)}
+                on_device = {shards: quantizer.to(device)}
             yield PackedPiece(data, on_device[shards])
 
     @property

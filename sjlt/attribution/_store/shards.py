@@ -23,6 +23,7 @@ from zlib_ng.zlib_ng import crc32
 from sjlt._backend.extension import native
 from sjlt.attribution._store.files import open_regular, safetensors_header, write_whole
 from sjlt.attribution._store.manifest import Manifest
+from sjlt.attribution._store.packed import Quantizer
 
 BASIS = "basis.safetensors"
 TYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
@@ -101,6 +102,13 @@ class Shards:
                 "folder and run sketch_to_store again"
             )
         return torch.frombuffer(data, dtype=torch.bfloat16)[len(header) // 2 :].view(shape)
+
+    def quantizer(self, device: torch.device) -> Quantizer | None:
+        """None unless the store has bits."""
+        manifest = self.manifest
+        if manifest.bits is None:
+            return None
+        return Quantizer(self.read_basis().to(device), manifest.bits, manifest.format)
 
     def _damage(self, rows: range) -> ValueError:
         return ValueError(
