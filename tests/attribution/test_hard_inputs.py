@@ -281,20 +281,52 @@ def test_a_loss_that_changes_its_batch_and_runs_again(name, reason, is_large, mo
     assert_rows_close(result, expected)
 
 
-def test_a_large_tensor_that_is_first_overwritten_late_is_an_error(monkeypatch):
+def zero_the_largest(x):
+    """A second call changes other entries, and a first call's change is easy to miss."""
+    x.data.view(-1)[x.argmax()] = 0
+
+
+OVERWRITES = {
+    "in place": lambda x: x.div_(255),
+    "by its data": lambda x: x.data.div_(255),
+    "by NumPy": lambda x: numpy.divide(x.numpy(), 255, out=x.numpy()),
+    "one entry": zero_the_largest,
+    "the same each time": lambda x: x.data.clamp_(max=1),
+}
+
+
+@pytest.mark.parametrize("is_array", [False, True])
+@pytest.mark.parametrize("name", OVERWRITES)
+def test_a_large_batch_that_is_first_overwritten_late_is_an_error(name, is_array, monkeypatch):
     monkeypatch.setattr(replay, "MAX_COPIED_BYTES", 0)
     model = network()
 
-    def loss(x):
-        x = x.div_(255) if x.abs().max() > 100 else x
-        return summed(torch.einsum("bi,oi->bo", x, model[0].weight))
+    def loss(batch):
+        x = torch.as_tensor(batch)
+        mean = x.mean(1)
+        if x.abs().max() > 100:
+            OVERWRITES[name](x)
+        return summed(torch.einsum("bi,oi->bo", mean, model[0].weight))
+
+    batches = [scale * torch.randn(3, 10**5, 4, dtype=torch.float64) for scale in (1, 1000)]
+    with unchecked_path(), pytest.raises(RuntimeError, match=r"in place.*x = x / 255"):
+        sketched(model, loss, *(each.numpy() if is_array else each for each in batches))
+
+
+def test_an_array_that_is_too_large_to_copy_may_not_be_overwritten(monkeypatch):
+    monkeypatch.setattr(replay, "MAX_WATCHED_BYTES", 0)
+    model = network()
+
+    def loss(array):
+        array[:, 1] /= 255
+        return summed(torch.einsum("bi,oi->bo", torch.tensor(array), model[0].weight))
 
     with unchecked_path(), pytest.raises(RuntimeError, match=r"in place.*x = x / 255"):
-        sketched(model, loss, rows("cpu", 3, 4), 1000 * rows("cpu", 3, 4))
+        sketched(model, loss, numpy.random.randn(4096, 4))
 
 
 def test_what_else_a_batch_holds_is_neither_copied_nor_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(replay, "MAX_FIRST_COPIED_BYTES", 10**6)
+    monkeypatch.setattr(replay, "MAX_WATCHED_BYTES", 10**6)
     model, chain, seen = network(), None, []
     for _ in range(2000):
         chain = Holder(chain)

@@ -13,17 +13,17 @@ from sjlt.attribution._copies import Array, cloned, copied
 from sjlt.attribution._engine.forward import Forward, Loss
 from sjlt.attribution._engine.step import Step
 from sjlt.attribution._randomness import RandomState
+from sjlt.attribution._sketching.changes import are_equal, some_entries, version
 from sjlt.attribution._sketching.history import History
-from sjlt.attribution._torch_private import version_of
 
 # Once a loss has been seen to leave its tensors alone, only this much of a batch is copied.
 MAX_COPIED_BYTES = 2**22
 MAX_COPIED_TENSORS = 16
-# Before that, this much. A batch may refer to a table that fills most of the memory.
-MAX_FIRST_COPIED_BYTES = 2**28
+# To see what it changes, this much. A batch may refer to a table that fills most of the memory.
+MAX_WATCHED_BYTES = 2**28
 
 OVERWRITTEN = (
-    "loss must run again on this batch, but it has changed one of the batch's tensors in place, "
+    "loss must run again on this batch, but it has changed one of the batch's arrays in place, "
     "and no copy of it was kept. Write x = x / 255, say, in place of x /= 255"
 )
 
@@ -33,6 +33,11 @@ class _Pair(NamedTuple):
 
     given: Array  # to the loss
     pristine: Array
+
+
+class _Sampled(NamedTuple):
+    array: Array
+    entries: Array  # some of them, as they were before the first call
 
 
 class Replay:
@@ -47,15 +52,18 @@ class Replay:
             batch,
             [_Pair(given=pair.pristine, pristine=pair.given) for pair in pairs],
         )
+        self._uncopied = {  # by id
+            id(given): _Sampled(given, some_entries(given))
+            for given, pristine in pairs
+            if given is pristine
+        }
         self._is_overwritten = False
 
     def forward(self, purpose: Purpose) -> Forward:
         if self._first is None:
-            self.random_state.rewind()
-            batch, pairs = self._copy(self._pristine)
-        else:
-            batch, pairs = self._first
-            self._first = None
+            return self._run_again(purpose)
+        batch, pairs = self._first
+        self._first = None
         return self._run(purpose, batch, pairs)
 
     def step(self, purpose: Purpose, runs_loss_for_each_pass: bool) -> Step:
@@ -71,6 +79,7 @@ class Replay:
         part = part_of(self._pristine, samples, dim, span)
         if part is None:
             return None
+        self._check_intact()
         try:
             forward = self._run(purpose, *self._copy(part))
         except torch.OutOfMemoryError:
@@ -79,22 +88,45 @@ class Replay:
             return None
         return forward if forward.samples == len(range(samples)[span]) else None
 
-    def _run(self, purpose: Purpose, batch: Any, pairs: list[_Pair]) -> Forward:
-        if self._is_overwritten:
+    def _run_again(self, purpose: Purpose) -> Forward:
+        """The first call may have changed a few entries of an array that was not copied.
+
+        So this call gets a copy of it. What it changes there, the first is taken to have changed.
+        """
+        self._check_intact()
+        self.random_state.rewind()
+        batch, pairs = self._copy(self._pristine, is_watched=len(self._uncopied) > 0)
+        forward = self._run(purpose, batch, pairs)
+        for given, pristine in pairs:
+            # A change that a version counts would have been seen in the first call.
+            if id(pristine) in self._uncopied and not version(given):
+                self._is_overwritten = self._is_overwritten or not are_equal(given, pristine)
+        self._check_intact()
+        self._uncopied = {}
+        return forward
+
+    def _check_intact(self) -> None:
+        samples = self._uncopied.values()
+        is_sampled_alike = all(
+            are_equal(each.entries, some_entries(each.array)) for each in samples
+        )
+        if self._is_overwritten or not is_sampled_alike:
             raise RuntimeError(OVERWRITTEN)
-        versions = [_version(pair.given) for pair in pairs]
+
+    def _run(self, purpose: Purpose, batch: Any, pairs: list[_Pair]) -> Forward:
+        versions = [version(pair.given) for pair in pairs]
         try:
             forward = Forward(self._trainable, purpose, self._loss, batch)
         finally:
-            for (given, pristine), version in zip(pairs, versions, strict=True):
-                if _version(given) != version:
+            for (given, pristine), before in zip(pairs, versions, strict=True):
+                if version(given) != before:
                     self._history.changes_batches = True
                     self._is_overwritten = self._is_overwritten or given is pristine
-        if self._history.changes_batches is None:  # versions miss changes by NumPy or `.data`
-            self._history.changes_batches = not all(_are_equal(*pair) for pair in pairs)
+        if self._history.changes_batches is None:
+            self._history.changes_batches = not all(are_equal(*pair) for pair in pairs)
         return forward
 
-    def _copy(self, batch: Any) -> tuple[Any, list[_Pair]]:
+    def _copy(self, batch: Any, is_watched: bool = False) -> tuple[Any, list[_Pair]]:
         pairs: list[_Pair] = []
         copied_bytes = 0
 
@@ -104,7 +136,7 @@ class Replay:
                 return array
             size = _size(array)
             copy = array
-            if self._is_worth_copying(len(pairs) + 1, copied_bytes + size):
+            if self._is_worth_copying(len(pairs) + 1, copied_bytes + size, is_watched):
                 copy = cloned(array)
                 copied_bytes += size
             pairs.append(_Pair(given=copy, pristine=array))
@@ -112,11 +144,12 @@ class Replay:
 
         return copied(batch, copy_array), pairs
 
-    def _is_worth_copying(self, count: int, total_bytes: int) -> bool:
-        if self._history.changes_batches is None:
-            return total_bytes <= MAX_FIRST_COPIED_BYTES
-        is_small = count <= MAX_COPIED_TENSORS and total_bytes <= MAX_COPIED_BYTES
-        return is_small or self._history.changes_batches
+    def _is_worth_copying(self, count: int, total_bytes: int, is_watched: bool) -> bool:
+        if self._history.changes_batches:
+            return True
+        if is_watched or self._history.changes_batches is None:
+            return total_bytes <= MAX_WATCHED_BYTES
+        return count <= MAX_COPIED_TENSORS and total_bytes <= MAX_COPIED_BYTES
 
 
 def _is_left_alone(array: Array) -> bool:
@@ -128,22 +161,3 @@ def _is_left_alone(array: Array) -> bool:
 
 def _size(array: Array) -> int:
     return array.numel() * array.itemsize if isinstance(array, Tensor) else array.nbytes
-
-
-def _version(array: Array) -> int:
-    return version_of(array) if isinstance(array, Tensor) else 0
-
-
-def _are_equal(first: Array, second: Array) -> bool:
-    """It takes tensors of unusual kinds for equal, as their versions are."""
-    if first is second:
-        return True
-    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
-        return numpy.asarray(first).tobytes() == numpy.asarray(second).tobytes()
-    if type(first) is not Tensor or first.layout != torch.strided or first.is_nested:
-        return True
-    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
-        return False
-    if torch.equal(first, second):
-        return True
-    return first.is_floating_point() and torch.allclose(first, second, 0, 0, equal_nan=True)
