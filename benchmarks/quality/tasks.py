@@ -125,7 +125,7 @@ class Language(Task):
     epochs, training_batch, batch_size, rate = 3, 16, 32, 5e-5
     TOKENS = 256
 
-    def __init__(self, name: str, text: Path, split: int) -> None:
+    def __init__(self, name: str, text: Path, split: int, rounds_weights: bool = False) -> None:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(name)
@@ -140,6 +140,8 @@ class Language(Task):
             for own in order.tensor_split([len(order) // 7])
         )
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        if rounds_weights:
+            round_weights(model)
         known = model.config.vocab_size  # an odd size would slow the last product down
         table = model.resize_token_embeddings(known, 64, mean_resizing=False).weight.data
         table[known:] = table[:known].mean(0)
@@ -156,3 +158,25 @@ class Language(Task):
 
     def optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.model.parameters(), weight_decay=0.01, fused=True)
+
+
+class ShortTexts(Language):
+    """The same articles in texts half as long, with four times the batch and the learning rate."""
+
+    training_batch, batch_size, rate = 64, 64, 2e-4
+    TOKENS = 128
+
+
+@torch.no_grad()
+def round_weights(model: nn.Module) -> None:
+    """To 16 even levels for each 32 entries of a matrix. GPT-2's positions keep 16 bits."""
+    for name, weight in model.named_parameters():
+        if weight.dim() != 2 or "wpe" in name:
+            weight.copy_(weight.half())
+            continue
+        groups = weight.view(-1, 32)
+        lowest, highest = groups.aminmax(dim=1, keepdim=True)
+        steps = ((highest - lowest) / 15).clamp_min(1e-6).half().float()
+        lowest = lowest.half().float()
+        levels = ((groups - lowest) / steps).round().clamp(0, 15)
+        groups.copy_(levels * steps + lowest)

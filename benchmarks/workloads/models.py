@@ -164,25 +164,32 @@ def compiled(device: str) -> Iterator[Comparison]:
     costs["twosided, compiled"] = sketch_cost(model, whole, batches, "twosided", loss)
     costs["twosided, compiled, audited"] = audited_cost(model, whole, batches)
     costs["plain, compiled"] = plain_cost(model, whole, batches)
+    of_long_job = {"plain": costs["plain, compiled"]}
+    of_long_job |= long_job_costs(model, whole, texts(model, 8, 1024, LONG_JOB))
     if "bergson" in installed_peers():
         torch.compiler.reset()
         costs["bergson, compiled"] = peer_cost("bergson", model, torch.compile(loss), batches)
     yield comparison("Llama 1B, 8 × 1024", costs)
+    yield comparison(f"Llama 1B, compiled, {LONG_JOB} batches", of_long_job)
 
 
 def long_job(device: str) -> Iterator[Comparison]:
     """A new sketcher on many batches, with its default audits and with none."""
     model = llama("1B", device)
     loss, batches = text_losses(model), texts(model, 8, 1024, LONG_JOB)
-    costs = {"plain": plain_cost(model, loss, batches)}
-    for audit in ("never", "sometimes"):
-
-        def run(batches: list[Tensor], audit: str = audit) -> None:
-            sketching(model, loss, audit)(batches)
-
-        with without_alarms():
-            costs[f"twosided, audited {audit}"] = cost(run, batches)
+    costs = {"plain": plain_cost(model, loss, batches), **long_job_costs(model, loss, batches)}
     yield comparison(f"Llama 1B, {LONG_JOB} batches of 8 × 1024", costs)
+
+
+@without_alarms()
+def long_job_costs(model: nn.Module, loss: Loss, batches: list[Tensor]) -> dict[str, Cost]:
+    def run(audit: str, own: list[Tensor]) -> None:
+        sketching(model, loss, audit)(own)
+
+    return {
+        f"twosided, audited {audit}": cost(functools.partial(run, audit), batches)
+        for audit in ("never", "sometimes")
+    }
 
 
 def other_models(device: str) -> Iterator[Comparison]:
