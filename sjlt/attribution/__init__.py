@@ -3,6 +3,7 @@
 from sjlt.attribution import _old_pickles
 from sjlt.attribution._curvature import Curvature
 from sjlt.attribution._dataset import sketch_dataset
+from sjlt.attribution._explanation import Explanation
 from sjlt.attribution._losses import next_token_losses
 from sjlt.attribution._scores import scores, self_scores
 from sjlt.attribution._sketch_store import SketchStore
@@ -12,6 +13,7 @@ from sjlt.attribution._trak import TRAKProjector
 
 __all__ = [
     "Curvature",
+    "Explanation",
     "GradientSketcher",
     "SketchStore",
     "TRAKProjector",

@@ -51,7 +51,7 @@ def origin_of_store(manifest: Manifest) -> Origin:
 
 def origin_now(model: nn.Module, plan: Plan, in_training: bool = False) -> Origin:
     """It does not wait for the GPU. Under FSDP2, all ranks must call it."""
-    name_of = _names_without_wrappers(model)
+    name_of = names_without_wrappers(model)
     if in_training:
         trainable = dict(zip(plan.names, plan.parameters, strict=True))
         chosen = _evenly_spaced(trainable, MAX_IN_TRAINING)
@@ -113,7 +113,7 @@ def _ready(checksum: str | Callable[[], str]) -> str:
 def describe(
     model: nn.Module, plan: Plan, samples: int, dtype: torch.dtype, bits: int | None
 ) -> Manifest:
-    name_of = _names_without_wrappers(model)
+    name_of = names_without_wrappers(model)
     tensors = _tensors_of(model)
     return Manifest(
         id=uuid.uuid4().hex,
@@ -183,7 +183,7 @@ def _evenly_spaced(tensors: dict[str, Tensor], limit: int) -> dict[str, Tensor]:
     return dict(list(tensors.items())[::-step])
 
 
-def _names_without_wrappers(model: nn.Module) -> Callable[[str], str]:
+def names_without_wrappers(model: nn.Module) -> Callable[[str], str]:
     """So that a store can be resumed with or without DDP, compiling or checkpoint wrappers."""
     outer_modules = model, *model.children()
     is_ddp = any(isinstance(module, DistributedDataParallel) for module in outer_modules)

@@ -99,6 +99,19 @@ class State:
 
     @contextlib.contextmanager
     def sketching_batches(self, loss: Loss) -> Iterator[BatchSketcher]:
+        with self.watching(loss) as (watched, loss_in_lockstep):
+            yield BatchSketcher(
+                self.plan,
+                watched,
+                loss_in_lockstep,
+                key_of(loss),
+                self._histories,
+                self._plain_graphs,
+            )
+
+    @contextlib.contextmanager
+    def watching(self, loss: Loss) -> Iterator[tuple[Trainable, Loss]]:
+        """Readies the model for passes of our own. Gives its parameters, and the loss to call."""
         self.check_parameters()
         modules = dict(self.model.named_modules())
         check_batch_norms(modules)
@@ -113,15 +126,7 @@ class State:
                     stack.enter_context(replaced(module, "training", True))
                     stack.enter_context(replaced(module, "dropout", 0.0))
             stack.enter_context(watched.marked())
-            loss_in_lockstep = stack.enter_context(self.sharding.in_lockstep(loss))
-            yield BatchSketcher(
-                self.plan,
-                watched,
-                loss_in_lockstep,
-                key_of(loss),
-                self._histories,
-                self._plain_graphs,
-            )
+            yield watched, stack.enter_context(self.sharding.in_lockstep(loss))
 
 
 def _checked(parameters: dict[str, Tensor]) -> dict[str, Tensor]:

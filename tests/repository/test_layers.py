@@ -53,7 +53,7 @@ def test_python_imports(path):
 
 @pytest.mark.parametrize("path", files("sjlt/attribution/_*/*.py"))
 def test_imports_within_attribution(path):
-    heights = {"_methods": 0, "_capture": 1, "_engine": 2, "_sketching": 3}
+    heights = {"_methods": 0, "_capture": 1, "_engine": 2, "_sketching": 3, "_explaining": 4}
     heights |= {"_ranks": 0, "_store": 0, "_scoring": 1, "_job": 2}
     own = path.parent.name
     used = set(re.findall(r"sjlt\.attribution\.(\w+)", path.read_text())) - {own}

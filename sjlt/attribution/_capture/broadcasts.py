@@ -38,6 +38,8 @@ def run_broadcast(
     tracked: list[Tracked],
 ) -> Tensor | None:
     """Returns None, having run nothing, if the call repeats no shared tensor for the samples."""
+    if tapper.purpose.has_one_sample:
+        return None
     name = arguments.name_of(func)
     has_tap = any([each.source.has_tap for each in tracked])
     if len(tracked) == len(tensors) and not has_tap and name not in _REPEATS:

@@ -105,10 +105,14 @@ class Capture(TorchFunctionMode):
 
     def _run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         tensors = arguments.operands_of(func, args, kwargs)
-        if not (self.trainable.any_has_source(tensors) and self.purpose.uses_taps):
-            return func(*args, **kwargs)
-        self._follow_checkpoint()
-        return run_tracked(self.tapper, func, args, kwargs, tensors)
+        if self.trainable.any_has_source(tensors) and self.purpose.uses_taps:
+            self._follow_checkpoint()
+            result = run_tracked(self.tapper, func, args, kwargs, tensors)
+        else:
+            result = func(*args, **kwargs)
+        if self.purpose.observer is not None:
+            self.purpose.observer.note_call(func, args, kwargs, tensors, result)
+        return result
 
     def _run_traced(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         name = arguments.name_of(func)

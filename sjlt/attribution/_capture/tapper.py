@@ -123,9 +123,14 @@ class Tapper:
             text = rule.as_text()
             tapped: Tensor = CompiledTap.apply(output, anchor, text, weight_key, bias_key, *saved)
             return tapped
-        make_site = Site if _is_computed(weight) or _is_computed(bias) else parameter_site
+        observer = self.purpose.observer
+        is_unique = observer is not None or _is_computed(weight) or _is_computed(bias)
+        make_site = Site if is_unique else parameter_site
         site = make_site(rule, _site_target(weight), _site_target(bias), output.shape)
-        return tap.apply_tap(output, anchor, self.trainable, self.purpose, site, saved, *untapped)
+        output = tap.apply_tap(output, anchor, self.trainable, self.purpose, site, saved, *untapped)
+        if observer is not None:  # only now, as a checkpoint may end its second run in the tap
+            observer.note_site(site)
+        return output
 
     def target_of(self, tracked: list[Tracked], tensor: Tensor | None) -> Tracked | None:
         """A weight or a bias, if its gradient can be taken back to the parameters."""

@@ -83,7 +83,7 @@ def _spoil(trainable: Trainable, tensor: Tensor) -> None:
 def _may_be_shared(tapper: Tapper, call: Call, tracked: list[Tracked]) -> bool:
     """Whether the output of a site may be one that all samples share, and can be repeated."""
     batch_size, shape = tapper.batch_size, tuple(call.x.shape)
-    if batch_size <= 1:
+    if batch_size <= 1 or tapper.purpose.has_one_sample:
         return False
     has_samples_first = len(shape) > 0 and shape[0] == batch_size
     # With as many tokens as samples, positions look like the samples' own ids.

@@ -29,6 +29,17 @@ class Projector:
         """Shrinks a factor of the parameter's dimension `dim`. `add` takes it either way."""
         return factor
 
+    def shrunk_lookup(self, gradient: Lookup) -> Lookup:
+        return gradient
+
+    def transpose(self, y: Tensor, entries: int, start: int = 0) -> Tensor:
+        """Takes a (1, k) tensor back to these entries of the shrunk parameter, which has no mask."""
+        return self._matrix.shifted(start).transpose(y, entries, 1)
+
+    def unshrink(self, values: Tensor, shape: torch.Size) -> Tensor:
+        """The transpose of shrinking a parameter of this shape."""
+        return values
+
 
 class TwoSided(Projector):
     def __init__(self, matrix: Matrix, parameter: Tensor, sides: list[Matrix]) -> None:
@@ -43,7 +54,7 @@ class TwoSided(Projector):
         if isinstance(gradient, Outer):
             gradient = Outer(self.shrink(gradient.rows, 0), self.shrink(gradient.columns, 1))
         elif isinstance(gradient, Lookup):
-            gradient = self._shrunk_lookup(gradient)
+            gradient = self.shrunk_lookup(gradient)
         else:
             values = gradient.dense()
             for dim, side in enumerate(self._sides, 1):
@@ -56,7 +67,7 @@ class TwoSided(Projector):
         side = self._sides[dim]
         return factor if factor.shape[-1] == side.k else project_tokens(factor, side.k, side.seed)
 
-    def _shrunk_lookup(self, gradient: Lookup) -> Lookup:
+    def shrunk_lookup(self, gradient: Lookup) -> Lookup:
         ids = gradient.ids
         columns = self.shrink(gradient.columns, 1)
         height = self.shrunk_shape[0]
@@ -64,6 +75,12 @@ class TwoSided(Projector):
             return Lookup(ids, columns, height)
         rows, signs = (table.to(ids.device)[ids] for table in self._row_tables)
         return Lookup(rows[..., 0], columns * signs, height)
+
+    def unshrink(self, values: Tensor, shape: torch.Size) -> Tensor:
+        for dim, side in enumerate(self._sides):
+            if shape[dim] != side.k:
+                values = side.transpose(values, shape[dim], dim)
+        return values
 
     @functools.cached_property
     def _row_tables(self) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,1 @@
+"""Splits a score into the shares of the layers and the positions."""

@@ -1,0 +1,283 @@
+"""Follows the positions through a forward pass, by giving each call's result a label.
+
+An operation that only moves entries is run on their positions' numbers too. That is how an expert's
+rows find their tokens.
+"""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+
+from sjlt.attribution._capture.arguments import Args, Kwargs, call_with
+from sjlt.attribution._explaining.labels import (
+    CONSTANT,
+    Label,
+    Labels,
+    Pick,
+    Stream,
+    varies_along,
+    without_ones,
+)
+from sjlt.attribution._explaining.operations import Kind
+
+Labelled = list[tuple[Tensor, Label]]
+
+
+class Tracker:
+    def __init__(self) -> None:
+        self.labels = Labels()
+
+    def follow(
+        self,
+        kind: Kind,
+        call: tuple[Any, Args, Kwargs],
+        operands: list[Tensor],
+        results: list[Tensor],
+    ) -> None:
+        labels = [self.labels.get(each) for each in operands]
+        if labels.count(CONSTANT) == len(labels):
+            for result in results:
+                self.labels.set(result, CONSTANT)
+            return
+        pairs = zip(operands, labels, strict=True)
+        labelled = [(each, label) for each, label in pairs if label and label is not CONSTANT]
+        result = results[0]
+        if kind is Kind.MOVE:
+            self._move(call, operands, labels[0], results)
+            return
+        if kind is Kind.LOOKUP:
+            self._look_up(result)
+            return
+        label = None
+        if kind is Kind.PRODUCT or kind is Kind.PRODUCT_WITH_TERM:
+            label = self._product(operands[kind is Kind.PRODUCT_WITH_TERM :], result)
+        elif kind is Kind.MIX:
+            label = self._mix(operands, labelled)
+        elif not labelled:
+            return
+        elif kind is Kind.OTHER:
+            label = _entry_by_entry(labelled, result)
+        elif kind is Kind.JOIN:
+            label = _joined(call, operands, labelled, result)
+        elif kind is Kind.SCATTER:
+            label = _scattered(operands[0], labelled)
+        elif labelled[0][0] is operands[0]:
+            label = _reshaped(kind, labelled[0][1], result)
+        if label is None and labelled:
+            label = _with_new_positions(labelled, result)
+        if label is not None:
+            self.labels.set(result, label)
+        if len(results) > 1 and label is not None:
+            for other in results[1:]:
+                self.labels.set(other, Label(label.stream))
+
+    def rows_of(self, tensor: Tensor, leading_dims: int) -> Label:
+        """For a layer that treats each row by itself: a label with one position for each row."""
+        label = self.labels.get_or_start(tensor)
+        if label is CONSTANT or label.is_lost:
+            return label
+        ids = label.ids
+        if ids is not None:
+            if not any([varies_along(ids, dim) for dim in range(leading_dims, ids.dim())]):
+                return label
+            if not any([varies_along(ids, dim) for dim in range(leading_dims)]):
+                # The layer works across the positions, as if they were features.
+                return Label(label.stream, (), ids.new_zeros(()).expand(ids.shape))
+        return self.labels.number_rows(tensor, leading_dims, label.stream)
+
+    def _look_up(self, result: Tensor) -> None:
+        label = self.labels.number_rows(result, result.dim() - 1, Stream())
+        label.is_table = True
+        if label.shape == () and result.dim() > 2:  # a text of one token
+            label.shape = (1,)
+
+    def _product(self, operands: list[Tensor], result: Tensor) -> Label | None:
+        x, other = operands[:2]
+        label = self.labels.get(x)
+        if self.labels.get(other) is CONSTANT:
+            label = self.rows_of(x, x.dim() - 1)
+        if label is None or label is CONSTANT:
+            return None
+        ids = label.ids
+        if ids is not None:
+            if other.dim() == 1 or varies_along(ids, -1) or x.dim() > result.dim():
+                return None
+            if x.dim() == 1 and result.dim() > 1:
+                return None
+            ids = _widened(ids, result)
+        elif not label.is_lost:
+            return Label(label.stream)
+        label = label.with_ids(ids)
+        label.is_table = False
+        return label
+
+    def _mix(self, operands: list[Tensor], labelled: Labelled) -> Label | None:
+        if len(labelled) > 1 or not operands[0].is_floating_point():
+            return None
+        label = labelled[0][1] if labelled else self.labels.get_or_start(operands[0])
+        if label is CONSTANT:
+            return None
+        label.stream.is_of_pairs = False  # it was an image, then
+        return Label(label.stream)
+
+    def _move(
+        self,
+        call: tuple[Any, Args, Kwargs],
+        operands: list[Tensor],
+        label: Label | None,
+        results: list[Tensor],
+    ) -> None:
+        x = operands[0]
+        has_indices = len(operands) > 1
+        lacks_ids = label is None or label.ids is None
+        if has_indices and lacks_ids and x.dim() in (2, 3) and self.labels.is_data(x):
+            label = self.rows_of(x, x.dim() - 1)
+        if label is None or label is CONSTANT:
+            return
+        ids = label.ids
+        if ids is None or ids.device != x.device or "out" in call[2]:
+            for result in results:
+                self.labels.set(result, label.with_ids(None))
+            return
+        moved = call_with(*call, [x], [ids])
+        all_moved = [moved] if isinstance(moved, Tensor) else moved
+        for result, its_ids in zip(results, all_moved, strict=True):
+            new = label.with_ids(_compact(its_ids, ids))
+            new.is_gathered |= has_indices
+            if _has_one_row(result) and not _has_one_row(x):
+                new.picks = frozenset([Pick()])
+            if new.is_table and result.dim() > 2:
+                new.stream.is_of_pairs |= all([varies_along(new.ids, dim) for dim in (-1, -2)])
+            self.labels.set(result, new)
+
+
+def _has_one_row(tensor: Tensor) -> bool:
+    return tensor.dim() == 0 or tensor.numel() == tensor.shape[-1]
+
+
+def _widened(ids: Tensor, result: Tensor) -> Tensor:
+    """For a result with the same rows, and other features."""
+    if ids.shape == result.shape:
+        return ids
+    return ids.narrow(-1, 0, 1).expand(result.shape)
+
+
+def _compact(ids: Tensor, source: Tensor) -> Tensor:
+    """A copy has a number for each feature. If the features stayed last, each row needs one."""
+    if ids.dim() < 2 or ids.stride(-1) == 0 or ids.shape[-1:] != source.shape[-1:]:
+        return ids
+    is_view = ids.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    if is_view or source.stride(-1) != 0:
+        return ids
+    return ids[..., :1].clone().expand(ids.shape)
+
+
+def _reshaped(kind: Kind, label: Label, result: Tensor) -> Label | None:
+    ids = label.ids
+    if ids is None or ids.shape == result.shape:
+        return label
+    if kind is Kind.EXPAND:
+        return label.with_ids(ids.expand(result.shape))
+    if ids.numel() != result.numel():  # a view with another dtype
+        return None
+    return label.with_ids(_compact(ids.reshape(result.shape), ids))
+
+
+def _entry_by_entry(labelled: Labelled, result: Tensor) -> Label | None:
+    """The result takes the positions of an operand that is not broadcast, if there is one."""
+    shape = result.shape
+    if len(labelled) == 1 and labelled[0][0].shape == shape:
+        return labelled[0][1]
+    sizes = without_ones(shape)
+    whole = []
+    for tensor, label in labelled:
+        is_aligned = tensor.shape == shape[max(0, len(shape) - tensor.dim()) :]
+        if is_aligned and without_ones(tensor.shape) == sizes:
+            whole.append(label)
+        elif label.is_table and label.shape == (1,) and len(sizes) > 1:  # it serves all tokens
+            label.shape = ()
+    if not whole:
+        return None
+    best = max(whole, key=_preference)
+    for label in whole:
+        if label is not best and not label.stream.is_of_pairs:
+            _align(label, best, has_many_rows=len(sizes) > 1)
+    picks = best.picks.union(*[label.picks for label in whole])
+    if picks != best.picks:
+        best = dataclasses.replace(best, picks=picks)
+    if best.ids is None or best.ids.shape == shape:
+        return best
+    return best.with_ids(best.ids.expand(shape))
+
+
+def _preference(label: Label) -> tuple[bool, ...]:
+    has_positions = label.ids is not None and label.shape != ()
+    return not label.stream.is_of_pairs, has_positions, not label.is_table, not label.is_lost
+
+
+def _align(label: Label, other: Label, has_many_rows: bool) -> None:
+    """The model has combined them entry by entry. For pooled tensors, that means nothing."""
+    if has_many_rows or (label.is_table and other.is_table):
+        other.stream.join(label.stream)
+    if label.is_table and other.is_gathered and label.ids is not None and other.ids is not None:
+        # As the experts' biases, which were looked up for rows that are sorted by expert.
+        label.shape = other.shape
+        label.ids = other.ids.reshape(label.ids.shape)
+
+
+def _with_new_positions(labelled: Labelled, result: Tensor) -> Label:
+    first = labelled[0][1]
+    if any([label.stream.root() is not first.stream.root() for _, label in labelled]):
+        return Label(Stream())
+    # Adding up each token's rows, say, gives the positions back.
+    is_lost = first.is_lost and without_ones(result.shape[:-1]) != first.shape
+    return Label(first.stream, first.shape, is_lost=is_lost)
+
+
+def _joined(
+    call: tuple[Any, Args, Kwargs], operands: list[Tensor], labelled: Labelled, result: Tensor
+) -> Label | None:
+    parts = [each for each in operands if each.numel()]
+    labelled = [(each, label) for each, label in labelled if each.numel()]
+    if not labelled:
+        return None
+    tensor, first = labelled[0]
+    labels = [label for _, label in labelled]
+    all_ids = [label.ids for label in labels if label.ids is not None]
+    if tensor.dim() == result.dim() and tensor.shape[:-1] == result.shape[:-1]:  # side by side
+        if len(without_ones(result.shape)) > 1:
+            for label in labels:
+                first.stream.join(label.stream)
+        if first.ids is None or varies_along(first.ids, -1):
+            return None
+        if len({(ids.data_ptr(), ids.stride()[:-1]) for ids in all_ids}) > 1:
+            return None
+        return first.with_ids(_widened(first.ids, result))
+
+    _put_back(labels)
+    frames = {(label.stream.root(), label.shape) for label in labels}
+    if len(all_ids) != len(parts) or len(frames) > 1 or "out" in call[2]:
+        return None
+    if any([ids.device != result.device for ids in all_ids]):
+        return None
+    empty = [each for each in operands if not each.numel()]
+    ids = call_with(*call, parts + empty, all_ids + [each.int() for each in empty])
+    return first.with_ids(_compact(ids, all_ids[0]))
+
+
+def _scattered(target: Tensor, labelled: Labelled) -> Label:
+    _put_back([label for each, label in labelled if each is not target])
+    if labelled[0][0] is target:
+        return labelled[0][1]
+    source = labelled[-1][1]
+    if source.ids is None and not source.is_lost:
+        return Label(source.stream)
+    is_back = source.is_gathered and without_ones(target.shape[:-1]) == source.shape
+    return Label(source.stream, source.shape, is_lost=not is_back)
+
+
+def _put_back(labels: list[Label]) -> None:
+    for label in labels:
+        for pick in label.picks:
+            pick.is_put_back = True
