@@ -16,6 +16,7 @@ from benchmarks.report import LEGACY, report
 from benchmarks.workloads import (
     awkward_lists,
     comparisons,
+    explanations,
     gradients,
     least_squares,
     model_kinds,
@@ -37,6 +38,7 @@ COMPARISONS = {
     "audit": models.long_job,
     "models": models.other_models,
     "kinds": model_kinds.model_kinds,
+    "explain": explanations.explanations,
     "store": store.writing,
     "search": search.searching,
     "held": search.held_on_gpu,
@@ -44,6 +46,7 @@ COMPARISONS = {
     "sampled": sparse.sampled_product,
     "lstsq": least_squares.least_squares,
     "lstsq-routes": least_squares.crossover,
+    "cpu-explain": explanations.on_cpu,
     "cpu-store": store.resuming,
     "cpu-search": search.on_cpu,
     "cpu-sparse": sparse.sparse_input,
@@ -55,6 +58,7 @@ COMPARISONS = {
     "cpu-lstsq-routes": least_squares.crossover,
 }
 STORE_SUITES = ("store", "search", "held", "cpu-store", "cpu-search")
+EXPLANATION_SUITES = ("explain", "cpu-explain")
 ALL_SUITES = [suite for suite in [*SUITES, *COMPARISONS] if suite != "fitting"]
 GPU_SUITES = [suite for suite in ALL_SUITES if not suite.startswith("cpu")]
 
@@ -124,6 +128,8 @@ def main() -> None:
         if suite in COMPARISONS:
             records = list(COMPARISONS[suite](device))
             table = models.table if "peak_bytes" in records[0] else comparisons.table
+            if suite in EXPLANATION_SUITES:
+                table = explanations.table
             text = (store.table if suite in STORE_SUITES else table)(records)
         else:
             records = [

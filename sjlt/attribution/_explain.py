@@ -57,9 +57,10 @@ def explain(sketcher: GradientSketcher, direction: Tensor, batch: Any, loss: Los
 
     sketch = consumer.sketching.finish()[0].flatten()
     totals = add_up(consumer.terms, places.of_site, names, plan.factors)
-    total = Explanation(totals.layers, totals.groups).score
+    total = sum(float(each.sum()) for each in totals.layers.values())
     _check_total(total, totals.size, direction * sketch, tolerance(dtypes))
-    return Explanation({name: each * scale for name, each in totals.layers.items()}, totals.groups)
+    layers = {name: torch.from_numpy(each).mul_(scale) for name, each in totals.layers.items()}
+    return Explanation(layers, totals.groups)
 
 
 def _check(plan: Plan, direction: Tensor) -> None:

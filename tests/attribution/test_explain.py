@@ -372,6 +372,32 @@ def test_positions_that_are_looked_up_in_a_buffer(device):
     assert explanation.positions().shape == (TOKENS,)
 
 
+def test_a_causal_convolution_counts_for_its_tokens(device):
+    model = nn.Sequential(nn.Linear(WIDTH, 4), nn.Conv1d(4, 4, 3, padding=2), nn.Linear(4, 3))
+    model, _, x = prepared(model, device)
+
+    def loss(x, length=TOKENS):
+        return squashed(model[2](model[1](model[0](x).mT)[..., :length].mT))
+
+    expected = position_by_position(model, loss, x, pulled_back(model))
+    explanation = explained(model, loss, x)
+    assert_shares(explanation.layers, {name: each[:TOKENS] for name, each in expected.items()})
+    assert explanation.positions().shape == (TOKENS,)
+    uncut = checked(model, functools.partial(loss, length=None), x)
+    assert uncut.layers["1"].shape == (TOKENS + 2,)
+
+
+def test_a_pooled_source_is_not_aligned_with_its_target(device):
+    model, _, x = prepared(nn.Sequential(nn.Linear(WIDTH, 4), nn.Linear(WIDTH, 4)), device)
+
+    def loss(pair):
+        summary = model[0](pair[0]).mean(1, keepdim=True)
+        return squashed(model[1](pair[1]) + summary.expand(1, TOKENS, 4))
+
+    with pytest.raises(ValueError, match="different positions"):
+        checked(model, loss, (x, x.cos())).positions()
+
+
 def test_a_text_of_one_token(device):
     model, _, batch = build(families.gpt2, device)
     explanation = checked(model, lambda batch: squashed(model(**batch).logits), batch(1, 1))

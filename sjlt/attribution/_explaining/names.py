@@ -24,12 +24,13 @@ class LayerNames:
         self._running: Counter[nn.Module] = Counter()
         indices = {id(parameter): index for index, parameter in enumerate(parameters)}
         self._holders: list[list[str]] = [[] for _ in parameters]
-        self._full_names: dict[int, str] = {}
+        self._attributes: dict[int, str] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
             index = indices.get(id(parameter))
             if index is not None:
-                self._holders[index].append(PARAMETRIZED.sub("", name.rpartition(".")[0]))
-                self._full_names.setdefault(index, name)
+                holder = PARAMETRIZED.sub("", name.rpartition(".")[0])
+                self._holders[index].append(holder)
+                self._attributes.setdefault(index, name.removeprefix(holder).lstrip("."))
 
     def of_use(self, index: int) -> str:
         holders = self._holders[index]
@@ -39,8 +40,8 @@ class LayerNames:
     def of_layer(self, index: int) -> str:
         return self._without_wrappers(self._holders[index][0])
 
-    def of_parameter(self, index: int) -> str:
-        return self._unwrapped(self._full_names[index])
+    def of_parameter(self, layer: str, index: int) -> str:
+        return f"{layer}.{self._attributes[index]}".lstrip(".")
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

@@ -42,7 +42,7 @@ _NAMES = {
     Kind.PRODUCT_WITH_TERM: "addmm baddbmm",
     Kind.MIX: """
         conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d einsum tensordot
-        as_strided sort grid_sample
+        as_strided grid_sample
     """,
     Kind.LOOKUP: "embedding",
     Kind.FACTORY: """

@@ -36,6 +36,7 @@ class Place(NamedTuple):
     layers: dict[int, str]  # by the index of each parameter
     label: Label
     rows: Shape
+    overhang: int  # the last positions of a causal convolution, which lie past the input's end
 
     def positions(self) -> Positions:
         label = self.label
@@ -82,7 +83,7 @@ class Places:
         if site is not None:
             layers = {index: self._names.of_use(index) for index in site.parameters}
             label = self._label_of(site, result)
-            self.of_site[site] = Place(len(self.of_site), layers, label, site.rows)
+            self.of_site[site] = Place(len(self.of_site), layers, label, site.rows, _overhang(site))
 
     def _label_of(self, site: Site, output: Tensor) -> Label:
         label = self._tracker.labels.get_or_start(output)
@@ -91,12 +92,20 @@ class Places:
         leading_dims = len(site.rows)
         pixels = tuple(output.shape[leading_dims + 1 :])
         if isinstance(site.rule, OF_IMAGES) and pixels:
-            if math.prod(pixels) == 1:
+            if math.prod(pixels) == 1:  # as after pooling
                 pixels = ()
             return Label(label.stream, without_ones(site.rows) + pixels)
         if isinstance(site.rule, rules.SharedSlope) and label.ids is None:
             return CONSTANT  # nothing shows which dimension holds the features
         return self._tracker.rows_of(output, leading_dims)
+
+
+def _overhang(site: Site) -> int:
+    rule = site.rule
+    if not isinstance(rule, rules.Convolution) or rule.is_transposed or rule.stride != (1,):
+        return 0
+    reach = rule.dilation[0] * (rule.kernel[0] - 1)
+    return reach if rule.padding == (reach,) and math.prod(site.rows) == 1 else 0
 
 
 def _results_to_label(result: Any) -> list[Tensor]:

@@ -21,17 +21,17 @@ Array = NDArray[numpy.float64]
 
 
 class Totals(NamedTuple):
-    layers: dict[str, Tensor]
+    layers: dict[str, Array]
     # By layer, a number. Those with the same one have the same positions.
     groups: dict[str, int]
     size: float  # the norm of all rows' shares, which shows how much of the score has cancelled
 
 
-class _Part(NamedTuple):
-    """Of a layer."""
-
+class _Placed(NamedTuple):
+    layer: str
+    index: int  # of the parameter
     positions: Positions
-    parameter: int | None  # if its share was found for the parameter as a whole
+    shares: Array  # one for each position
 
 
 def add_up(
@@ -41,55 +41,59 @@ def add_up(
         return len(places) if term.site is None else places[term.site].order
 
     terms = sorted(terms, key=order)
-    sites = {term.site: places[term.site] for term in terms if term.site is not None}
-    positions = {site: place.positions() for site, place in sites.items()}
-    ids = _ids_on_host({site: sites[site] for site in sites if positions[site] != NO_POSITIONS})
-
-    parts: dict[str, dict[_Part, Array]] = defaultdict(dict)
+    all_shares = _on_host([term.shares for term in terms])
+    all_ids = _ids_on_host({term.site: places[term.site] for term in terms if term.site})
+    placed = []
     squares = 0.0
-    for (index, site, _), found in zip(
-        terms, _on_host([each.shares for each in terms]), strict=True
-    ):
+    for (index, site, _), found in zip(terms, all_shares, strict=True):
         shares = found.astype(numpy.float64) * factors[index]
         squares += float(numpy.square(shares).sum())
         if site is None:
-            layer, part = names.of_layer(index), _Part(NO_POSITIONS, index)
+            placed.append(_Placed(names.of_layer(index), index, NO_POSITIONS, shares))
         else:
-            layer, part = sites[site].layers[index], _Part(positions[site], None)
-        shape = part.positions.shape
-        if shape == ():
-            shares = shares.sum(keepdims=True)
-        elif site in ids:
-            shares = numpy.bincount(ids[site], shares, math.prod(shape))
-        parts[layer][part] = parts[layer].get(part, 0.0) + shares
+            place = places[site]
+            by_position = _by_position(place, all_ids.get(site), shares)
+            placed.append(_Placed(place.layers[index], index, *by_position))
 
-    totals = Totals({}, {}, math.sqrt(squares))
+    sums: dict[str, Array] = {}
+    groups: dict[str, int] = {}
     numbers: dict[Positions, int] = {}
-    for layer, its_parts in parts.items():
-        for name, part in zip(_names_of(layer, list(its_parts), names), its_parts, strict=True):
-            values = torch.from_numpy(its_parts[part]).view(part.positions.shape)
-            totals.layers[name] = totals.layers[name] + values if name in totals.layers else values
-            totals.groups[name] = numbers.setdefault(part.positions, len(numbers))
-    return totals
+    for name, (_, _, positions, shares) in zip(_names_of(placed, names), placed, strict=True):
+        sums[name] = numpy.asarray(sums.get(name, 0.0) + shares.reshape(positions.shape))
+        groups[name] = numbers.setdefault(positions, len(numbers))
+    return Totals(sums, groups, math.sqrt(squares))
 
 
-def _names_of(layer: str, parts: list[_Part], names: LayerNames) -> list[str]:
-    """Shares that cannot be added need names of their own, which lie under the layer's."""
-    if all(part.positions == NO_POSITIONS for part in parts):
-        return [layer] * len(parts)
-    calls = [part for part in parts if part.parameter is None]
+def _by_position(place: Place, ids: NDArray[Any] | None, shares: Array) -> tuple[Positions, Array]:
+    positions = place.positions()
+    if positions == NO_POSITIONS:
+        return positions, shares.sum(keepdims=True)
+    if ids is not None:
+        return positions, numpy.bincount(ids, shares, math.prod(positions.shape))
+    if place.overhang and not shares[-place.overhang :].any():  # the model has cut it off
+        shares = shares[: -place.overhang]
+        positions = positions._replace(shape=shares.shape)
+    return positions, shares
+
+
+def _names_of(placed: list[_Placed], names: LayerNames) -> list[str]:
+    """A layer's shares that cannot be added need names of their own, which lie under the layer's."""
+    calls: dict[str, list[Positions]] = defaultdict(list)
+    for layer, _, positions, _ in placed:
+        if positions != NO_POSITIONS and positions not in calls[layer]:
+            calls[layer].append(positions)
     found = []
-    for part in parts:
-        if part.parameter is not None:
-            found.append(names.of_parameter(part.parameter))
-        elif len(calls) == 1:
-            found.append(layer)
+    for layer, index, positions, _ in placed:
+        if positions == NO_POSITIONS and calls[layer]:
+            found.append(names.of_parameter(layer, index))
+        elif len(calls[layer]) > 1:
+            found.append(f"{layer}{CALL_MARK}{calls[layer].index(positions) + 1}")
         else:
-            found.append(f"{layer}{CALL_MARK}{calls.index(part) + 1}")
+            found.append(layer)
     return found
 
 
-def _ids_on_host(places: dict[Site, Place]) -> dict[Site | None, NDArray[numpy.int32]]:
+def _ids_on_host(places: dict[Site, Place]) -> dict[Site, NDArray[Any]]:
     found = {site: place.ids() for site, place in places.items()}
     ids = {site: each for site, each in found.items() if each is not None}
     return dict(zip(ids, _on_host(list(ids.values())), strict=True))

@@ -43,6 +43,8 @@ class Tracker:
         pairs = zip(operands, labels, strict=True)
         labelled = [(each, label) for each, label in pairs if label and label is not CONSTANT]
         result = results[0]
+        if kind in (Kind.MOVE, Kind.EXPAND) and _repeats_pooled(operands[0], labels[0], result):
+            return  # it may serve the positions of any stream
         if kind is Kind.MOVE:
             self._move(call, operands, labels[0], results)
             return
@@ -50,8 +52,10 @@ class Tracker:
             self._look_up(result)
             return
         label = None
-        if kind is Kind.PRODUCT or kind is Kind.PRODUCT_WITH_TERM:
-            label = self._product(operands[kind is Kind.PRODUCT_WITH_TERM :], result)
+        if kind is Kind.PRODUCT:
+            label = self._product(operands, result)
+        elif kind is Kind.PRODUCT_WITH_TERM:
+            label = self._product(operands[1:], result)
         elif kind is Kind.MIX:
             label = self._mix(operands, labelled)
         elif not labelled:
@@ -68,7 +72,6 @@ class Tracker:
             label = _with_new_positions(labelled, result)
         if label is not None:
             self.labels.set(result, label)
-        if len(results) > 1 and label is not None:
             for other in results[1:]:
                 self.labels.set(other, Label(label.stream))
 
@@ -87,6 +90,9 @@ class Tracker:
         return self.labels.number_rows(tensor, leading_dims, label.stream)
 
     def _look_up(self, result: Tensor) -> None:
+        if result.dim() == 1:  # such as one expert's bias
+            self.labels.set(result, CONSTANT)
+            return
         label = self.labels.number_rows(result, result.dim() - 1, Stream())
         label.is_table = True
         if label.shape == () and result.dim() > 2:  # a text of one token
@@ -97,8 +103,10 @@ class Tracker:
         label = self.labels.get(x)
         if self.labels.get(other) is CONSTANT:
             label = self.rows_of(x, x.dim() - 1)
-        if label is None or label is CONSTANT:
+        if label is None:
             return None
+        if label is CONSTANT:  # as with learnt queries, whose rows are no input's positions
+            return Label(Stream())
         ids = label.ids
         if ids is not None:
             if other.dim() == 1 or varies_along(ids, -1) or x.dim() > result.dim():
@@ -143,17 +151,24 @@ class Tracker:
         moved = call_with(*call, [x], [ids])
         all_moved = [moved] if isinstance(moved, Tensor) else moved
         for result, its_ids in zip(results, all_moved, strict=True):
-            new = label.with_ids(_compact(its_ids, ids))
+            new_ids = _compact(its_ids, ids)
+            new = label.with_ids(new_ids)
             new.is_gathered |= has_indices
             if _has_one_row(result) and not _has_one_row(x):
                 new.picks = frozenset([Pick()])
             if new.is_table and result.dim() > 2:
-                new.stream.is_of_pairs |= all([varies_along(new.ids, dim) for dim in (-1, -2)])
+                new.stream.is_of_pairs |= all([varies_along(new_ids, dim) for dim in (-1, -2)])
             self.labels.set(result, new)
 
 
 def _has_one_row(tensor: Tensor) -> bool:
     return tensor.dim() == 0 or tensor.numel() == tensor.shape[-1]
+
+
+def _repeats_pooled(x: Tensor, label: Label | None, result: Tensor) -> bool:
+    if label is None or label is CONSTANT or label.shape == (1,):
+        return False
+    return _has_one_row(x) and result.numel() > x.numel()
 
 
 def _widened(ids: Tensor, result: Tensor) -> Tensor:
@@ -222,6 +237,7 @@ def _align(label: Label, other: Label, has_many_rows: bool) -> None:
         other.stream.join(label.stream)
     if label.is_table and other.is_gathered and label.ids is not None and other.ids is not None:
         # As the experts' biases, which were looked up for rows that are sorted by expert.
+        other.stream.join(label.stream)
         label.shape = other.shape
         label.ids = other.ids.reshape(label.ids.shape)
 
