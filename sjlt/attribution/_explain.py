@@ -100,8 +100,9 @@ def _check_total(total: float, size: float, products: Tensor, allowed: float) ->
     if not (math.isfinite(total) and math.isfinite(expected)):
         raise ValueError("cannot explain this score, as the sample's gradient is not finite")
     sizes = size + products_size + abs(expected)
-    if abs(total - expected) > allowed * sizes:
+    error = abs(total - expected)
+    if error > allowed * sizes:
         raise RuntimeError(
-            f"the shares miss the score of the sample's sketch by {abs(total - expected) / sizes:.2g} "
-            "of their size, which is more than rounding. This is a fault in sjlt"
+            f"the shares miss the score of the sample's sketch by {error / sizes:.2g} of their "
+            "size, which is more than rounding. This is a fault in sjlt"
         )

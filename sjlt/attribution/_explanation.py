@@ -74,7 +74,8 @@ class Explanation:
             self._groups[name]: each.shape for name, each in self.layers.items() if each.dim()
         }
         positions = [tuple(shape) for shape in shapes.values()]
-        return f"<Explanation: score {self.score:.4g}, {len(self.layers)} layers, positions {positions}>"
+        count = len(self.layers)
+        return f"<Explanation: score {self.score:.4g}, {count} layers, positions {positions}>"
 
     def _under(self, prefix: str) -> list[str]:
         """The layers that have positions."""

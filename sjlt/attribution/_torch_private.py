@@ -20,6 +20,8 @@ Convolution = nn.modules.conv._ConvNd
 # Our own work must go past the capture and past autocast. The public ways are far slower.
 no_torch_function = torch._C.DisableTorchFunction
 no_autocast = torch._C._DisableAutocast
+# A selective checkpoint counts the operations that it sees, and must not see ours.
+no_torch_dispatch = torch._C._DisableTorchDispatch
 # Tells a backward pass from one that a custom Function starts inside it.
 running_pass_id = torch._C._current_graph_task_id
 # torch.compiler.disable would load the compiler as sjlt is imported.

@@ -11,8 +11,9 @@ import pytest
 import torch
 from families import SIZES, WIDTH, WORDS, build, causal, hugging_face, squashed
 from reference import Matrix
+from test_rules import LAYERS
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from truth import SEED, C, K, LearntPower, make_sketcher, stream
 
 from sjlt.attribution import Explanation, next_token_losses, sketch_dataset
@@ -398,6 +399,23 @@ def test_a_pooled_source_is_not_aligned_with_its_target(device):
         checked(model, loss, (x, x.cos())).positions()
 
 
+def test_rows_of_different_tokens_that_meet(device):
+    model = nn.Sequential(nn.Linear(WIDTH, 4), nn.Linear(4, 3))
+    model, _, x = prepared(model, device)
+
+    def recurrent(hidden):
+        states = [hidden[:, 0]]
+        for token in range(1, TOKENS):
+            states.append((states[-1] + hidden[:, token]).tanh())
+        return torch.stack(states, 1)
+
+    def loss(x, mix):
+        return squashed(model[1](mix(model[0](x))))
+
+    for mix in recurrent, lambda hidden: hidden.flip(1) + hidden:
+        assert checked(model, functools.partial(loss, mix=mix), x).positions().shape == (TOKENS,)
+
+
 def test_a_text_of_one_token(device):
     model, _, batch = build(families.gpt2, device)
     explanation = checked(model, lambda batch: squashed(model(**batch).logits), batch(1, 1))
@@ -471,6 +489,17 @@ def test_convnext(device):
     names = [name for name, _ in model.named_modules() if re.search(r"wconv\d?$", name)]
     explanation = checked(model, loss, batch, names)
     assert explanation.positions("convnext.encoder.stages.0").shape == (4, 4)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_of_each_rule(name, device):
+    make, shape = LAYERS[name]
+    layer = make().to(device, torch.float64).eval()
+    x = torch.randn(1, *shape, dtype=torch.float64, device=device)
+    x = torch.randint(5, x.shape, device=device) if "embedding" in name else x
+    job = layer, lambda x: squashed(layer(x)), x
+    assert_score(explained(*job), *job, pulled_back(layer))
 
 
 @pytest.mark.parametrize("method", ["exact", "twosided"])
@@ -559,6 +588,18 @@ def test_checkpoints(maker, device):
     assert_shares(explanation.layers, expected, torch.float32)
 
 
+def test_a_selective_checkpoint_that_saves_views(device):
+    model, loss, x = prepared(nn.Sequential(nn.Linear(WIDTH, 4), nn.Linear(4, 3)), device)
+    saved = [torch.ops.aten.view.default, torch.ops.aten.expand.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+
+    def checkpointed(x):
+        return checkpoint(loss, x, use_reentrant=False, context_fn=contexts)
+
+    expected = position_by_position(model, loss, x, pulled_back(model))
+    assert_shares(explained(model, checkpointed, x).layers, expected)
+
+
 def test_wrappers(device, tmp_path):
     model, loss, x = prepared(nn.Sequential(nn.Linear(WIDTH, 4), nn.Linear(4, 3)), device)
     expected = position_by_position(model, loss, x, pulled_back(model))
@@ -631,7 +672,7 @@ def test_prefixes_are_whole_names():
     assert repr(explanation) == "<Explanation: score 4.5, 3 layers, positions [(4,)]>"
     assert explanation.positions("h.1").tolist() == [2, -1, 0, 0.5]
     assert explanation.positions("h.").tolist() == [3, -3, 0, 0.5]
-    with pytest.raises(ValueError, match="no layer lies under 'he'.*'h', 'head'"):
+    with pytest.raises(ValueError, match=r"no layer lies under 'he'.*'h', 'head'"):
         explanation.positions("he")
     with pytest.raises(ValueError, match="no layer under 'head' has positions"):
         explanation.positions("head")

@@ -16,7 +16,7 @@ from sjlt.attribution._sketching.sketching import Sketching
 class Term(NamedTuple):
     """One use of one parameter. The shares still lack the parameter's factor."""
 
-    index: int
+    parameter: int
     site: Site | None  # None for a single share that has no position
     shares: Tensor
 

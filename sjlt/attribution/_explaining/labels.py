@@ -12,6 +12,8 @@ from sjlt.attribution._torch_private import base_of
 
 Shape = tuple[int, ...]
 
+IN_ORDER = "sjlt_in_order"  # marks the tensors that number new positions, of which ids are views
+
 
 class Stream:
     """The tensors that come from one input, such as an encoder's text or a decoder's.
@@ -20,20 +22,20 @@ class Stream:
     """
 
     def __init__(self) -> None:
-        self._joined: Stream | None = None
+        self.part_of: Stream | None = None
         # It is a table's rows for each pair of positions, as a relative position bias is.
         self.is_of_pairs = False
 
     def root(self) -> "Stream":
         stream = self
-        while stream._joined is not None:
-            stream = stream._joined
+        while stream.part_of is not None:
+            stream = stream.part_of
         return stream
 
     def join(self, other: "Stream") -> None:
         root, other_root = self.root(), other.root()
         if root is not other_root:
-            other_root._joined = root
+            other_root.part_of = root
 
 
 class Pick:
@@ -70,6 +72,23 @@ def without_ones(sizes: Sequence[int]) -> Shape:
 
 def varies_along(ids: Tensor, dim: int) -> bool:
     return ids.stride(dim) != 0 and ids.shape[dim] > 1
+
+
+def widened(ids: Tensor, result: Tensor) -> Tensor:
+    """For a result with the same rows, and other features."""
+    if ids.shape == result.shape:
+        return ids
+    return ids.narrow(-1, 0, 1).expand(result.shape)
+
+
+def compact(ids: Tensor, source: Tensor) -> Tensor:
+    """A copy has a number for each feature. If the features stayed last, each row needs one."""
+    if ids.dim() < 2 or ids.stride(-1) == 0 or ids.shape[-1:] != source.shape[-1:]:
+        return ids
+    is_view = ids.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    if is_view or source.stride(-1) != 0:
+        return ids
+    return ids[..., :1].clone().expand(ids.shape)
 
 
 class Labels:
@@ -116,6 +135,7 @@ class Labels:
         key = sizes, tensor.device
         if key not in self._counts:
             counts = torch.arange(math.prod(rows), dtype=torch.int32, device=tensor.device)
+            setattr(counts, IN_ORDER, True)
             self._counts[key] = counts.view(sizes)
         label = Label(stream, without_ones(rows), self._counts[key].expand(tensor.shape))
         self.set(tensor, label)

@@ -14,7 +14,7 @@ PARAMETRIZED = re.compile(r"(^|\.)parametrizations\.[^.]+$")
 
 
 class LayerNames:
-    """A parameter's layer is the module that holds it. Of several, it is the one that is running."""
+    """A parameter's layer is the module that holds it. Of several, the one that is running."""
 
     def __init__(
         self, model: nn.Module, parameters: list[Tensor], unwrapped: Callable[[str], str]

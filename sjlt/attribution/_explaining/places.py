@@ -13,7 +13,7 @@ from sjlt.attribution._explaining.labels import CONSTANT, Label, Shape, Stream, 
 from sjlt.attribution._explaining.names import LayerNames
 from sjlt.attribution._explaining.operations import KINDS, Kind
 from sjlt.attribution._explaining.tracker import Tracker
-from sjlt.attribution._torch_private import in_transform
+from sjlt.attribution._torch_private import in_transform, no_torch_dispatch
 
 # The rules whose rows are whole images, with the channels first.
 OF_IMAGES = rules.Convolution, rules.ChannelNorm, rules.ChannelSlopes
@@ -79,10 +79,12 @@ class Places:
             result = operands[0]
         results = _results_to_label(result)
         if results and operands and kind is not Kind.FACTORY and not in_transform():
-            self._tracker.follow(kind, (func, args, kwargs), operands, results)
+            with no_torch_dispatch():
+                self._tracker.follow(kind, (func, args, kwargs), operands, results)
         if site is not None:
             layers = {index: self._names.of_use(index) for index in site.parameters}
-            label = self._label_of(site, result)
+            with no_torch_dispatch():
+                label = self._label_of(site, result)
             self.of_site[site] = Place(len(self.of_site), layers, label, site.rows, _overhang(site))
 
     def _label_of(self, site: Site, output: Tensor) -> Label:

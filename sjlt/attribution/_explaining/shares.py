@@ -8,7 +8,6 @@ import itertools
 
 import torch
 from torch import Tensor
-from torch.linalg import vecdot
 from torch.nn import functional
 
 from sjlt.attribution._capture import rules
@@ -25,21 +24,21 @@ def of_weight(site: Site, delta: Tensor, saved: list[Tensor], direction: Directi
         gradient = rule.of_weight(Use(Rows(1), len(site.rows), delta, saved))
         assert isinstance(gradient, Lookup)
         ids, columns, _ = direction.shrunk_lookup(gradient)
-        return vecdot(functional.embedding(ids, direction.shrunk()), columns)
+        return _dot(functional.embedding(ids, direction.shrunk()), columns)
 
     x = saved[0].to(delta.dtype)
     match rule:
         case rules.Linear(input_dim):
             x = direction.shrink(x, input_dim)
             delta = direction.shrink(delta, 1 - input_dim)
-            return vecdot(_product(x, direction.shrunk(), input_dim), delta)
+            return _dot(_product(x, direction.shrunk(), input_dim), delta)
         case rules.OneExpert(input_dim, place):
-            return vecdot(_product(x, direction.matrix(place), input_dim), delta)
+            return _dot(_product(x, direction.matrix(place), input_dim), delta)
         case rules.Experts(input_dim):
             return _of_experts(x, delta, saved[1], direction, input_dim)
         case rules.Convolution():
             images = _images(site, delta)
-            return vecdot(
+            return _dot(
                 _convolved(rule, _images(site, x), direction.whole(), images), images, dim=1
             )
         case rules.Scale():
@@ -66,6 +65,10 @@ def of_bias(site: Site, delta: Tensor, direction: Direction) -> Tensor:
     return _weighted_rows(site, delta, direction)
 
 
+def _dot(first: Tensor, second: Tensor, dim: int = -1) -> Tensor:
+    return (first * second).sum(dim)
+
+
 def _product(x: Tensor, matrix: Tensor, input_dim: int) -> Tensor:
     return functional.linear(x, matrix) if input_dim == 1 else x @ matrix
 
@@ -83,7 +86,7 @@ def _of_experts(
         for place, rows in enumerate(x[:used].split(sizes))
         if sizes[place]
     ]
-    return functional.pad(vecdot(torch.cat(outputs), delta[:used]), (0, len(delta) - used))
+    return functional.pad(_dot(torch.cat(outputs), delta[:used]), (0, len(delta) - used))
 
 
 def _weighted_rows(site: Site, terms: Tensor, direction: Direction) -> Tensor:
@@ -100,7 +103,7 @@ def _images(site: Site, tensor: Tensor) -> Tensor:
 
 
 def _weighted_channels(images: Tensor, direction: Direction) -> Tensor:
-    return vecdot(images.movedim(1, -1), direction.whole().reshape(-1))
+    return _dot(images.movedim(1, -1), direction.whole().reshape(-1))
 
 
 def _normalised_channels(rule: rules.ChannelNorm, x: Tensor, buffers: list[Tensor]) -> Tensor:

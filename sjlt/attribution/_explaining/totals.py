@@ -29,7 +29,7 @@ class Totals(NamedTuple):
 
 class _Placed(NamedTuple):
     layer: str
-    index: int  # of the parameter
+    parameter: int
     positions: Positions
     shares: Array  # one for each position
 
@@ -77,7 +77,7 @@ def _by_position(place: Place, ids: NDArray[Any] | None, shares: Array) -> tuple
 
 
 def _names_of(placed: list[_Placed], names: LayerNames) -> list[str]:
-    """A layer's shares that cannot be added need names of their own, which lie under the layer's."""
+    """Shares of a layer that cannot be added get names of their own, under the layer's."""
     calls: dict[str, list[Positions]] = defaultdict(list)
     for layer, _, positions, _ in placed:
         if positions != NO_POSITIONS and positions not in calls[layer]:

@@ -4,7 +4,6 @@ An operation that only moves entries is run on their positions' numbers too. Tha
 rows find their tokens.
 """
 
-import dataclasses
 from typing import Any
 
 from torch import Tensor
@@ -16,12 +15,18 @@ from sjlt.attribution._explaining.labels import (
     Labels,
     Pick,
     Stream,
+    compact,
     varies_along,
-    without_ones,
+    widened,
+)
+from sjlt.attribution._explaining.merges import (
+    Labelled,
+    entry_by_entry,
+    joined,
+    scattered,
+    with_new_positions,
 )
 from sjlt.attribution._explaining.operations import Kind
-
-Labelled = list[tuple[Tensor, Label]]
 
 
 class Tracker:
@@ -61,15 +66,15 @@ class Tracker:
         elif not labelled:
             return
         elif kind is Kind.OTHER:
-            label = _entry_by_entry(labelled, result)
+            label = entry_by_entry(labelled, result)
         elif kind is Kind.JOIN:
-            label = _joined(call, operands, labelled, result)
+            label = joined(call, operands, labelled, result)
         elif kind is Kind.SCATTER:
-            label = _scattered(operands[0], labelled)
+            label = scattered(operands[0], labelled)
         elif labelled[0][0] is operands[0]:
             label = _reshaped(kind, labelled[0][1], result)
         if label is None and labelled:
-            label = _with_new_positions(labelled, result)
+            label = with_new_positions(labelled, result)
         if label is not None:
             self.labels.set(result, label)
             for other in results[1:]:
@@ -113,7 +118,7 @@ class Tracker:
                 return None
             if x.dim() == 1 and result.dim() > 1:
                 return None
-            ids = _widened(ids, result)
+            ids = widened(ids, result)
         elif not label.is_lost:
             return Label(label.stream)
         label = label.with_ids(ids)
@@ -151,7 +156,7 @@ class Tracker:
         moved = call_with(*call, [x], [ids])
         all_moved = [moved] if isinstance(moved, Tensor) else moved
         for result, its_ids in zip(results, all_moved, strict=True):
-            new_ids = _compact(its_ids, ids)
+            new_ids = compact(its_ids, ids)
             new = label.with_ids(new_ids)
             new.is_gathered |= has_indices
             if _has_one_row(result) and not _has_one_row(x):
@@ -171,23 +176,6 @@ def _repeats_pooled(x: Tensor, label: Label | None, result: Tensor) -> bool:
     return _has_one_row(x) and result.numel() > x.numel()
 
 
-def _widened(ids: Tensor, result: Tensor) -> Tensor:
-    """For a result with the same rows, and other features."""
-    if ids.shape == result.shape:
-        return ids
-    return ids.narrow(-1, 0, 1).expand(result.shape)
-
-
-def _compact(ids: Tensor, source: Tensor) -> Tensor:
-    """A copy has a number for each feature. If the features stayed last, each row needs one."""
-    if ids.dim() < 2 or ids.stride(-1) == 0 or ids.shape[-1:] != source.shape[-1:]:
-        return ids
-    is_view = ids.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
-    if is_view or source.stride(-1) != 0:
-        return ids
-    return ids[..., :1].clone().expand(ids.shape)
-
-
 def _reshaped(kind: Kind, label: Label, result: Tensor) -> Label | None:
     ids = label.ids
     if ids is None or ids.shape == result.shape:
@@ -196,104 +184,4 @@ def _reshaped(kind: Kind, label: Label, result: Tensor) -> Label | None:
         return label.with_ids(ids.expand(result.shape))
     if ids.numel() != result.numel():  # a view with another dtype
         return None
-    return label.with_ids(_compact(ids.reshape(result.shape), ids))
-
-
-def _entry_by_entry(labelled: Labelled, result: Tensor) -> Label | None:
-    """The result takes the positions of an operand that is not broadcast, if there is one."""
-    shape = result.shape
-    if len(labelled) == 1 and labelled[0][0].shape == shape:
-        return labelled[0][1]
-    sizes = without_ones(shape)
-    whole = []
-    for tensor, label in labelled:
-        is_aligned = tensor.shape == shape[max(0, len(shape) - tensor.dim()) :]
-        if is_aligned and without_ones(tensor.shape) == sizes:
-            whole.append(label)
-        elif label.is_table and label.shape == (1,) and len(sizes) > 1:  # it serves all tokens
-            label.shape = ()
-    if not whole:
-        return None
-    best = max(whole, key=_preference)
-    for label in whole:
-        if label is not best and not label.stream.is_of_pairs:
-            _align(label, best, has_many_rows=len(sizes) > 1)
-    picks = best.picks.union(*[label.picks for label in whole])
-    if picks != best.picks:
-        best = dataclasses.replace(best, picks=picks)
-    if best.ids is None or best.ids.shape == shape:
-        return best
-    return best.with_ids(best.ids.expand(shape))
-
-
-def _preference(label: Label) -> tuple[bool, ...]:
-    has_positions = label.ids is not None and label.shape != ()
-    return not label.stream.is_of_pairs, has_positions, not label.is_table, not label.is_lost
-
-
-def _align(label: Label, other: Label, has_many_rows: bool) -> None:
-    """The model has combined them entry by entry. For pooled tensors, that means nothing."""
-    if has_many_rows or (label.is_table and other.is_table):
-        other.stream.join(label.stream)
-    if label.is_table and other.is_gathered and label.ids is not None and other.ids is not None:
-        # As the experts' biases, which were looked up for rows that are sorted by expert.
-        other.stream.join(label.stream)
-        label.shape = other.shape
-        label.ids = other.ids.reshape(label.ids.shape)
-
-
-def _with_new_positions(labelled: Labelled, result: Tensor) -> Label:
-    first = labelled[0][1]
-    if any([label.stream.root() is not first.stream.root() for _, label in labelled]):
-        return Label(Stream())
-    # Adding up each token's rows, say, gives the positions back.
-    is_lost = first.is_lost and without_ones(result.shape[:-1]) != first.shape
-    return Label(first.stream, first.shape, is_lost=is_lost)
-
-
-def _joined(
-    call: tuple[Any, Args, Kwargs], operands: list[Tensor], labelled: Labelled, result: Tensor
-) -> Label | None:
-    parts = [each for each in operands if each.numel()]
-    labelled = [(each, label) for each, label in labelled if each.numel()]
-    if not labelled:
-        return None
-    tensor, first = labelled[0]
-    labels = [label for _, label in labelled]
-    all_ids = [label.ids for label in labels if label.ids is not None]
-    if tensor.dim() == result.dim() and tensor.shape[:-1] == result.shape[:-1]:  # side by side
-        if len(without_ones(result.shape)) > 1:
-            for label in labels:
-                first.stream.join(label.stream)
-        if first.ids is None or varies_along(first.ids, -1):
-            return None
-        if len({(ids.data_ptr(), ids.stride()[:-1]) for ids in all_ids}) > 1:
-            return None
-        return first.with_ids(_widened(first.ids, result))
-
-    _put_back(labels)
-    frames = {(label.stream.root(), label.shape) for label in labels}
-    if len(all_ids) != len(parts) or len(frames) > 1 or "out" in call[2]:
-        return None
-    if any([ids.device != result.device for ids in all_ids]):
-        return None
-    empty = [each for each in operands if not each.numel()]
-    ids = call_with(*call, parts + empty, all_ids + [each.int() for each in empty])
-    return first.with_ids(_compact(ids, all_ids[0]))
-
-
-def _scattered(target: Tensor, labelled: Labelled) -> Label:
-    _put_back([label for each, label in labelled if each is not target])
-    if labelled[0][0] is target:
-        return labelled[0][1]
-    source = labelled[-1][1]
-    if source.ids is None and not source.is_lost:
-        return Label(source.stream)
-    is_back = source.is_gathered and without_ones(target.shape[:-1]) == source.shape
-    return Label(source.stream, source.shape, is_lost=not is_back)
-
-
-def _put_back(labels: list[Label]) -> None:
-    for label in labels:
-        for pick in label.picks:
-            pick.is_put_back = True
+    return label.with_ids(compact(ids.reshape(result.shape), ids))

@@ -33,7 +33,7 @@ class Projector:
         return gradient
 
     def transpose(self, y: Tensor, entries: int, start: int = 0) -> Tensor:
-        """Takes a (1, k) tensor back to these entries of the shrunk parameter, which has no mask."""
+        """Takes a (1, k) tensor back to these entries of the shrunk parameter. Not for masks."""
         return self._matrix.shifted(start).transpose(y, entries, 1)
 
     def unshrink(self, values: Tensor, shape: torch.Size) -> Tensor:

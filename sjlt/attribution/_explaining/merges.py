@@ -1,0 +1,154 @@
+"""The label of a result that several operands may have gone into."""
+
+import dataclasses
+import math
+from typing import Any
+
+from torch import Tensor
+
+from sjlt.attribution._capture.arguments import Args, Kwargs, call_with
+from sjlt.attribution._explaining.labels import (
+    IN_ORDER,
+    Label,
+    Stream,
+    compact,
+    varies_along,
+    widened,
+    without_ones,
+)
+from sjlt.attribution._torch_private import base_of
+
+Labelled = list[tuple[Tensor, Label]]
+
+
+def entry_by_entry(labelled: Labelled, result: Tensor) -> Label | None:
+    """The result takes the positions of an operand that is not broadcast, if there is one."""
+    shape = result.shape
+    if len(labelled) == 1 and labelled[0][0].shape == shape:
+        return labelled[0][1]
+    sizes = without_ones(shape)
+    whole = []
+    for tensor, label in labelled:
+        is_aligned = tensor.shape == shape[max(0, len(shape) - tensor.dim()) :]
+        if is_aligned and without_ones(tensor.shape) == sizes:
+            whole.append(label)
+        elif label.is_table and label.shape == (1,) and len(sizes) > 1:  # it serves all tokens
+            label.shape = ()
+    if not whole:
+        return None
+    best = max(whole, key=_preference)
+    for label in whole:
+        if label is not best and not label.stream.is_of_pairs:
+            _align(label, best, has_many_rows=len(sizes) > 1)
+    picks = best.picks.union(*[label.picks for label in whole])
+    if picks != best.picks:
+        best = dataclasses.replace(best, picks=picks)
+    if best.ids is None:
+        return best
+    peers = [each for each in whole if _preference(each) == _preference(best)]
+    all_ids = [each.ids for each in peers if each.ids is not None and each.shape == best.shape]
+    ids = _common_ids(all_ids, math.prod(best.shape))
+    if ids is best.ids and ids.shape == shape:
+        return best
+    return best.with_ids(ids.expand(shape))
+
+
+def _common_ids(all_ids: list[Tensor], positions: int) -> Tensor:
+    """Where rows of different positions meet, the result counts for an operand that has not moved.
+
+    Failing that, it counts for the later position, as a recurrent layer's state does.
+    """
+    if len({_view_of(ids) for ids in all_ids}) == 1:
+        return all_ids[0]
+    for ids in all_ids:
+        base = base_of(ids)
+        if hasattr(base, IN_ORDER) and _without_repeats(ids).numel() == positions:
+            return ids
+    latest = _without_repeats(all_ids[0])
+    for ids in all_ids[1:]:
+        latest = latest.maximum(_without_repeats(ids).to(latest.device))
+    return latest
+
+
+def _view_of(ids: Tensor) -> tuple[int, ...]:
+    strides = [stride for size, stride in zip(ids.shape, ids.stride(), strict=True) if size > 1]
+    return ids.data_ptr(), *strides
+
+
+def _without_repeats(ids: Tensor) -> Tensor:
+    pairs = zip(ids.shape, ids.stride(), strict=True)
+    sizes = [size if stride else min(size, 1) for size, stride in pairs]
+    return ids.as_strided(sizes, ids.stride())
+
+
+def _preference(label: Label) -> tuple[bool, ...]:
+    has_positions = label.ids is not None and label.shape != ()
+    return not label.stream.is_of_pairs, has_positions, not label.is_table, not label.is_lost
+
+
+def _align(label: Label, other: Label, has_many_rows: bool) -> None:
+    """The model has combined them entry by entry. For pooled tensors, that means nothing."""
+    if has_many_rows or (label.is_table and other.is_table):
+        other.stream.join(label.stream)
+    if label.is_table and other.is_gathered and label.ids is not None and other.ids is not None:
+        # As the experts' biases, which were looked up for rows that are sorted by expert.
+        other.stream.join(label.stream)
+        label.shape = other.shape
+        label.ids = other.ids.reshape(label.ids.shape)
+
+
+def with_new_positions(labelled: Labelled, result: Tensor) -> Label:
+    first = labelled[0][1]
+    if any([label.stream.root() is not first.stream.root() for _, label in labelled]):
+        return Label(Stream())
+    # Adding up each token's rows, say, gives the positions back.
+    is_lost = first.is_lost and without_ones(result.shape[:-1]) != first.shape
+    return Label(first.stream, first.shape, is_lost=is_lost)
+
+
+def joined(
+    call: tuple[Any, Args, Kwargs], operands: list[Tensor], labelled: Labelled, result: Tensor
+) -> Label | None:
+    parts = [each for each in operands if each.numel()]
+    labelled = [(each, label) for each, label in labelled if each.numel()]
+    if not labelled:
+        return None
+    tensor, first = labelled[0]
+    labels = [label for _, label in labelled]
+    all_ids = [label.ids for label in labels if label.ids is not None]
+    if tensor.dim() == result.dim() and tensor.shape[:-1] == result.shape[:-1]:  # side by side
+        if len(without_ones(result.shape)) > 1:
+            for label in labels:
+                first.stream.join(label.stream)
+        if first.ids is None or varies_along(first.ids, -1):
+            return None
+        if len({_view_of(ids[..., 0]) for ids in all_ids}) > 1:
+            return None
+        return first.with_ids(widened(first.ids, result))
+
+    _put_back(labels)
+    frames = {(label.stream.root(), label.shape) for label in labels}
+    if len(all_ids) != len(parts) or len(frames) > 1 or first.shape == () or "out" in call[2]:
+        return None
+    if any([ids.device != result.device for ids in all_ids]):
+        return None
+    empty = [each for each in operands if not each.numel()]
+    ids = call_with(*call, parts + empty, all_ids + [each.int() for each in empty])
+    return first.with_ids(compact(ids, all_ids[0]))
+
+
+def scattered(target: Tensor, labelled: Labelled) -> Label:
+    _put_back([label for each, label in labelled if each is not target])
+    if labelled[0][0] is target:
+        return labelled[0][1]
+    source = labelled[-1][1]
+    if source.ids is None and not source.is_lost:
+        return Label(source.stream)
+    is_back = source.is_gathered and without_ones(target.shape[:-1]) == source.shape
+    return Label(source.stream, source.shape, is_lost=not is_back)
+
+
+def _put_back(labels: list[Label]) -> None:
+    for label in labels:
+        for pick in label.picks:
+            pick.is_put_back = True
