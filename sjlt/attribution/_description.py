@@ -146,7 +146,8 @@ def _settings(plan: Plan) -> dict[str, Any]:
         "per_layer": per_layer,
         "mask_size": mask_size if is_masked else None,
         "rescale": rescale if is_masked else None,
-        "factors": factors and list(factors),
+        "factors": list(factors.numbers) if factors else None,
+        "side_factors": factors.checksum_of_sides if factors else None,
     }
 
 

@@ -1,7 +1,6 @@
 """The gradient sketcher: a model, and the settings of its sketches."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, SupportsIndex
 
@@ -13,6 +12,7 @@ from sjlt._core import masks
 from sjlt._core.matrix import Matrix
 from sjlt.attribution._description import mark
 from sjlt.attribution._methods.adam import unwrapped_adam
+from sjlt.attribution._methods.factors import Factor, Factors, checked_factors
 from sjlt.attribution._methods.settings import METHODS, Settings
 from sjlt.attribution._model import trainable
 from sjlt.attribution._old_pickles import Hook as _Hook  # noqa: F401 (pickled models name it)
@@ -40,7 +40,8 @@ class GradientSketcher:
         optimizer: an Adam or AdamW. "exact" then sketches the step that it would take on each
             sample alone, in place of the gradient.
         factors: a positive number for some trainable parameters, by their names in the model. Their
-            gradients, or steps, are multiplied by it. `Index` balances the layers in this way.
+            gradients, or steps, are multiplied by it. With "twosided", a matrix may instead have a
+            pair of vectors, with a factor for each row and for each column.
         audit: how often a batch's sketches are checked against plain autograd. "sometimes" checks
             the first batch with each loss, and then ever more rarely. The other choices are
             "always", which about doubles the time, and "never".
@@ -49,7 +50,7 @@ class GradientSketcher:
     # For pickles that lack them.
     _optimizer: torch.optim.Optimizer | None = None
     _audit = "sometimes"
-    _factors: tuple[float, ...] | None = None
+    _factors: Factors | None = None
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class GradientSketcher:
         mask_size: SupportsIndex | None = None,
         rescale: bool = False,
         optimizer: torch.optim.Optimizer | None = None,
-        factors: Mapping[str, float] | None = None,
+        factors: Mapping[str, Factor] | None = None,
         audit: str = "sometimes",
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -84,7 +85,11 @@ class GradientSketcher:
         self._model = model
         self._optimizer = optimizer
         self._audit = audit
-        self._factors = _in_order_of_parameters(factors, model)
+        self._factors = checked_factors(factors, trainable(model))
+        if self._factors and self._factors.sides and method != "twosided":
+            raise ValueError(
+                f"with a pair of factors, method must be 'twosided', but is {method!r}"
+            )
         # Pickles hold this tuple.
         self._settings = self.proj_dim, c, seed, method, bool(per_layer), mask_size, bool(rescale)
         internals(self)  # which checks the model
@@ -146,28 +151,6 @@ class GradientSketcher:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def _in_order_of_parameters(
-    factors: Mapping[str, float] | None, model: nn.Module
-) -> tuple[float, ...] | None:
-    """None if all are 1, as the sketches are then those of a sketcher without factors."""
-    if factors is None:
-        return None
-    if not isinstance(factors, Mapping):
-        raise TypeError(
-            f"factors must be a dict by parameter name, but is {type(factors).__name__}"
-        )
-    ordered = dict.fromkeys(trainable(model), 1.0)
-    for name, factor in factors.items():
-        if name not in ordered:
-            raise ValueError(
-                f"factors names {name!r}, which is no trainable one of model.named_parameters()"
-            )
-        if not 0 < factor < math.inf:
-            raise ValueError(f"factors must be positive and finite, but that of {name} is {factor}")
-        ordered[name] = float(factor)
-    return None if set(ordered.values()) <= {1} else tuple(ordered.values())
 
 
 def internals(sketcher: GradientSketcher) -> State:

@@ -47,7 +47,8 @@ def _unmasked(parameters: list[Tensor], settings: Settings) -> Assigned:
         matrix = settings.matrix.shifted(starts[index])
         if settings.method == "twosided" and parameter.dim() == 2:
             sides = _sides(parameter, index, matrix.seed)
-            yield parameter, projectors.TwoSided(matrix, parameter, sides)
+            factors = settings.factors.sides.get(index) if settings.factors else None
+            yield parameter, projectors.TwoSided(matrix, parameter, sides, factors)
         else:
             yield parameter, Projector(matrix)
 

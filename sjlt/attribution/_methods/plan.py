@@ -34,7 +34,9 @@ class Plan:
         # None for a parameter of which the method keeps nothing.
         self.projectors = [assigned.get(parameter) for parameter in self.parameters]
         # What each projector makes is multiplied by this.
-        self.factors = settings.factors or (1.0,) * len(self.parameters)
+        self.factors = (
+            settings.factors.numbers if settings.factors else (1.0,) * len(self.parameters)
+        )
 
         # A whole sketch counts as one layer, with no name.
         self.layer_names = [""]

@@ -1,6 +1,7 @@
 """Projectors: each adds one parameter's gradients to a sketch. See docs/matrix-format.md."""
 
 import functools
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn.functional import pad
 from sjlt._core.grass import factgrass
 from sjlt._core.matrix import Matrix
 from sjlt._core.tokens import project_tokens
+from sjlt.attribution._methods.factors import Sides
 from sjlt.attribution._methods.gradients import Dense, Gradient, Lookup, Outer, Selection, features
 from sjlt.attribution._methods.sums import LayerSum, scaled
 
@@ -42,21 +44,35 @@ class Projector:
 
 
 class TwoSided(Projector):
-    def __init__(self, matrix: Matrix, parameter: Tensor, sides: list[Matrix]) -> None:
+    """A side's factors are applied as it shrinks. If it keeps its size, they come at the end.
+
+    So the size of a tensor always tells whether it has had them.
+    """
+
+    def __init__(
+        self, matrix: Matrix, parameter: Tensor, sides: list[Matrix], factors: Sides | None
+    ) -> None:
         """`sides` project the two dimensions. One that keeps its size is left as it is."""
         super().__init__(matrix)
         self._sides = sides
         self._height = len(parameter)
         self._device = parameter.device
         self.shrunk_shape = tuple(side.k for side in sides)
+        self._kept_dims = [dim for dim in (0, 1) if parameter.shape[dim] == sides[dim].k]
+        self._factors = factors
+        self._factor_copies: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
 
     def add(self, gradient: Gradient, total: LayerSum) -> None:
         if isinstance(gradient, Outer):
-            gradient = Outer(self.shrink(gradient.rows, 0), self.shrink(gradient.columns, 1))
+            rows = self._finished(self.shrink(gradient.rows, 0), 0)
+            gradient = Outer(rows, self._finished(self.shrink(gradient.columns, 1), 1))
         elif isinstance(gradient, Lookup):
-            gradient = self.shrunk_lookup(gradient)
+            ids, columns, height = self.shrunk_lookup(gradient)
+            if 0 in self._kept_dims:
+                columns = self._times_factors_of_rows(columns, ids)
+            gradient = Lookup(ids, self._finished(columns, 1), height)
         else:
-            values = gradient.dense()
+            values = self._times_factors(gradient.dense(), (0, 1))
             for dim, side in enumerate(self._sides, 1):
                 if values.shape[dim] != side.k:
                     values = side.project(values, dim, True)
@@ -65,7 +81,11 @@ class TwoSided(Projector):
 
     def shrink(self, factor: Tensor, dim: int) -> Tensor:
         side = self._sides[dim]
-        return factor if factor.shape[-1] == side.k else project_tokens(factor, side.k, side.seed)
+        if factor.shape[-1] == side.k:
+            return factor
+        if self._factors:
+            factor = factor * self._factors_like(factor, dim)
+        return project_tokens(factor, side.k, side.seed)
 
     def shrunk_lookup(self, gradient: Lookup) -> Lookup:
         ids = gradient.ids
@@ -74,13 +94,41 @@ class TwoSided(Projector):
         if gradient.height == height:
             return Lookup(ids, columns, height)
         rows, signs = (table.to(ids.device)[ids] for table in self._row_tables)
-        return Lookup(rows[..., 0], columns * signs, height)
+        return Lookup(rows[..., 0], self._times_factors_of_rows(columns * signs, ids), height)
+
+    def transpose(self, y: Tensor, entries: int, start: int = 0) -> Tensor:
+        """It takes the whole matrix."""
+        values = super().transpose(y, entries, start).view(self.shrunk_shape)
+        return self._times_factors(values, self._kept_dims).view(1, entries)
 
     def unshrink(self, values: Tensor, shape: torch.Size) -> Tensor:
-        for dim, side in enumerate(self._sides):
-            if shape[dim] != side.k:
-                values = side.transpose(values, shape[dim], dim)
-        return values
+        shrunk_dims = [dim for dim in (0, 1) if dim not in self._kept_dims]
+        for dim in shrunk_dims:
+            values = self._sides[dim].transpose(values, shape[dim], dim)
+        return self._times_factors(values, shrunk_dims)
+
+    def _finished(self, factor: Tensor, dim: int) -> Tensor:
+        if self._factors and dim in self._kept_dims:
+            return factor * self._factors_like(factor, dim)
+        return factor
+
+    def _times_factors(self, matrices: Tensor, dims: Iterable[int]) -> Tensor:
+        for dim in dims if self._factors else ():
+            factors = self._factors_like(matrices, dim)
+            matrices = matrices * (factors if dim else factors[:, None])
+        return matrices
+
+    def _times_factors_of_rows(self, columns: Tensor, ids: Tensor) -> Tensor:
+        return (
+            columns * self._factors_like(columns, 0)[ids][..., None] if self._factors else columns
+        )
+
+    def _factors_like(self, tensor: Tensor, dim: int) -> Tensor:
+        assert self._factors is not None
+        key = dim, tensor.device, tensor.dtype
+        if key not in self._factor_copies:
+            self._factor_copies[key] = self._factors[dim].to(tensor.device, tensor.dtype)
+        return self._factor_copies[key]
 
     @functools.cached_property
     def _row_tables(self) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from sjlt._core.matrix import Matrix
+from sjlt.attribution._methods.factors import Factors
 
 METHODS = ("exact", "grass", "factgrass", "twosided")
 
@@ -13,4 +14,4 @@ class Settings(NamedTuple):
     per_layer: bool
     mask_size: int
     rescale: bool
-    factors: tuple[float, ...] | None = None  # one for each trainable parameter
+    factors: Factors | None = None
