@@ -98,11 +98,7 @@ def _check_alike(number: int, origin: Origin | None, earlier: Origin | None) -> 
 
 
 def _with_ready_checksums(origin: Origin) -> Origin:
-    weights = {
-        name: checksum if isinstance(checksum, str) else checksum()
-        for name, checksum in origin.weights.items()
-    }
-    return origin._replace(weights=weights)
+    return origin._replace(weights=dict(origin.weights))
 
 
 def _shown(widths: dict[str, int]) -> str:

@@ -1,15 +1,19 @@
 """The loop over a data set."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-from sjlt.attribution._description import mark, origin_now
+from sjlt.attribution._description import mark, origin_meanwhile
+from sjlt.attribution._job import alone
 from sjlt.attribution._loaders import check_order
 from sjlt.attribution._model import copy_to_host
 from sjlt.attribution._sketcher import GradientSketcher, internals
+from sjlt.attribution._sketching.batches import BatchSketcher
+from sjlt.attribution._sketching.history import key_of
 from sjlt.attribution._state import State
 
 LOST_CHECKPOINTS = """\
@@ -18,6 +22,10 @@ keep it on, run this after model.eval():
     for module in model.modules():
         module.training = getattr(module, "gradient_checkpointing", False)
 If such a layer applies dropout itself, also load the model with its dropout rates set to 0"""
+
+BATCHES_SEARCHED_FOR_PADDING = 4  # as looking at a mask may wait for the GPU
+# The losses of each sketcher whose padding has been tried, which later calls need not repeat.
+_TRIED: weakref.WeakKeyDictionary[State, set[Hashable]] = weakref.WeakKeyDictionary()
 
 
 def sketch_dataset(
@@ -45,13 +53,33 @@ def sketch_dataset(
 
     state = checked_state(sketcher)
     check_order(batches)
-    with state.sketching_batches(loss) as sketching:
+    state.check_parameters()
+    with (
+        origin_meanwhile(state.model, state.plan) as origin,
+        state.sketching_batches(loss) as sketching,
+    ):
         shown = tqdm(batches, "Sketching", disable=not progress, unit="batch")
         rows = _Rows(int(shown.total or 1))
-        for piece in sketched(state, sketching.sketch, shown):
+        for piece in sketched(
+            state, sketching.sketch, _trying_padding(state, sketching, loss, shown)
+        ):
             rows.append(piece)
             del piece
-    return mark(state.plan.as_sketch(rows.result()), origin_now(state.model, state.plan))
+    return mark(state.plan.as_sketch(rows.result()), origin)
+
+
+def _trying_padding(
+    state: State, sketching: BatchSketcher, loss: Callable[[Any], Tensor], batches: Iterable[Any]
+) -> Iterator[Any]:
+    """The batches. The first that is padded on the left shows whether that changes the sketches."""
+    tried = _TRIED.setdefault(state, set())
+    key = key_of(loss)
+    for number, batch in enumerate(batches):
+        is_due = number < BATCHES_SEARCHED_FOR_PADDING and key not in tried
+        if is_due and alone.is_padded_on_the_left(batch):
+            tried.add(key)
+            alone.check_batch(batch, sketching.sketch_first, state.plan.devices)
+        yield batch
 
 
 def checked_state(sketcher: GradientSketcher) -> State:

@@ -1,32 +1,33 @@
 """Where sketches come from, so that sketches of two kinds are never mixed or compared."""
 
+import contextlib
+import functools
 import hashlib
 import uuid
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from sjlt._integers import ceil_div
 from sjlt.attribution._methods.plan import Plan
 from sjlt.attribution._ranks.sharding import whole
-from sjlt.attribution._store.checksums import checksum, start_checksum
-from sjlt.attribution._store.manifest import Manifest, differing_values, summarized
+from sjlt.attribution._store import differences
+from sjlt.attribution._store.checksums import checksum
+from sjlt.attribution._store.differences import Weights
+from sjlt.attribution._store.manifest import Manifest
 from sjlt.attribution._store.packed import MAX_DIRECTIONS
-
-# Sketches in memory carry the checksums of only some tensors, which keeps small calls quick.
-MAX_TENSORS = 16  # for each of trainable parameters, frozen ones and buffers
-MAX_IN_TRAINING = 2
-WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module"
+from sjlt.attribution._weights import all_weights, names_without_wrappers, some_weights
 
 
 class Origin(NamedTuple):
     settings: dict[str, Any]
     parameters: list[Any]  # the names and shapes of the trainable ones
-    weights: Mapping[str, str | Callable[[], str]]  # their checksums, which may not be ready
+    # These three are the fields of `Weights`. Reading a checksum may wait for the GPU.
+    weights: Mapping[str, str]
+    dtypes: Mapping[str, str]
+    renormed: Mapping[str, str]
     in_training: bool = False
 
 
@@ -46,48 +47,85 @@ def origin_of(sketches: Any) -> Origin | None:
 
 
 def origin_of_store(manifest: Manifest) -> Origin:
-    return Origin(manifest.settings, manifest.parameters, manifest.weights)
+    return Origin(manifest.settings, manifest.parameters, *manifest.model_weights)
 
 
 def origin_now(model: nn.Module, plan: Plan, in_training: bool = False) -> Origin:
     """It does not wait for the GPU. Under FSDP2, all ranks must call it."""
     name_of = names_without_wrappers(model)
     if in_training:
-        trainable = dict(zip(plan.names, plan.parameters, strict=True))
-        chosen = _evenly_spaced(trainable, MAX_IN_TRAINING)
-        tensors = {name_of(name): tensor for name, tensor in chosen.items()}
+        trainable = dict(zip(map(name_of, plan.names), plan.parameters, strict=True))
+        weights = some_weights(trainable)
     else:
-        tensors = _some_of_each_kind(model, name_of)
-    weights = {name: start_checksum(whole(tensor)) for name, tensor in tensors.items()}
-    return Origin(_settings(plan), _parameters(plan, name_of), weights, in_training)
+        weights = all_weights(model)
+    return Origin(_settings(plan), _parameters(plan, name_of), *weights, in_training)
+
+
+@contextlib.contextmanager
+def origin_meanwhile(model: nn.Module, plan: Plan) -> Iterator[Origin]:
+    """The origin as the block starts. A GPU reads the weights beside the block's work."""
+    device = plan.devices[0]
+    if device.type != "cuda":
+        yield origin_now(model, plan)
+        return
+    working = torch.cuda.current_stream(device)
+    reading = _stream_for_reading(device)
+    reading.wait_stream(working)
+    try:
+        with torch.cuda.stream(reading):
+            origin = origin_now(model, plan)
+        yield origin
+    finally:
+        working.wait_stream(reading)  # as later work may write to the weights
+
+
+@functools.cache
+def _stream_for_reading(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, as PyTorch caches memory for each stream."""
+    return torch.cuda.Stream(device)
 
 
 def check_comparable(name: str, origin: Origin | None, train: Origin | None) -> None:
     if origin is None or train is None:
         return
-    name_in_train = _renamer(origin, train)
-    differences = list(differing_values(origin.settings, train.settings))
-    parameters = [[name_in_train(key), shape] for key, shape in origin.parameters]
-    if parameters != train.parameters:
-        differences.append("the trainable parameters differ")
-    if differences:
+    train = _renamed(train, _renamer(train, origin))
+    shared_names = [key for key in origin.weights if key in train.weights]
+    found = list(differences.of_settings(origin.settings, train.settings))
+    if origin.parameters != train.parameters:
+        details = differences.of_parameters(origin.parameters, train.parameters, set(shared_names))
+        found.append(f"the trainable parameters differ: {', and '.join(details)}")
+    if found:
         raise ValueError(
             f"{name} and the training sketches were not made alike, so their scores would mean "
-            f"nothing. For the {name}, {summarized(differences)}"
+            f"nothing. For the {name}, {differences.summarized(found)}"
         )
 
     if train.in_training:  # sketches from a training run are meant to meet queries from its end
         return
-    for key, ours in origin.weights.items():
-        theirs = train.weights.get(name_in_train(key), ours)
-        if _ready(ours) != _ready(theirs):
-            differences.append(f"the weights differ in {key}")
-    if differences:
+    found = list(differences.of_weights(_weights(origin), _weights(train), shared_names))
+    if found:
         raise ValueError(
             f"{name} and the training sketches were made with other weights. For the {name}, "
-            f"{summarized(differences)}. To compare them on purpose, pass a copy: {name}.clone(), "
-            "a dict of clones, or store[:].clone(). A Curvature must be fitted on such copies"
+            f"{differences.summarized(found)}. To compare them on purpose, pass a copy: "
+            f"{name}.clone(), a dict of clones, or store[:].clone(). A Curvature must be fitted on "
+            "such copies"
         )
+
+
+def _weights(origin: Origin) -> Weights:
+    return Weights(origin.weights, origin.dtypes, origin.renormed)
+
+
+def _renamed(origin: Origin, new_name: Callable[[str], str]) -> Origin:
+    def with_new_keys(values: Mapping[str, str]) -> dict[str, str]:
+        return {new_name(name): value for name, value in values.items()}
+
+    return origin._replace(
+        parameters=[[new_name(name), shape] for name, shape in origin.parameters],
+        weights=with_new_keys(origin.weights),
+        dtypes=with_new_keys(origin.dtypes),
+        renormed=with_new_keys(origin.renormed),
+    )
 
 
 def _renamer(source: Origin, target: Origin) -> Callable[[str], str]:
@@ -106,28 +144,25 @@ def _extra_prefix(name: str, inner_name: str) -> str:
     return ""
 
 
-def _ready(checksum: str | Callable[[], str]) -> str:
-    return checksum if isinstance(checksum, str) else checksum()
-
-
 def describe(
     model: nn.Module, plan: Plan, samples: int, dtype: torch.dtype, bits: int | None
 ) -> Manifest:
-    name_of = names_without_wrappers(model)
-    tensors = _tensors_of(model)
+    weights = all_weights(model)
     return Manifest(
         id=uuid.uuid4().hex,
         samples=samples,
         dtype=str(dtype).removeprefix("torch."),
         settings=_settings(plan),
         layers=plan.layer_names if plan.settings.per_layer else None,
-        parameters=_parameters(plan, name_of),
-        weights={name_of(name): checksum(whole(tensor)) for name, tensor in tensors.items()},
+        parameters=_parameters(plan, names_without_wrappers(model)),
+        weights=dict(weights.checksums),
         optimizer=_optimizer_checksum(plan),
         bits=bits,
         directions=min(MAX_DIRECTIONS, plan.settings.matrix.k // 4, samples) if bits else 0,
         noise_seed=int(torch.randint(2**32, (), device="cpu")),
         device=device_name(plan.devices[0]),
+        dtypes=dict(weights.dtypes),
+        renormed=dict(weights.renormed),
     )
 
 
@@ -154,47 +189,6 @@ def _settings(plan: Plan) -> dict[str, Any]:
 def _parameters(plan: Plan, name_of: Callable[[str], str]) -> list[Any]:
     named = zip(plan.names, plan.parameters, strict=True)
     return [[name_of(name), list(parameter.shape)] for name, parameter in named]
-
-
-def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    return {
-        name: value
-        for name, value in model.state_dict().items()
-        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-    }
-
-
-def _some_of_each_kind(model: nn.Module, name_of: Callable[[str], str]) -> dict[str, Tensor]:
-    """Some trainable parameters, some frozen ones and some buffers."""
-    state = {name_of(name): tensor for name, tensor in _tensors_of(model).items()}
-    parameters = list(model.named_parameters())
-    trainable = [name for name, parameter in parameters if parameter.requires_grad]
-    frozen = [name for name, parameter in parameters if not parameter.requires_grad]
-    buffers = [name for name, _ in model.named_buffers()]
-    chosen = {}
-    for names in (trainable, frozen, buffers):
-        tensors = {name: state[name] for name in map(name_of, names) if name in state}
-        chosen.update(_evenly_spaced(tensors, MAX_TENSORS))
-    return chosen
-
-
-def _evenly_spaced(tensors: dict[str, Tensor], limit: int) -> dict[str, Tensor]:
-    """At most `limit` of them, from the last one backwards."""
-    step = max(1, ceil_div(len(tensors), limit))
-    return dict(list(tensors.items())[::-step])
-
-
-def names_without_wrappers(model: nn.Module) -> Callable[[str], str]:
-    """So that a store can be resumed with or without DDP, compiling or checkpoint wrappers."""
-    outer_modules = model, *model.children()
-    is_ddp = any(isinstance(module, DistributedDataParallel) for module in outer_modules)
-    prefix = "module." if is_ddp else ""
-
-    def name_of(name: str) -> str:
-        parts = [part for part in name.split(".") if part not in WRAPPERS]
-        return ".".join(parts).removeprefix(prefix)
-
-    return name_of
 
 
 def _optimizer_checksum(plan: Plan) -> str | None:

@@ -48,10 +48,22 @@ class SketchStore:
             self._reader = Reader(self.path)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"path": self.path}
+        return {"path": self.path, "ids": _ids_of(self._files)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         SketchStore.__init__(self, state["path"])
+        if "ids" not in state:  # 0.4 pickled only the path
+            return
+        for (shards, _), pickled_id in zip(self._files.folders, state["ids"], strict=True):
+            if shards.manifest.id != pickled_id:
+                raise ValueError(
+                    f"{shards.folder} was written anew after this store was pickled, so it may "
+                    "hold other rows. To use those, open it with SketchStore(path)"
+                )
+
+    @property
+    def _files(self) -> Reader:
+        return self._reader.files if isinstance(self._reader, Held) else self._reader
 
     def __len__(self) -> int:
         return self._reader.samples
@@ -86,7 +98,7 @@ class SketchStore:
                 this, and later `search` with the same queries and arguments.
         """
         held = self._reader if isinstance(self._reader, Held) else None
-        files: Any = held.files if held else self._reader
+        files = self._files
         store = SketchStore.__new__(SketchStore)
         store.path = self.path
         store._ranks = None
@@ -183,6 +195,10 @@ def as_source(sketches: Any) -> Any:
     return reader_of(sketches) if isinstance(sketches, SketchStore) else sketches
 
 
+def _ids_of(files: Reader) -> list[str]:
+    return [shards.manifest.id for shards, _ in files.folders]
+
+
 def _all_ranks() -> Ranks:
     if not (distributed.is_available() and distributed.is_initialized()):
         raise RuntimeError(
@@ -204,7 +220,7 @@ def _within(share: range, rows: Tensor | None) -> Tensor:
 
 def _hold_share(ranks: Ranks, files: Reader, device: torch.device | str | int) -> Held:
     """If it fails on one process, it fails on all."""
-    ids = ranks.each(lambda: [shards.manifest.id for shards, _ in files.folders])
+    ids = ranks.each(lambda: _ids_of(files))
     for rank, own_ids in enumerate(ids):
         if own_ids != ids[0]:
             raise ValueError(

@@ -4,6 +4,8 @@ import collections
 import contextlib
 import dataclasses
 import os
+import reprlib
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, SupportsIndex
@@ -14,11 +16,13 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from sjlt import _checks
+from sjlt.attribution._batch import tensors_of
 from sjlt.attribution._dataset import checked_state, sketched
 from sjlt.attribution._description import describe, device_name
 from sjlt.attribution._engine.rounding import tolerance
-from sjlt.attribution._job import stale
+from sjlt.attribution._job import alone, stale
 from sjlt.attribution._job.batching import Batching, spread
+from sjlt.attribution._job.comparison import Limits, Replayed, limits_for
 from sjlt.attribution._job.samples import Loaded, Samples
 from sjlt.attribution._model import copy_to_host
 from sjlt.attribution._randomness import preserved_randomness
@@ -28,12 +32,14 @@ from sjlt.attribution._sketch_store import SketchStore
 from sjlt.attribution._sketcher import GradientSketcher
 from sjlt.attribution._sketching.batches import BatchSketcher, UncheckedSketchesError
 from sjlt.attribution._state import State
+from sjlt.attribution._store import differences
 from sjlt.attribution._store import folder as store_folder
 from sjlt.attribution._store.files import local_path
 from sjlt.attribution._store.manifest import DTYPES, MAX_SAMPLES, NAME, Manifest
 from sjlt.attribution._store.packed import FITTED_ROWS, STEPS, Quantizer, leading_directions
 from sjlt.attribution._store.shards import RECORD, Array, Shards, cover
 from sjlt.attribution._store.writer import Writer
+from sjlt.attribution._weights import all_weights
 
 COMPARED_ROWS = 1024  # between processes
 
@@ -89,13 +95,15 @@ def sketch_to_store(
         samples = Samples(dataset, collate_fn, num_workers, ranks.first(lambda: wanted.noise_seed))
         if ranks.count > 1:
             _check_alike(ranks, wanted, samples)
+        wanted = dataclasses.replace(wanted, noise_seed=ranks.first(samples.seed_for_data))
         manifest, stored = _join(ranks, folder, wanted, held)
         samples.seed = manifest.noise_seed if manifest.format > 1 else None
         job = _Job(state, loss, samples, batching, Shards(folder, manifest))
         job.prepare(ranks, stored)
-        if manifest.shards != [[rows.start, rows.stop] for rows in stored]:
-            ranks.first(lambda: store_folder.reopen(folder, job.shards.manifest))
         _, gaps = cover(stored, count)
+        if manifest.shards != [[rows.start, rows.stop] for rows in stored]:
+            devices = ranks.each(lambda: wanted.device) if gaps else []
+            ranks.first(lambda: store_folder.reopen(folder, job.shards.manifest, devices))
         if gaps:
             share = ranks.first(lambda: batching.shares(gaps, ranks.count))[ranks.rank]
             try:
@@ -105,6 +113,8 @@ def sketch_to_store(
                 raise
         ranks.wait_for_all()
         ranks.first(lambda: store_folder.finish(folder))
+        if gaps:
+            _warn_of_changed_weights(state, wanted)
     return SketchStore(folder)
 
 
@@ -117,7 +127,7 @@ class _Job:
     shards: Shards
 
     def prepare(self, ranks: Ranks, stored: list[range]) -> None:
-        """Checks the stored rows, or fits the basis that a new store with bits needs."""
+        """Checks the stored rows. For a new store it tries the batching, and fits any basis."""
 
         def on_first_rank(work: Callable[[BatchSketcher], Any]) -> Any:
             def run() -> Any:
@@ -128,9 +138,12 @@ class _Job:
 
         if stored:
             share = stored[ranks.rank :: ranks.count]
-            ranks.each(lambda: stale.check_samples(self.shards, share, self.samples))
-            on_first_rank(lambda sketching: self._check_sketches(sketching, stored))
-        elif self.shards.manifest.bits:
+            found = ranks.each(lambda: stale.check_samples(self.shards, share, self.samples))
+            doubtful = [row for rows in found for row in rows]
+            on_first_rank(lambda sketching: self._check_sketches(sketching, stored, doubtful))
+            return
+        on_first_rank(self._check_alone)
+        if self.shards.manifest.bits:
             self.shards = Shards(self.shards.folder, on_first_rank(self._fit_basis))
 
     def write(self, share: list[range], missing: int, is_shown: bool) -> None:
@@ -157,15 +170,29 @@ class _Job:
                 bar.update(done_by_all - shown)
                 shown = done_by_all
 
-    def _check_sketches(self, sketching: BatchSketcher, stored: list[range]) -> None:
-        is_alike = self.shards.manifest.device == device_name(self.state.plan.devices[0])
+    def _check_sketches(
+        self, sketching: BatchSketcher, stored: list[range], doubtful: list[int]
+    ) -> None:
+        manifest = self.shards.manifest
+        is_same_device = manifest.device == device_name(self.state.plan.devices[0])
 
-        def replay(batches: list[list[int]]) -> Generator[tuple[Array, float], None, None]:
+        def replay(batches: list[list[int]]) -> Generator[Replayed, None, None]:
             for loaded in self.samples.loader(batches, True, in_turn=True):
-                ((_, records),) = self._sketched(sketching, [loaded], None)
-                yield records, tolerance(sketching.dtypes) if is_alike else stale.ON_OTHER_HARDWARE
+                ((sketches, records),) = self._sketched(sketching, [loaded], None)
+                norms = torch.linalg.vector_norm(sketches, dim=(1, 2), dtype=torch.float64)
+                yield Replayed(loaded.rows, records, norms.numpy())
 
-        stale.check_sketches(self.shards, stored, self.samples, self.batching.size, replay)
+        def limits() -> Limits:
+            return limits_for(manifest, tolerance(sketching.dtypes), is_same_device)
+
+        check = stale.SketchCheck(self.shards, stored, self.samples, self.batching, replay, limits)
+        check.run(doubtful)
+
+    def _check_alone(self, sketching: BatchSketcher) -> None:
+        count = self.shards.manifest.samples
+        if min(count, self.batching.size) > 1:
+            devices = self.state.plan.devices
+            alone.check_data_set(self.samples, count, sketching.sketch_first, devices)
 
     def _fit_basis(self, sketching: BatchSketcher) -> Manifest:
         batches = self.batching.split(spread(self.shards.manifest.samples, FITTED_ROWS))
@@ -182,10 +209,11 @@ class _Job:
 
         def sketch(loaded: Loaded) -> Tensor:
             self.samples.reseed("loss", loaded.rows[0], self.state.plan.devices)
-            sketches = sketching.sketch(loaded.batch).transpose(0, 1)
+            sketches = self._sketch(sketching, loaded).transpose(0, 1)
             _check_count(loaded.rows, len(sketches))
             records = numpy.empty(len(sketches), RECORD)
             records["digest"] = loaded.digests
+            records["outline"] = loaded.outlines
             records["batch"] = loaded.rows[0]
             started.append((records, copy_to_host(stale.sums_of(sketches))))
             return quantizer.pack(sketches[:, 0])[:, None] if quantizer else sketches
@@ -194,6 +222,42 @@ class _Job:
             records, sums = started.popleft()
             records["sums"] = sums().numpy()
             yield sketches, records
+
+    def _sketch(self, sketching: BatchSketcher, loaded: Loaded) -> Tensor:
+        """(layers, samples, k). Many models fail on a batch of empty texts, which gets zeros."""
+        are_empty = [not tensor.numel() for tensor in tensors_of(loaded.batch)]
+        if self.batching.are_empty(loaded.rows):
+            is_empty = any(are_empty) or not are_empty  # the loss may make the tensors itself
+        else:
+            is_empty = any(are_empty) and all(are_empty)
+        try:
+            return sketching.sketch(loaded.batch)
+        except (UncheckedSketchesError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            if not is_empty:
+                _name_samples(error, loaded.rows)
+                raise
+        layers, k = self.shards.manifest.row_shape
+        device = self.state.plan.devices[0]
+        return torch.zeros(layers, len(loaded.rows), k, dtype=torch.float32, device=device)
+
+
+def _name_samples(error: Exception, rows: list[int]) -> None:
+    if add_note := getattr(error, "add_note", None):  # from Python 3.11 on
+        add_note(f"sjlt was sketching the batch with the samples {reprlib.repr(rows)}")
+
+
+def _warn_of_changed_weights(state: State, before: Manifest) -> None:
+    now = all_weights(state.model)
+    names = [name for name in before.weights if name in now.checksums]
+    if found := list(differences.of_weights(now, before.model_weights, names)):
+        warnings.warn(
+            f"the model changed as it was sketched: {differences.summarized(found)}. If it writes "
+            "to its own tensors, rows may depend on those before them, and resuming and queries "
+            "need the weights that the job began with",
+            stacklevel=3,
+        )
 
 
 def _length(dataset: Any) -> int:
@@ -245,14 +309,14 @@ def _check_alike(ranks: Ranks, manifest: Manifest, samples: Samples) -> None:
     loaded: list[Loaded] = []
     ranks.each(lambda: loaded.extend(samples.loader(rows, False)))
     first_manifest = ranks.first(lambda: manifest)
-    digests = ranks.first(lambda: [each.digests for each in loaded])
+    digests = ranks.first(lambda: [(each.digests, each.outlines) for each in loaded])
 
     def check() -> None:
-        differences = manifest.differences(first_manifest)
-        if differences:
-            raise ValueError(f"all processes must sketch as rank 0 does, but here {differences}")
+        found = manifest.differences(first_manifest)
+        if found:
+            raise ValueError(f"all processes must sketch as rank 0 does, but here {found}")
         for each, wanted in zip(loaded, digests, strict=True):
-            row = samples.first_change(each, wanted)
+            row = samples.first_change(each, *wanted)
             if row is not None:
                 raise ValueError(
                     "all processes must hold the same samples in the same order, but here sample "

@@ -50,7 +50,8 @@ def expected(samples):
 
 
 def is_checking():
-    return any(frame.f_code.co_name == "check_sketches" for frame, _ in traceback.walk_stack(None))
+    callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+    return not callers.isdisjoint({"_check_sketches", "_check_alone"})
 
 
 def run(

@@ -133,8 +133,8 @@ def test_no_flipped_bit_changes_a_result(tmp_path, options):
             except ValueError as error:
                 assert path.name in str(error)
                 caught += 1
-        # No read of rows needs the records, of 56 bytes a row.
-        assert caught >= len(data) - 3 * 56
+        # No read of rows needs the records, of 88 bytes a row.
+        assert caught >= len(data) - 3 * 88
         path.write_bytes(data)
 
 

@@ -251,14 +251,30 @@ def test_the_range_of_float16(tmp_path):
     rows[4, 2] = 65_510  # rounds to the largest number
     assert jobs.store_of(tmp_path / "edge", rows, torch.float16)[4][2] == 65_504
     rows[3] = 1e-7
-    with pytest.warns(UserWarning, match="sample 3 is so small that float16 loses"):
+    with pytest.raises(OverflowError, match=r"sample 3 underflows: .* float16 would lose 19%"):
         jobs.store_of(tmp_path / "small", rows, torch.float16)
+    assert 3 not in rows_on_disk(tmp_path / "small")
+    rows[3] = 1e-5  # which keeps two digits
+    rows[2] = 0
+    assert torch.equal(jobs.store_of(tmp_path / "kept", rows, torch.float16)[:], rows.half())
+
+
+def test_a_row_that_is_tiny_but_for_one_number(tmp_path):
+    rows = torch.full((2, 4096), 2.9e-8)
+    rows[:, 0] = torch.tensor([1, 7e-5])
+    with pytest.raises(OverflowError, match="sample 1 underflows"):
+        jobs.store_of(tmp_path, rows, torch.float16)
+
+
+def test_a_vanishing_gradient_stops_no_wider_store(tmp_path):
+    with pytest.warns(UserWarning, match="sample 0 is so small that bfloat16 loses"):
+        assert len(jobs.store_of(tmp_path, torch.full((1, 4), 1e-42), torch.bfloat16)) == 1
 
 
 def test_one_layer_that_is_too_small_for_float16(tmp_path):
     rows = {"a": torch.ones(3, 4), "b": torch.zeros(3, 4)}
     rows["b"][2] = 1e-8
-    with pytest.warns(UserWarning, match="sample 2 is so small in a layer that float16 loses"):
+    with pytest.raises(OverflowError, match="sample 2 underflows in the layer 'b'"):
         jobs.store_of(tmp_path, rows, torch.float16)
 
 

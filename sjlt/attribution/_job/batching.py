@@ -23,7 +23,8 @@ MAX_PADDING = 0.08  # of a batch's tokens
 class Batching:
     def __init__(self, samples: int, batch_size: Any, lengths: Any, max_tokens: Any) -> None:
         self.size = _checks.in_range("batch_size", batch_size, 1)
-        self._lengths = None if lengths is None else _checked_lengths(lengths, samples)
+        self._given_lengths = None if lengths is None else _checked_lengths(lengths, samples)
+        self._lengths = None if lengths is None else numpy.maximum(self._given_lengths, 1)
         self._max_tokens = 2**62
         if max_tokens is not None:
             self._max_tokens = _checks.in_range("max_tokens", max_tokens, 1)
@@ -80,6 +81,9 @@ class Batching:
             yield sorted(rows[order[:count]].tolist())
             order = order[count:]
 
+    def are_empty(self, rows: list[int]) -> bool:
+        return self._given_lengths is not None and not self._given_lengths[rows].any()
+
     def _windows(self, stretch: range) -> list[range]:
         """Cuts it into windows of about `BATCHES_PER_WINDOW` batches."""
         batch_fractions = numpy.maximum(self._lengths_of(stretch) / self._max_tokens, 1 / self.size)
@@ -119,4 +123,4 @@ def _checked_lengths(lengths: Any, samples: int) -> Array:
         )
     if values.min() < 0:
         raise ValueError(f"lengths must not be negative, but that of sample {values.argmin()} is")
-    return numpy.maximum(values.astype(numpy.int64), 1)
+    return values.astype(numpy.int64)

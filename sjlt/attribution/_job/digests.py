@@ -15,6 +15,7 @@ from sjlt.attribution._store.checksums import checksum
 
 PARTS = 4
 MAX_FIELDS = 16  # a longer list or tuple counts as one field
+DIGEST_ERRORS = TypeError, ValueError, RuntimeError
 
 
 def digest_of(sample: Any) -> tuple[list[int], str]:
@@ -27,7 +28,7 @@ def digest_of(sample: Any) -> tuple[list[int], str]:
     if isinstance(sample, (tuple, list)):
         fields = sample if len(sample) <= MAX_FIELDS else [sample]
     elif isinstance(sample, Mapping):
-        fields = _sorted_items(sample)
+        fields = sorted_items(sample)
     else:
         fields = [sample]
     parts = [0] * PARTS
@@ -35,22 +36,22 @@ def digest_of(sample: Any) -> tuple[list[int], str]:
     for number, field in enumerate(fields):
         part = number % PARTS
         try:
-            parts[part] = crc32(_text_of(field).encode(), parts[part])
-        except (TypeError, ValueError, RuntimeError) as error:
+            parts[part] = crc32(text_of(field).encode(), parts[part])
+        except DIGEST_ERRORS as error:
             problem = f"{type(error).__name__}: {error}"
     return parts, problem
 
 
-def _sorted_items(mapping: Mapping[Any, Any]) -> list[Any]:
+def sorted_items(mapping: Mapping[Any, Any]) -> list[Any]:
     return sorted(mapping.items(), key=lambda item: str(item[0]))
 
 
-def _text_of(value: Any) -> str:
-    return _describe(value) if type(value) is Tensor else _ENCODER.encode(value)
+def text_of(value: Any) -> str:
+    return stand_in(value) if type(value) is Tensor else _ENCODER.encode(value)
 
 
-def _describe(value: Any) -> Any:
-    """A stand-in for a value that JSON cannot encode."""
+def stand_in(value: Any) -> Any:
+    """For a value that JSON cannot encode."""
     if isinstance(value, Tensor):
         try:
             value = value.numpy(force=True)
@@ -67,9 +68,9 @@ def _describe(value: Any) -> Any:
     if isinstance(value, (os.PathLike, torch.dtype, torch.device)):
         return str(value)
     if isinstance(value, Mapping):
-        return _sorted_items(value)
+        return sorted_items(value)
     if isinstance(value, Set):
-        return sorted(map(_text_of, value))
+        return sorted(map(text_of, value))
     if hasattr(value, "__array_interface__") or hasattr(value, "__array__"):  # such as images
         return numpy.asarray(value)
     if callable(value) and hasattr(value, "__qualname__"):
@@ -81,4 +82,4 @@ def _describe(value: Any) -> Any:
     return arguments_and_state + items
 
 
-_ENCODER = json.JSONEncoder(sort_keys=True, default=_describe)
+_ENCODER = json.JSONEncoder(sort_keys=True, default=stand_in)

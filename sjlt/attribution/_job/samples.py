@@ -1,5 +1,6 @@
 """Reads samples so that each row gets the same random numbers in every run."""
 
+import functools
 import random
 import warnings
 from collections.abc import Iterable, Iterator
@@ -11,13 +12,16 @@ from torch.utils.data import DataLoader, default_collate
 from zlib_ng.zlib_ng import crc32
 
 from sjlt.attribution._copies import copied
+from sjlt.attribution._job.batching import spread
 from sjlt.attribution._job.digests import PARTS, digest_of
 from sjlt.attribution._job.order import reorders
-from sjlt.attribution._store.shards import Array
+from sjlt.attribution._job.outlines import differ_by_rounding, outlines_of
+from sjlt.attribution._store.shards import OUTLINE, Array
 
 # A part of the samples counts as not random once this many reads, and samples, leave it the same.
 MIN_REREADS = 4
 REREAD_SAMPLES = 1000
+SEEDING_SAMPLES = 256  # that the seed of a new store depends on
 # The reason and the subject of a warning.
 UNSEEDED_GENERATOR = (
     "a part of the samples is drawn from a generator of its own",
@@ -28,8 +32,10 @@ UNSEEDED_GENERATOR = (
 class Loaded(NamedTuple):
     rows: list[int]
     digests: Array
+    outlines: Array
     problem: str  # why a digest leaves something out
     batch: Any = None
+    is_random: bool = False  # whether the batch as a whole drew from a global generator
 
 
 class Samples:
@@ -44,16 +50,33 @@ class Samples:
         self._varying = numpy.zeros(PARTS, bool)  # the parts that differ from read to read
 
     def loader(
-        self, batches: Iterable[list[int]], collates: bool, in_turn: bool = False
+        self,
+        batches: Iterable[list[int]],
+        collates: bool,
+        in_turn: bool = False,
+        has_outlines: bool = True,
     ) -> Iterator[Loaded]:
         """All reads go through it: workers would share a file that the main process had opened."""
         rows: Any = range(len(self._dataset))
         workers = min(self._workers, 1) if in_turn else self._workers
-        read: Any = self._batch if collates else self._digests
+        read: Any = functools.partial(self._batch if collates else self._digests, has_outlines)
         for loaded in DataLoader(rows, batch_sampler=batches, num_workers=workers, collate_fn=read):
             if loaded.problem:
                 self.warn_once(f"a sample cannot be digested ({loaded.problem})", "it")
             yield loaded
+
+    def seed_for_data(self) -> int:
+        """Mixes the samples into the seed, so that jobs with other data get other noise."""
+        count = len(self._dataset)
+        seed = crc32(count.to_bytes(8, "little"), self.seed or 0)
+        for loaded in self.loader(spread(count, SEEDING_SAMPLES)[:, None].tolist(), False):
+            (outline,) = loaded.outlines
+            if outline["reader"]:  # so that the rounding of its floats does not count
+                numbers = [outline["rest"], *numpy.rint(100 * outline["floats"])]
+            else:
+                numbers = loaded.digests[0].tolist()
+            seed = crc32(numpy.array(numbers).astype("<i8").tobytes(), seed)
+        return seed
 
     def reseed(self, purpose: str, row: int, devices: Iterable[torch.device] = ()) -> None:
         if self.seed is None:
@@ -66,13 +89,20 @@ class Samples:
             if device.type == "cuda":
                 torch.cuda.default_generators[device.index].manual_seed(seed)
 
-    def first_change(self, loaded: Loaded, wanted: Array) -> int | None:
-        """The first row whose digest has changed, not counting parts that vary with each read."""
+    def first_change(
+        self, loaded: Loaded, wanted: Array, outlines: Array | None = None
+    ) -> int | None:
+        """The first row whose digest has changed, not counting parts that vary with each read.
+
+        Given the wanted outlines too, it does not count rounding either.
+        """
         differing = loaded.digests != wanted
+        if outlines is not None:
+            differing[differ_by_rounding(loaded.outlines, outlines)] = False
         if not (differing & ~self._varying).any():
             return None
         rereads = max(MIN_REREADS, REREAD_SAMPLES // len(loaded.rows))
-        for again in self.loader([loaded.rows] * rereads, collates=False, in_turn=True):
+        for again in self.loader([loaded.rows] * rereads, False, in_turn=True, has_outlines=False):
             self._varying |= (again.digests != loaded.digests).any(0)
             if not (differing & ~self._varying).any():
                 self.warn_once(*UNSEEDED_GENERATOR)
@@ -88,23 +118,29 @@ class Samples:
                 stacklevel=5,
             )
 
-    def _read(self, rows: list[int]) -> Loaded:
+    def _read(self, has_outlines: bool, rows: list[int]) -> Loaded:
+        is_random = False
         if read_all := getattr(self._dataset, "__getitems__", None):  # as a DataLoader does
             self.reseed("sample", rows[0])
+            before = random_states()
             samples = read_all(rows)
+            is_random = random_states() != before
         else:
             samples = self._read_each(rows)
         is_list = isinstance(samples, list) and len(samples) == len(rows)  # or a whole batch
         separate_samples = samples if is_list else self._read_each(rows)
         digests, problems = zip(*map(digest_of, separate_samples), strict=True)
         problem = max(problems)  # empty only if all are
-        return Loaded(rows, numpy.array(digests, "<u4"), problem, samples)
+        outlines = (
+            outlines_of(separate_samples) if has_outlines else numpy.zeros(len(rows), OUTLINE)
+        )
+        return Loaded(rows, numpy.array(digests, "<u4"), outlines, problem, samples, is_random)
 
     def _read_each(self, rows: list[int]) -> list[Any]:
         if not self._is_random:  # seeding takes longer than most reads
-            before = _random_states()
+            before = random_states()
             samples = [self._dataset[row] for row in rows]
-            self._is_random = _random_states() != before
+            self._is_random = random_states() != before
         if self._is_random:
             samples = []
             for row in rows:
@@ -112,11 +148,11 @@ class Samples:
                 samples.append(self._dataset[row])
         return samples
 
-    def _digests(self, rows: list[int]) -> Loaded:
-        return self._read(rows)._replace(batch=None)
+    def _digests(self, has_outlines: bool, rows: list[int]) -> Loaded:
+        return self._read(has_outlines, rows)._replace(batch=None)
 
-    def _batch(self, rows: list[int]) -> Loaded:
-        loaded = self._read(rows)
+    def _batch(self, has_outlines: bool, rows: list[int]) -> Loaded:
+        loaded = self._read(has_outlines, rows)
 
         def collate(samples: list[Any], draw: int = 0) -> Any:
             self.reseed(f"collate {draw}", rows[0])
@@ -124,7 +160,10 @@ class Samples:
 
         if self._collate_fn is None:
             return loaded._replace(batch=default_collate(loaded.batch))
+        self.reseed("collate 0", rows[0])
+        before = random_states()
         batch = collate(loaded.batch)
+        is_random = loaded.is_random or random_states() != before
         is_list = isinstance(loaded.batch, list)
         if is_list and reorders(collate, loaded.batch, batch, self._collated):
             raise ValueError(
@@ -132,7 +171,7 @@ class Samples:
                 "sketches. To batch texts of like length, pass lengths="
             )
         self._collated += 1
-        return loaded._replace(batch=batch)
+        return loaded._replace(batch=batch, is_random=is_random)
 
 
 def _copied(samples: Any) -> Any:
@@ -142,7 +181,7 @@ def _copied(samples: Any) -> Any:
     return copied(samples)
 
 
-def _random_states() -> tuple[Any, ...]:
+def random_states() -> tuple[Any, ...]:
     state: Any = numpy.random.get_state()
     _, key, *rest = state
     return random.getstate(), bytes(key), rest, torch.get_rng_state().numpy().tobytes()

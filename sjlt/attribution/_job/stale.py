@@ -1,6 +1,8 @@
 """Finds stored rows that this job would not have written."""
 
+import bisect
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Iterator
 
@@ -9,21 +11,20 @@ import torch
 from torch import Tensor
 
 from sjlt._core.matrix import Matrix
-from sjlt._integers import ceil_div
-from sjlt.attribution._job.batching import spread
-from sjlt.attribution._job.samples import UNSEEDED_GENERATOR, Samples
+from sjlt.attribution._job.batching import Batching, spread
+from sjlt.attribution._job.comparison import Comparison, Limits, Replayed
+from sjlt.attribution._job.outlines import differ_by_rounding
+from sjlt.attribution._job.samples import UNSEEDED_GENERATOR, Loaded, Samples
 from sjlt.attribution._store.manifest import DTYPES
 from sjlt.attribution._store.shards import RECORD, Array, Shards
 
-CHECKED_BATCHES = 4
-SUBSET_ROWS = 8  # of a batch, which are tried before the whole of it
-# Relative errors: for that subset to stand for its batch, and for a store from another device.
-SUBSET_TOLERANCE = 1e-3
-ON_OTHER_HARDWARE = 0.2
+# A change to 2% of the rows then goes unseen once in 400 times, and never if they are in one run.
+REPLAYED_ROWS = 300
+MIN_WHOLE_BATCHES = 4
 ADVICE = "The store is unchanged. Choose another folder, or delete this one"
 
-# Sketches batches again. It yields each one's records, and the error that rounding explains.
-Replay = Callable[[list[list[int]]], Generator[tuple[Array, float], None, None]]
+# Sketches each of these batches again.
+Replay = Callable[[list[list[int]]], Generator[Replayed, None, None]]
 
 
 def sums_of(sketches: Tensor) -> Tensor:
@@ -31,11 +32,12 @@ def sums_of(sketches: Tensor) -> Tensor:
     return Matrix(RECORD["sums"].shape[0], 1).project(sketches.flatten(1), 1, True).float()
 
 
-def check_samples(shards: Shards, stored: list[range], samples: Samples) -> None:
+def check_samples(shards: Shards, stored: list[range], samples: Samples) -> list[int]:
+    """Returns some of the rows whose samples differ, but only as rounding could make them."""
     if shards.manifest.format == 1:
         if stored:
             samples.warn_once("a store of format 1 has no digests of its samples", "them")
-        return
+        return []
 
     def batches() -> Iterator[tuple[list[int], Array]]:
         """As they were first read, since random draws and padding may depend on the batch."""
@@ -44,115 +46,153 @@ def check_samples(shards: Shards, stored: list[range], samples: Samples) -> None
             order = numpy.argsort(records["batch"], kind="stable")
             batch_starts = numpy.diff(records["batch"][order]).nonzero()[0] + 1
             for places in numpy.split(order, batch_starts):
-                yield (places + shard.start).tolist(), records["digest"][places]
+                yield (places + shard.start).tolist(), records[places]
 
-    to_load, to_compare = itertools.tee(batches())
-    loader = samples.loader((rows for rows, _ in to_load), collates=False)
-    for loaded, (_, digests) in zip(loader, to_compare, strict=True):
-        row = samples.first_change(loaded, digests)
+    def pairs(has_outlines: bool) -> Iterator[tuple[Loaded, Array]]:
+        to_load, to_compare = itertools.tee(batches())
+        loader = samples.loader((rows for rows, _ in to_load), False, has_outlines=has_outlines)
+        return zip(loader, (records for _, records in to_compare), strict=True)
+
+    # Outlines take longer than digests, and are seldom needed.
+    if all((loaded.digests == records["digest"]).all() for loaded, records in pairs(False)):
+        return []
+    rounded = []
+    for loaded, records in pairs(True):
+        row = samples.first_change(loaded, records["digest"], records["outline"])
         if row is not None:
             raise ValueError(
                 f"sample {row} is not the one that row {row} of {shards.folder} was made from: the "
                 f"data set's samples or their order have changed. {ADVICE}"
             )
+        differs = (loaded.digests != records["digest"]).any(1)
+        is_rounded = differs & differ_by_rounding(loaded.outlines, records["outline"])
+        rounded.append(numpy.array(loaded.rows)[is_rounded])
+    rows = numpy.concatenate(rounded)
+    return rows[spread(len(rows), REPLAYED_ROWS)].tolist()  # type: ignore[no-any-return]
 
 
-def check_sketches(
-    shards: Shards, stored: list[range], samples: Samples, batch_size: int, replay: Replay
-) -> None:
-    """Sketches some stored batches again, and raises if they come out otherwise."""
-    for rows, wanted in _some_batches(shards, stored, batch_size):
-        if _subset_matches(rows, wanted, batch_size, replay):
-            continue
-        # Noise in the loss, or rounding, may depend on the whole batch.
-        with contextlib.closing(replay([rows, rows])) as attempts:
-            found, allowed = next(attempts)
-            error = _error(found, wanted)
-            if error <= allowed:
-                continue
-            if numpy.isnan(error):
-                samples.warn_once(*UNSEEDED_GENERATOR)
+@dataclasses.dataclass
+class SketchCheck:
+    """Sketches stored rows again, and compares them with their records.
+
+    Rows from all over the store come first, in new batches. But noise and rounding may depend on
+    the batch, so only rows that differ in their own batches count as stale.
+    """
+
+    shards: Shards
+    stored: list[range]
+    samples: Samples
+    batching: Batching
+    replay: Replay
+    limits: Callable[[], Limits]  # which depend on the dtypes that the batches have shown
+
+    def run(self, doubtful_rows: list[int]) -> None:
+        rows = self._chosen_rows(doubtful_rows)
+        apart = self._replay_apart(rows)
+        if len(apart.rows) == len(rows) and apart.is_surely_unchanged(self.limits()):
+            return
+        self._check_whole_batches(self._whole_batches(self._by_suspicion(rows, apart)))
+
+    def _chosen_rows(self, doubtful_rows: list[int]) -> Array:
+        sizes = numpy.array([len(shard) for shard in self.stored])
+        stops = sizes.cumsum()
+        positions = spread(int(stops[-1]), REPLAYED_ROWS)
+        indices = stops.searchsorted(positions, "right")
+        last_rows = numpy.array([shard.stop for shard in self.stored])
+        rows = last_rows[indices] - (stops[indices] - positions)
+        doubtful = numpy.unique(numpy.array(doubtful_rows, int))
+        return numpy.union1d(rows, doubtful[spread(len(doubtful), REPLAYED_ROWS)])
+
+    def _replay_apart(self, rows: Array) -> Comparison:
+        """It stops early if a whole batch differs, as it does for a random loss."""
+        wanted = self._records(rows)
+        batches = list(self.batching.split(rows))
+        results: list[Replayed] = []
+        with (
+            contextlib.suppress(Exception),  # the user's code may need its own batches
+            contextlib.closing(self.replay(batches)) as replayed,
+        ):
+            for result in replayed:
+                results.append(result)
+                so_far = Comparison(results, rows, wanted)
+                if not len(so_far.rows) or so_far.typical_error > self.limits().typical:
+                    break
+        return Comparison(results, rows, wanted)
+
+    def _by_suspicion(self, rows: Array, apart: Comparison) -> list[int]:
+        """Rows that stand out come first. The rest are shuffled, so that any few are spread out."""
+        outliers = apart.outliers(self.limits())
+        others = numpy.random.default_rng(0).permutation(rows)
+        longest = next(self.batching.split(rows))[:1]  # a change of the truncation moves those
+        return [*outliers.tolist(), *longest, *others.tolist()]
+
+    def _whole_batches(self, rows: list[int]) -> list[list[int]]:
+        """Those in which the first few of these rows were sketched."""
+        batches: list[list[int]] = []
+        covered: set[int] = set()
+        for row in rows:
+            if len(covered) >= REPLAYED_ROWS and len(batches) >= MIN_WHOLE_BATCHES:
+                break
+            if row not in covered:
+                batches.append(self._batch_of(row))
+                covered.update(batches[-1])
+        return batches
+
+    def _check_whole_batches(self, batches: list[list[int]]) -> None:
+        rows = numpy.unique(numpy.concatenate(batches))
+        # One loader reads both rounds, as a new worker would start its generators anew.
+        with contextlib.closing(self.replay(batches + batches)) as replayed:
+            first = list(itertools.islice(replayed, len(batches)))
+            comparison = Comparison(first, rows, self._records(rows))
+            if len(comparison.rows) < len(rows):
+                self.samples.warn_once(*UNSEEDED_GENERATOR)
+            change = comparison.change(self.limits(), self.shards.folder)
+            if not change:
                 return
-            found_again, _ = next(attempts)
-            is_repeatable = _error(found_again, found) <= allowed
-            if not is_repeatable:
-                reason = "the loss or collate_fn draws random numbers that cannot be replayed"
-                samples.warn_once(reason, "either")
-                return
+            second = list(replayed)
+        records = numpy.concatenate([result.records for result in first])
+        first_rows = numpy.concatenate([result.rows for result in first])
+        order = first_rows.argsort()
+        repeated = Comparison(second, first_rows[order], records[order])
+        if not len(repeated.rows) or repeated.change(self.limits(), self.shards.folder):
+            reason = "the loss or collate_fn draws random numbers that cannot be replayed"
+            self.samples.warn_once(reason, "either")
+            return
         raise ValueError(
-            f"row {rows[0]} of {shards.folder} and others differ by {error:.1%} when they are "
-            "sketched again: the loss, collate_fn, the precision or the model's code has changed. "
+            f"{change}: the loss, collate_fn, the precision or the model's code has changed. "
             + ADVICE
         )
 
+    def _shard_of(self, row: int) -> range:
+        return self.stored[bisect.bisect_right(self.stored, row, key=lambda shard: shard.stop)]
 
-def _subset_matches(rows: list[int], wanted: Array, batch_size: int, replay: Replay) -> bool:
-    """Whether a few of a batch's rows come out as stored, which saves sketching all of them."""
-    step = ceil_div(len(rows), min(SUBSET_ROWS, batch_size))
-    if step == 1:
-        return False
-    try:
-        found, _ = next(replay([rows[::step]]))
-        return _error(found, wanted[::step]) <= SUBSET_TOLERANCE
-    except Exception:  # the user's code may need a whole batch
-        return False
+    def _batch_of(self, row: int) -> list[int]:
+        shard = self._shard_of(row)
+        if self.shards.manifest.format == 1:  # which has no records, so this is a guess
+            first = row - row % self.batching.size
+            return list(range(max(first, shard.start), min(first + self.batching.size, shard.stop)))
+        batches = self.shards.records(shard)["batch"]
+        places = numpy.flatnonzero(batches == batches[row - shard.start])
+        return (places + shard.start).tolist()  # type: ignore[no-any-return]
 
-
-def _error(found: Array, wanted: Array) -> float:
-    """The largest relative error of a row, among those whose samples were drawn alike, or NaN."""
-    lack_digests = ~wanted["digest"].any(1)  # as in format 1
-    are_alike = (found["digest"] == wanted["digest"]).all(1) | lack_digests
-    if not are_alike.any():
-        return numpy.nan
-    new = found["sums"][are_alike].astype(float)
-    old = wanted["sums"][are_alike].astype(float)
-    is_finite = numpy.isfinite(old).all(1)
-    if (numpy.isfinite(new).all(1) != is_finite).any():
-        return numpy.inf
-    if not is_finite.any():
-        return 0.0
-    errors = numpy.hypot.reduce(new[is_finite] - old[is_finite], axis=1)
-    norms = numpy.hypot.reduce(old[is_finite], axis=1)
-    # Divide by at least the mean norm, as a gradient near zero has a large relative error.
-    least_norm = norms.mean() or 1e-300
-    return float((errors / numpy.maximum(norms, least_norm)).max())
+    def _records(self, rows: Array) -> Array:
+        """The rows must rise."""
+        parts = []
+        for shard, group in itertools.groupby(rows.tolist(), self._shard_of):
+            own = numpy.array(list(group))
+            if self.shards.manifest.format == 1:
+                parts.append(_format_1_records(self.shards, shard, own))
+            else:
+                parts.append(self.shards.records(shard)[own - shard.start])
+        return numpy.concatenate(parts)
 
 
-def _some_batches(
-    shards: Shards, stored: list[range], batch_size: int
-) -> Iterator[tuple[list[int], Array]]:
-    """The rows and records of a few batches, from all over the stored shards."""
-    stops = list(itertools.accumulate(map(len, stored)))
-    seen = set()
-    for position in spread(stops[-1], CHECKED_BATCHES).tolist():
-        index = int(numpy.searchsorted(stops, position, "right"))
-        shard = stored[index]
-        row = shard.stop - (stops[index] - position)
-        if shards.manifest.format > 1:
-            rows, records = _recorded_batch(shards, shard, row)
-        else:
-            rows, records = _format_1_batch(shards, shard, row, batch_size)
-        if rows[0] not in seen:
-            seen.add(rows[0])
-            yield rows.tolist(), records
-
-
-def _recorded_batch(shards: Shards, shard: range, row: int) -> tuple[Array, Array]:
-    """The rows and records of the batch that `row` was sketched in."""
-    records = shards.records(shard)
-    batch = records["batch"][row - shard.start]
-    places = numpy.flatnonzero(records["batch"] == batch)
-    return places + shard.start, records[places]
-
-
-def _format_1_batch(shards: Shards, shard: range, row: int, batch_size: int) -> tuple[Array, Array]:
-    """Format 1 has no records, so this guesses the batch and makes them from its sketches."""
+def _format_1_records(shards: Shards, shard: range, rows: Array) -> Array:
+    """Format 1 has none, so this makes them from its sketches."""
     manifest = shards.manifest
-    first = row - row % batch_size
-    rows = numpy.arange(max(first, shard.start), min(first + batch_size, shard.stop))
     layers, _ = manifest.row_shape
     data = torch.empty(len(rows), layers, manifest.cell_bytes, dtype=torch.uint8)
     shards.read(shard, rows, numpy.arange(layers), data.numpy())
     records = numpy.zeros(len(rows), RECORD)
     records["sums"] = sums_of(data.view(DTYPES[manifest.dtype])).numpy()
-    return rows, records
+    return records

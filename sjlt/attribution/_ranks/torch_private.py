@@ -108,7 +108,9 @@ def sync_ddp_buffers(model: nn.Module) -> None:
     """As DDP's next forward pass would."""
     for module in model.modules():
         if isinstance(module, DistributedDataParallel) and module.broadcast_buffers:
-            module._sync_buffers()
+            module._assign_modules_buffers()  # which leaves out those that it was told to ignore
+            if module.modules_buffers:  # a broadcast of none fails
+                module._sync_buffers()
 
 
 def ddp_without_collectives() -> contextlib.AbstractContextManager[None]:

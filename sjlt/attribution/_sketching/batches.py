@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sjlt.attribution._capture.purpose import Purpose
+from sjlt.attribution._capture.purpose import PLAIN, Purpose
 from sjlt.attribution._capture.tap import NeedsSlowPath
 from sjlt.attribution._capture.trainable import Trainable
 from sjlt.attribution._engine.errors import GraphIsSpent, NotPlain, NotRepeatable, StrayGradients
 from sjlt.attribution._engine.forward import Forward, Loss
+from sjlt.attribution._engine.rounding import tolerance
 from sjlt.attribution._engine.step import Step
 from sjlt.attribution._methods.plan import Plan
 from sjlt.attribution._randomness import preserved_randomness
@@ -106,6 +107,17 @@ class BatchSketcher:
         for message in messages:
             warnings.warn(message, stacklevel=4)
         return sketches
+
+    def sketch_first(self, batch: Any, samples: int) -> tuple[Tensor, float]:
+        """Of the first sample's gradient, by plain autograd, and the error of rounding."""
+        replay = Replay(self._trainable, self._loss, batch, History("never"))
+        with ddp_without_collectives():
+            step = replay.step(PLAIN, self._runs_loss_for_each_pass)
+            if step.forward.samples != samples:
+                raise ValueError(f"{samples} samples gave {step.forward.samples} losses")
+            is_first = torch.arange(samples, device="cpu") == 0
+            _, sketch = sketch_of_sum(self._plan, step, is_first, keeps_graph=False)
+        return sketch, tolerance(step.forward.dtypes)
 
     def _after_disagreement(
         self, error: Disagreement, history: History, messages: list[str]

@@ -1,42 +1,120 @@
-"""Checksums of tensors, computed where the tensors are, and the same on every device."""
+"""Checksums of tensors, computed where the tensors are, and the same on every device.
+
+Every call reads every byte, as nothing tells of a write through `.data`. To need few kernels, it
+joins small tensors, with zeros between them so that each starts a block.
+"""
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from sjlt._integers import ceil_div, round_up
+from sjlt.attribution._torch_private import no_autocast
 
 WORDS_PER_BLOCK = 2**16
+BLOCK_BYTES = 4 * WORDS_PER_BLOCK
 # Blocks that are summed at once. A few stay in a CPU's cache, and many keep a GPU busy.
 BLOCKS_ON_CPU = 4
 BLOCKS_ON_GPU = 256
+JOINED_AS_THEY_ARE = torch.float32, torch.bfloat16, torch.float16  # others are joined as bytes
 
 
 def checksum(tensor: Tensor) -> str:
     """Of its dtype, shape and bits. Integer sums do not depend on their order, as floats would."""
-    return start_checksum(tensor)()
+    return Checksums([("", tensor.detach())])[""]
 
 
-def start_checksum(tensor: Tensor) -> Callable[[], str]:
-    """Queues the work on the tensor as it is now. Only the returned function waits for the GPU."""
-    kind = f"{tensor.dtype} {list(tensor.shape)}".encode()
-    sums = []
-    for part in _dense_parts(tensor.detach()):
-        flat = part.resolve_conj().resolve_neg().contiguous()
+class Checksums(Mapping[str, str]):
+    """Of detached tensors as they are now, by name. Only reading one waits for the GPU."""
+
+    def __init__(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        self._queues: dict[Hashable, _Queue] = {}
+        self._entries: dict[str, _Entry] = {}
+        with no_autocast():
+            for name, tensor in tensors:
+                spans = [self._add(part) for part in _dense_parts(tensor)]
+                self._entries[name] = _Entry(f"{tensor.dtype} {list(tensor.shape)}", spans)
+            for queue in self._queues.values():
+                queue.finish()
+
+    def __getitem__(self, name: str) -> str:
+        kind, spans = self._entries[name]
+        sums = b"".join(queue.sums[8 * first : 8 * stop] for queue, first, stop in spans)
+        return hashlib.sha256(kind.encode() + sums).hexdigest()[:16]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def _add(self, part: Tensor) -> tuple["_Queue", int, int]:
+        if part.is_conj() or part.is_neg() or not part.is_contiguous():
+            part = part.resolve_conj().resolve_neg().contiguous()
         # A single element counts as contiguous with any stride, which view() would refuse.
-        data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
-        at_once = BLOCKS_ON_CPU if data.is_cpu else BLOCKS_ON_GPU
-        sums += [_block_sums(piece) for piece in data.split(4 * WORDS_PER_BLOCK * at_once)]
+        flat = part.as_strided((part.numel(),), (1,))
+        if flat.dtype not in JOINED_AS_THEY_ARE:
+            flat = flat.view(torch.uint8)
+        key = flat.device, flat.dtype
+        if key not in self._queues:
+            self._queues[key] = _Queue(BLOCKS_ON_CPU if flat.is_cpu else BLOCKS_ON_GPU)
+        queue = self._queues[key]
+        first = queue.blocks
+        queue.add(flat)
+        return queue, first, queue.blocks
 
-    def result() -> str:
-        data = torch.cat(sums).cpu().numpy().tobytes() if sums else b""
-        return hashlib.sha256(kind + data).hexdigest()[:16]
 
-    return result
+class _Entry(NamedTuple):
+    kind: str
+    spans: list[tuple["_Queue", int, int]]  # where the blocks of each part start and stop
+
+
+class _Queue:
+    """Sums the blocks of flat tensors that have one dtype and device."""
+
+    def __init__(self, blocks_at_once: int) -> None:
+        self.blocks = 0
+        self._blocks_at_once = blocks_at_once
+        self._flushed_blocks = 0
+        self._waiting: list[Tensor] = []
+        self._sums: list[Tensor] = []
+        self._gaps: dict[int, Tensor] = {}  # by their bytes
+
+    def add(self, flat: Tensor) -> None:
+        most = self._blocks_at_once * BLOCK_BYTES // flat.itemsize
+        for piece in flat.split(most) if flat.numel() > most else [flat]:
+            blocks = ceil_div(piece.nbytes, BLOCK_BYTES)
+            if self.blocks + blocks - self._flushed_blocks > self._blocks_at_once:
+                self._flush()
+            if self._waiting and (gap := -self._waiting[-1].nbytes % BLOCK_BYTES):
+                self._waiting.append(self._zeros(gap, piece))
+            self._waiting.append(piece)
+            self.blocks += blocks
+
+    def finish(self) -> None:
+        self._flush()
+        self._gaps.clear()
+
+    def _flush(self) -> None:
+        if self._waiting:
+            joined = torch.cat(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
+            self._sums.append(_block_sums(joined))
+        self._waiting = []
+        self._flushed_blocks = self.blocks
+
+    def _zeros(self, size: int, like: Tensor) -> Tensor:
+        if size not in self._gaps:
+            self._gaps[size] = like.new_zeros(size // like.itemsize)
+        return self._gaps[size]
+
+    @functools.cached_property
+    def sums(self) -> bytes:
+        return torch.cat(self._sums).cpu().numpy().tobytes()
 
 
 def _dense_parts(tensor: Tensor) -> list[Tensor]:
@@ -51,16 +129,21 @@ def _dense_parts(tensor: Tensor) -> list[Tensor]:
     return _dense_parts(entries.indices()) + _dense_parts(entries.values())
 
 
-def _block_sums(data: Tensor) -> Tensor:
-    width = min(WORDS_PER_BLOCK, ceil_div(len(data), 4))
-    padding = round_up(len(data), 4 * width) - len(data)
-    if padding or data.storage_offset() % 4:  # pad() copies, which also aligns the words
-        data = pad(data, (0, padding))
-    words = data.view(torch.int32).view(-1, width)
-    return (words * _multipliers(data.device)[:width]).sum(1)
+def _block_sums(flat: Tensor) -> Tensor:
+    width = min(WORDS_PER_BLOCK, ceil_div(flat.nbytes, 4))
+    padding = round_up(flat.nbytes, 4 * width) - flat.nbytes
+    if padding or flat.storage_offset() * flat.itemsize % 4:
+        flat = pad(flat.view(torch.uint8), (0, padding))  # it copies, which also aligns the words
+    words = flat.view(torch.int32).view(-1, width)
+    return (words * _multipliers(flat.device, width)).sum(1)
+
+
+def _multipliers(device: torch.device, count: int) -> Tensor:
+    multipliers = _all_multipliers(device)
+    return multipliers if count == WORDS_PER_BLOCK else multipliers[:count]
 
 
 @functools.cache
-def _multipliers(device: torch.device) -> Tensor:
+def _all_multipliers(device: torch.device) -> Tensor:
     stream = hashlib.shake_128(b"sjlt").digest(8 * WORDS_PER_BLOCK)
     return torch.frombuffer(bytearray(stream), dtype=torch.int64).to(device)

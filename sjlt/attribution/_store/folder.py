@@ -47,12 +47,18 @@ def begin(
     return wanted, []
 
 
-def reopen(folder: Path, manifest: Manifest) -> None:
-    """Marks the store as incomplete, and clears away what a killed job left."""
+def reopen(folder: Path, manifest: Manifest, devices: list[str]) -> None:
+    """Marks the store as incomplete, and clears away what a killed job left.
+
+    It notes the kinds of device that will add rows, as a later check must allow for their rounding.
+    """
     for partial in folder.glob(PARTIAL.format("*")):
         partial.unlink(missing_ok=True)
-    if manifest.shards:
-        dataclasses.replace(manifest, shards=None).write(folder)
+    kinds = dict.fromkeys([*manifest.device.split(" and "), *devices])
+    device = " and ".join(kinds) if manifest.format > 1 else manifest.device
+    reopened = dataclasses.replace(manifest, shards=None, device=device)
+    if reopened != manifest:
+        reopened.write(folder)
 
 
 def distrust(folder: Path, reason: str) -> None:

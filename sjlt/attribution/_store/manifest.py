@@ -1,8 +1,8 @@
 """The manifest: what a store holds, and how it was made."""
 
 import dataclasses
-import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from zlib_ng.zlib_ng import crc32
 
+from sjlt.attribution._store import differences
 from sjlt.attribution._store.files import open_regular, write_whole
 from sjlt.attribution._store.packed import STEPS, packed_bytes
 
@@ -20,7 +21,6 @@ KIND = "sjlt sketch store"
 FORMAT = 3
 MAX_BYTES = 2**28  # of a manifest with some ten million shards
 MAX_SAMPLES = 10**12 - 1  # a shard's name has twelve digits for a row
-MAX_NAMED = 5  # differences in one error message
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -41,7 +41,14 @@ class Manifest:
     directions: int = 0  # in the basis of a store with bits
     basis: int | None = None  # its checksum, once it is fitted
     noise_seed: int = 0  # from which the random numbers for samples and losses come
-    device: str = ""  # on which the store was begun
+    device: str = ""  # the kinds on which its rows were made
+    # Format 2 has none of the rest.
+    dtypes: dict[str, str] = dataclasses.field(default_factory=dict)  # of the weights
+    renormed: dict[str, str] = dataclasses.field(default_factory=dict)  # as in `Weights`
+
+    @property
+    def model_weights(self) -> differences.Weights:
+        return differences.Weights(self.weights, self.dtypes, self.renormed)
 
     @property
     def row_shape(self) -> tuple[int, int]:
@@ -87,6 +94,8 @@ class Manifest:
         for key, is_valid in validators.items():
             if key not in fields or not is_valid(fields[key]):
                 raise ValueError(f"{path} is damaged: its {key!r} is missing or not valid")
+        if not _are_factors(fields["settings"].get("factors"), len(fields["parameters"])):
+            raise ValueError(f"{path} is damaged: its 'factors' are not valid")
         stated = fields.pop("checksum", None)
         has_checksum = version > 1 or stated is not None
         if has_checksum and stated != _checksum(fields):
@@ -95,10 +104,10 @@ class Manifest:
 
     def differences(self, other: "Manifest", has_same_rows: bool = True) -> str:
         """Each as "this, not other"."""
-        return summarized(list(self._differences(other, has_same_rows)))
+        return differences.summarized(list(self._differences(other, has_same_rows)))
 
     def _differences(self, other: "Manifest", has_same_rows: bool) -> Iterator[str]:
-        yield from differing_values(self.settings, other.settings)
+        yield from differences.of_settings(self.settings, other.settings)
         if has_same_rows and self.samples != other.samples:
             yield f"the data set's length is {self.samples}, not {other.samples}"
         if self.dtype != other.dtype:
@@ -108,35 +117,12 @@ class Manifest:
         if self.optimizer != other.optimizer:
             both = self.optimizer and other.optimizer
             yield "the optimizer's state differs" if both else "only one has an optimizer"
-        lists = [("trainable parameter", self.parameters, other.parameters)]
-        if self.layers and other.layers:
-            lists.append(("layer", self.layers, other.layers))
-        for kind, our_items, their_items in lists:
-            for number, (ours, theirs) in enumerate(itertools.zip_longest(our_items, their_items)):
-                if ours != theirs:
-                    yield f"{kind} {number} is {ours or 'absent'}, not {theirs or 'absent'}"
-                    return  # all that follows may differ because of it
-        for name in self.weights | other.weights:
-            if self.weights.get(name) != other.weights.get(name):
-                yield f"the weights differ in {name}"
-
-
-def differing_values(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[str]:
-    """A setting that an earlier format lacks counts as None."""
-    for key in ours | theirs:
-        if ours.get(key) == theirs.get(key):
-            continue
-        if key == "factors":  # which are too many to show
-            yield "the parameters' factors differ"
-        else:
-            yield f"{key} is {ours.get(key)!r}, not {theirs.get(key)!r}"
-
-
-def summarized(differences: list[str]) -> str:
-    shown = differences[:MAX_NAMED]
-    if len(differences) > MAX_NAMED:
-        shown.append(f"and {len(differences) - MAX_NAMED} more differences")
-    return "; ".join(shown)
+        shared_names = self.weights.keys() & other.weights.keys()
+        yield from differences.of_parameters(self.parameters, other.parameters, shared_names)
+        if self.layers and other.layers and self.parameters == other.parameters:
+            yield from differences.of_lists("layer", self.layers, other.layers)
+        names = list(self.weights | other.weights)
+        yield from differences.of_weights(self.model_weights, other.model_weights, names)
 
 
 def _checksum(fields: dict[str, Any]) -> int:
@@ -162,7 +148,18 @@ def _is_layer_list(value: Any) -> bool:
 
 
 def _is_name_and_shape(value: Any) -> bool:
-    return isinstance(value, list) and len(value) >= 2
+    return isinstance(value, list) and len(value) >= 2 and isinstance(value[0], str)
+
+
+def _are_factors(value: Any, parameters: int) -> bool:
+    def is_factor(factor: Any) -> bool:
+        return type(factor) in (int, float) and 0 < factor < math.inf
+
+    return value is None or (_is_list(value, is_factor) and len(value) == parameters)
+
+
+def _is_dict_of_texts(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(text, str) for text in value.values())
 
 
 _FORMAT_1_KEYS: dict[str, Callable[[Any], bool]] = {
@@ -184,8 +181,12 @@ _FORMAT_2_KEYS: dict[str, Callable[[Any], bool]] = {
     "noise_seed": lambda value: _is_count(value, 0),
     "device": lambda value: isinstance(value, str),
 }
+_FORMAT_3_KEYS: dict[str, Callable[[Any], bool]] = {
+    "dtypes": _is_dict_of_texts,
+    "renormed": _is_dict_of_texts,
+}
 _VALIDATORS = {  # by format
     1: _FORMAT_1_KEYS,
     2: _FORMAT_1_KEYS | _FORMAT_2_KEYS,
-    3: _FORMAT_1_KEYS | _FORMAT_2_KEYS,
+    3: _FORMAT_1_KEYS | _FORMAT_2_KEYS | _FORMAT_3_KEYS,
 }

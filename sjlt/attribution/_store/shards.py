@@ -27,8 +27,11 @@ from sjlt.attribution._store.packed import Quantizer
 
 BASIS = "basis.safetensors"
 TYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+# Of a sample: who read it, a checksum of all but its floats, and a short projection of those.
+OUTLINE = numpy.dtype([("reader", "<u4"), ("rest", "<u4"), ("floats", "<f4", 6)])
 # For each row: its sample's digest, its batch's first row, and a short projection of its sketch.
-RECORD = numpy.dtype([("digest", "<u4", 4), ("batch", "<i8"), ("sums", "<f4", 8)])
+FORMAT_2_FIELDS: list[Any] = [("digest", "<u4", 4), ("batch", "<i8"), ("sums", "<f4", 8)]
+RECORD = numpy.dtype([*FORMAT_2_FIELDS, ("outline", OUTLINE)])
 REPAIR = "run sketch_to_store again to sketch its rows anew"
 
 Array = NDArray[Any]
@@ -40,6 +43,7 @@ class Shards:
         self.manifest = manifest
         self._layer_count = manifest.row_shape[0]
         self._cell_bytes = manifest.cell_bytes
+        self._record = RECORD if manifest.format > 2 else numpy.dtype(FORMAT_2_FIELDS)
 
     def path(self, rows: range) -> Path:
         return self.folder / f"{rows.start:012}-{rows.stop:012}.safetensors"
@@ -55,6 +59,7 @@ class Shards:
         header, _ = self._header(rows)
         contents: list[Any] = [header]
         if self.manifest.format > 1:
+            records = _converted(records, self._record)
             checksums = [crc32(records.data, crc32(header))]
             for part in parts:
                 for cell in part.reshape(-1, self._cell_bytes):
@@ -72,7 +77,8 @@ class Shards:
             data = os.pread(file, starts["checksums"] + 4, 0)
         if crc32(data[:-4]) != int.from_bytes(data[-4:], "little"):
             raise self._damage(rows)
-        return numpy.frombuffer(data, RECORD, len(rows), starts["records"])
+        stored = numpy.frombuffer(data, self._record, len(rows), starts["records"])
+        return _converted(stored, RECORD)
 
     def read(self, rows: range, numbers: Array, layers: Array, out: Array) -> None:
         """Fills (numbers, layers, bytes). The row numbers and the layers must rise."""
@@ -143,13 +149,23 @@ class Shards:
         manifest = self.manifest
         tensors = {}
         if manifest.format > 1:
-            tensors["records"] = "U8", [len(rows), RECORD.itemsize]
+            tensors["records"] = "U8", [len(rows), self._record.itemsize]
             tensors["checksums"] = "I32", [len(rows) * self._layer_count + 1]
         if manifest.bits:
             tensors["sketches"] = "U8", [len(rows), 1, self._cell_bytes]
         else:
             tensors["sketches"] = TYPES[manifest.dtype], [len(rows), *manifest.row_shape]
         return safetensors_header(tensors, __metadata__={"sjlt": f"{manifest.id} {rows.start}"})
+
+
+def _converted(records: Array, dtype: numpy.dtype[Any]) -> Array:
+    """Between the records of two formats. Fields that are new are zero."""
+    if records.dtype == dtype:
+        return records
+    converted = numpy.zeros(len(records), dtype)
+    for name, *_ in FORMAT_2_FIELDS:
+        converted[name] = records[name]
+    return converted
 
 
 def cover(shards: Iterable[range], samples: int) -> tuple[list[range], list[range]]:

@@ -15,6 +15,7 @@ from sjlt.attribution._store.shards import RECORD, Array, Shards, bytes_of
 # A shard ends at whichever comes first. The time bounds the work that a kill can undo.
 SHARD_BYTES = 2**25
 SHARD_SECONDS = 30.0
+MAX_UNDERFLOW = 0.01  # the share of a sketch's norm that float16 may lose
 
 
 class Writer:
@@ -97,12 +98,15 @@ class Writer:
             writing.result()
 
     def _check_range(self, rows: list[int], sketches: Tensor) -> None:
-        """Raises if a sketch overflows the dtype. Warns if one underflows, or is not finite."""
+        """Raises if the dtype cannot hold a sketch. Warns if one is tiny, or is not finite."""
         limits = torch.finfo(self._dtype)
         name = self._shards.manifest.dtype
         sizes = torch.maximum(sketches.amax(2), -sketches.amin(2))
         # Influence weighs each layer by its own scale, so a small layer needs its digits too.
         are_small = ((sizes > 0) & (sizes < limits.tiny)).any(1).tolist()
+        if self._dtype == torch.float16 and self._shards.manifest.format > 2:
+            self._check_underflow(rows, sketches, sizes)
+            are_small = [False] * len(rows)
         for number, size in enumerate(sizes.amax(1).tolist()):
             if size <= limits.max and not are_small[number]:
                 continue
@@ -119,6 +123,23 @@ class Writer:
                 where = " in a layer" if self._shards.manifest.layers else ""
                 self._warn_once(
                     sketch, f"is so small{where} that {name} loses some or all of its digits"
+                )
+
+    def _check_underflow(self, rows: list[int], sketches: Tensor, sizes: Tensor) -> None:
+        """`sizes` has the largest number in each layer of each sketch."""
+        limits = torch.finfo(self._dtype)
+        most_lost = limits.tiny * limits.eps / 2 * sketches.shape[2] ** 0.5
+        at_risk = (sizes > 0) & (sizes * MAX_UNDERFLOW < most_lost)
+        for number, layer in at_risk.nonzero().tolist():
+            exact = sketches[number, layer].double()
+            lost = float((exact.to(self._dtype) - exact).norm() / exact.norm())
+            if lost > MAX_UNDERFLOW:
+                layers = self._shards.manifest.layers
+                where = f" in the layer {layers[layer]!r}" if layers else ""
+                raise OverflowError(
+                    f"the sketch of sample {rows[number]} underflows{where}: it reaches only "
+                    f"{sizes[number, layer]:.3g}, so float16 would lose {lost:.0%} of it. Scale "
+                    "the loss up, or in place of float16 choose dtype=torch.bfloat16"
                 )
 
     def _warn_once(self, sketch: str, problem: str) -> None:

@@ -1,0 +1,111 @@
+"""Outlines of samples, which rounding leaves nearly as they are. Stores hold them.
+
+A digest changes with the last bit of a float, and so with the number of threads that add up
+`x.mean()`. An outline has a short projection of the sample's floats, and a checksum of all else.
+"""
+
+import os
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+from zlib_ng.zlib_ng import crc32
+
+from sjlt._core.matrix import Matrix
+from sjlt.attribution._batch import is_flat
+from sjlt.attribution._job.digests import DIGEST_ERRORS, sorted_items, stand_in, text_of
+from sjlt.attribution._store.shards import OUTLINE, Array
+
+MATRIX = Matrix(OUTLINE["floats"].shape[0] - 1, 1)  # the last number is for the length
+TOLERANCE = 1e-4  # of a change, relative to the norm of its array
+
+
+def outlines_of(samples: list[Any]) -> Array:
+    """That of a sample without floats is all zeros."""
+    outlines = numpy.zeros(len(samples), OUTLINE)
+    arrays: list[Tensor] = []
+    places: list[tuple[int, int]] = []  # each array's sample, and its number there
+    for row, sample in enumerate(samples):
+        found: list[Tensor] = []
+        try:
+            rest = _without_floats(sample, found)
+            if found:
+                outlines["rest"][row] = crc32(text_of(rest).encode())
+        except DIGEST_ERRORS:
+            continue
+        arrays += found
+        places += [(row, number) for number in range(len(found))]
+    if arrays:
+        rows, numbers = numpy.array(places).T
+        weights = 1 + numbers * 0.618034 % 1  # all differ, so that a swap of two arrays shows
+        numpy.add.at(outlines["floats"], rows, weights[:, None] * _summaries(arrays))
+        outlines["reader"][rows] = _reader()
+    return outlines
+
+
+def differ_by_rounding(ours: Array, theirs: Array) -> Array:
+    """Whether each pair of samples is as close as two ways of computing one sample would be."""
+    have_floats = (ours["reader"] != 0) & (theirs["reader"] != 0)
+    may_round_otherwise = have_floats & (ours["reader"] != theirs["reader"])
+    are_close = numpy.isclose(ours["floats"], theirs["floats"], rtol=1e-6, atol=TOLERANCE).all(1)
+    result: Array = may_round_otherwise & are_close & (ours["rest"] == theirs["rest"])
+    return result
+
+
+def _reader() -> int:
+    """Stands for what decides how this process rounds. It is never 0."""
+    threads = torch.get_num_threads(), os.environ.get("OMP_NUM_THREADS")
+    conditions = platform.node(), threads, torch.__version__, numpy.__version__
+    return crc32(repr(conditions).encode()) | 1
+
+
+def _without_floats(value: Any, found: list[Tensor]) -> Any:
+    """Adds each array of floats to `found`, and leaves its shape in its place."""
+    floats = _as_floats(value)
+    if floats is not None:
+        found.append(floats)
+        return list(floats.shape)
+    if value is None or isinstance(value, (Tensor, numpy.ndarray, str, int)) or is_flat(value):
+        return value
+    if isinstance(value, (list, tuple)):
+        return [_without_floats(item, found) for item in value]
+    parts = sorted_items(value) if isinstance(value, Mapping) else stand_in(value)
+    return _without_floats(parts, found)
+
+
+def _as_floats(value: Any) -> Tensor | None:
+    """On the CPU, if the value is one float or an array of them."""
+    if isinstance(value, Tensor):
+        if value.is_complex():
+            value = torch.view_as_real(value.resolve_conj())
+        is_dense = value.layout == torch.strided and not value.is_nested
+        is_usable = is_dense and value.is_floating_point() and value.itemsize > 1
+        return value.detach().cpu() if is_usable else None
+    if isinstance(value, (numpy.ndarray, numpy.generic)):
+        if value.dtype.kind == "c":
+            return _as_floats(torch.from_numpy(numpy.array(value, complex)))
+        holds_floats = value.dtype.kind == "f"
+    elif isinstance(value, (list, tuple)):
+        holds_floats = len(value) > 0 and all(type(item) is float for item in value)
+    else:
+        holds_floats = isinstance(value, float)
+    return torch.from_numpy(numpy.array(value, float)) if holds_floats else None
+
+
+def _summaries(arrays: list[Tensor]) -> Array:
+    """For each array, the direction of its projection and the logarithm of its length."""
+    projections = torch.stack([_projection(array) for array in arrays]).double().numpy()
+    for index in numpy.flatnonzero(~numpy.isfinite(projections).all(1)):
+        projections[index] = _projection(arrays[index].double().nan_to_num(0, 0, 0)).numpy()
+    lengths = numpy.hypot.reduce(projections, axis=1, keepdims=True)
+    lengths[lengths == 0] = 1
+    return numpy.hstack([projections / lengths, numpy.log(lengths)])
+
+
+def _projection(array: Tensor) -> Tensor:
+    if not array.numel():
+        return torch.zeros(MATRIX.k, device="cpu")
+    return MATRIX.project(array.reshape(-1), 0, True)
