@@ -78,7 +78,8 @@ def _trying_padding(
         is_due = number < BATCHES_SEARCHED_FOR_PADDING and key not in tried
         if is_due and alone.is_padded_on_the_left(batch):
             tried.add(key)
-            alone.check_batch(batch, sketching.sketch_first, state.plan.devices)
+            if problem := alone.check_batch(batch, sketching.sketch_first, state.plan.devices):
+                warnings.warn(problem, stacklevel=4)
         yield batch
 
 

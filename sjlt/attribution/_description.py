@@ -27,7 +27,7 @@ class Origin(NamedTuple):
     # These three are the fields of `Weights`. Reading a checksum may wait for the GPU.
     weights: Mapping[str, str]
     dtypes: Mapping[str, str]
-    renormed: Mapping[str, str]
+    rewritten: Mapping[str, str]
     in_training: bool = False
 
 
@@ -113,7 +113,7 @@ def check_comparable(name: str, origin: Origin | None, train: Origin | None) -> 
 
 
 def _weights(origin: Origin) -> Weights:
-    return Weights(origin.weights, origin.dtypes, origin.renormed)
+    return Weights(origin.weights, origin.dtypes, origin.rewritten)
 
 
 def _renamed(origin: Origin, new_name: Callable[[str], str]) -> Origin:
@@ -124,7 +124,7 @@ def _renamed(origin: Origin, new_name: Callable[[str], str]) -> Origin:
         parameters=[[new_name(name), shape] for name, shape in origin.parameters],
         weights=with_new_keys(origin.weights),
         dtypes=with_new_keys(origin.dtypes),
-        renormed=with_new_keys(origin.renormed),
+        rewritten=with_new_keys(origin.rewritten),
     )
 
 
@@ -162,7 +162,7 @@ def describe(
         noise_seed=int(torch.randint(2**32, (), device="cpu")),
         device=device_name(plan.devices[0]),
         dtypes=dict(weights.dtypes),
-        renormed=dict(weights.renormed),
+        rewritten=dict(weights.rewritten),
     )
 
 

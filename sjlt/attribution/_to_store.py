@@ -43,6 +43,11 @@ from sjlt.attribution._weights import all_weights
 
 COMPARED_ROWS = 1024  # between processes
 
+CHANGED_ITSELF = (
+    "the model wrote to {} as it was sketched, so a row may depend on those before it. Queries and "
+    "a second run need the weights that this job began with"
+)
+
 
 def sketch_to_store(
     sketcher: GradientSketcher,
@@ -112,9 +117,10 @@ def sketch_to_store(
                 store_folder.distrust(folder, str(error))
                 raise
         ranks.wait_for_all()
-        ranks.first(lambda: store_folder.finish(folder))
-        if gaps:
-            _warn_of_changed_weights(state, wanted)
+        changed = _changed_tensors(state, wanted) if gaps else []
+        ranks.first(lambda: store_folder.finish(folder, changed))
+    if changed:
+        warnings.warn(CHANGED_ITSELF.format(differences.listed(changed)), stacklevel=2)
     return SketchStore(folder)
 
 
@@ -142,7 +148,8 @@ class _Job:
             doubtful = [row for rows in found for row in rows]
             on_first_rank(lambda sketching: self._check_sketches(sketching, stored, doubtful))
             return
-        on_first_rank(self._check_alone)
+        if problem := on_first_rank(self._check_alone):
+            warnings.warn(problem, stacklevel=3)
         if self.shards.manifest.bits:
             self.shards = Shards(self.shards.folder, on_first_rank(self._fit_basis))
 
@@ -188,11 +195,12 @@ class _Job:
         check = stale.SketchCheck(self.shards, stored, self.samples, self.batching, replay, limits)
         check.run(doubtful)
 
-    def _check_alone(self, sketching: BatchSketcher) -> None:
+    def _check_alone(self, sketching: BatchSketcher) -> str:
         count = self.shards.manifest.samples
-        if min(count, self.batching.size) > 1:
-            devices = self.state.plan.devices
-            alone.check_data_set(self.samples, count, sketching.sketch_first, devices)
+        if min(count, self.batching.size) == 1:
+            return ""
+        devices = self.state.plan.devices
+        return alone.check_data_set(self.samples, count, sketching.sketch_first, devices)
 
     def _fit_basis(self, sketching: BatchSketcher) -> Manifest:
         batches = self.batching.split(spread(self.shards.manifest.samples, FITTED_ROWS))
@@ -248,16 +256,10 @@ def _name_samples(error: Exception, rows: list[int]) -> None:
         add_note(f"sjlt was sketching the batch with the samples {reprlib.repr(rows)}")
 
 
-def _warn_of_changed_weights(state: State, before: Manifest) -> None:
+def _changed_tensors(state: State, before: Manifest) -> list[str]:
     now = all_weights(state.model)
     names = [name for name in before.weights if name in now.checksums]
-    if found := list(differences.of_weights(now, before.model_weights, names)):
-        warnings.warn(
-            f"the model changed as it was sketched: {differences.summarized(found)}. If it writes "
-            "to its own tensors, rows may depend on those before them, and resuming and queries "
-            "need the weights that the job began with",
-            stacklevel=3,
-        )
+    return differences.changed_values(now, before.model_weights, names)
 
 
 def _length(dataset: Any) -> int:

@@ -24,14 +24,14 @@ def all_weights(model: nn.Module) -> Weights:
         for name, value in model.state_dict().items()
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
     }
-    renormed = {}
+    rewritten = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
             name = name_of(f"{prefix}.weight".removeprefix("."))
             if name in tensors and not tensors[name].is_meta:
                 table = _renormed(whole(tensors[name]), module.max_norm, module.norm_type)
-                renormed[name] = checksum(table)
-    return _described(tensors, renormed)
+                rewritten[name] = checksum(table)
+    return _described(tensors, rewritten)
 
 
 def some_weights(trainable: dict[str, Tensor]) -> Weights:
@@ -55,10 +55,10 @@ def names_without_wrappers(model: nn.Module) -> Callable[[str], str]:
     return name_of
 
 
-def _described(tensors: dict[str, Tensor], renormed: dict[str, str]) -> Weights:
-    checksums = Checksums((name, whole(tensor)) for name, tensor in tensors.items())
+def _described(tensors: dict[str, Tensor], rewritten: dict[str, str]) -> Weights:
+    checksums = Checksums(tensors, whole)
     dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in tensors.items()}
-    return Weights(checksums, dtypes, renormed)
+    return Weights(checksums, dtypes, rewritten)
 
 
 def _renormed(table: Tensor, max_norm: float, norm_type: float) -> Tensor:

@@ -18,7 +18,7 @@ from torch import nn
 
 from sjlt.attribution import GradientSketcher, SketchStore, sketch_to_store
 from sjlt.attribution._store import writer
-from sjlt.attribution._store.checksums import checksum
+from sjlt.attribution._store.checksums import Checksums, checksum
 
 FROZEN = Path(__file__).parents[1] / "store_format1"
 
@@ -114,6 +114,27 @@ def test_a_checksum_is_as_defined(device):
     sums = words.astype("<i8") @ np.frombuffer(hashlib.shake_128(b"sjlt").digest(2**19), "<i8")
     digest = hashlib.sha256(b"torch.float16 [7, 100001]" + sums.tobytes())
     assert checksum(tensor.to(device)) == digest.hexdigest()[:16]
+
+
+def test_tensors_that_are_summed_together_keep_their_checksums(device):
+    def as_defined(tensor):
+        data = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        words = np.frombuffer(data + bytes(-len(data) % 2**18), "<i4").reshape(-1, 2**16)
+        sums = words.astype("<i8") @ np.frombuffer(hashlib.shake_128(b"sjlt").digest(2**19), "<i8")
+        kind = f"{tensor.dtype} {list(tensor.shape)}".encode()
+        return hashlib.sha256(kind + sums.tobytes()).hexdigest()[:16]
+
+    dtypes = torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int8, torch.bool
+    tensors = {
+        f"{size} {dtype}": (9 * torch.randn(size + 1)).to(device, dtype)[1:]
+        for size in (3, 2**16, 1, 0, 700_001, 5, 2**17)
+        for dtype in dtypes
+    }
+    square = torch.randn(4, 4, device=device)
+    tensors |= {"square": square, "tied": square.detach(), "turned": square.T, "row": square[0]}
+    with torch.autocast(torch.device(device).type, torch.bfloat16):
+        found = Checksums(tensors)
+    assert dict(found) == {name: as_defined(tensor) for name, tensor in tensors.items()}
 
 
 def test_a_view_has_the_checksum_of_its_values():

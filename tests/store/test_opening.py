@@ -1,5 +1,6 @@
 """Opening stores that are damaged or have been moved."""
 
+import dataclasses
 import json
 import os
 import pickle
@@ -81,6 +82,14 @@ def test_each_field_of_the_manifest_is_checked(folder):
         path.write_bytes(text)
         with pytest.raises(ValueError, match=re.escape(str(path))):
             SketchStore(folder)
+
+
+@pytest.mark.parametrize("factors", [[], [1.0, 2.0], [0], [-1.0], [float("inf")], ["1"], [True], 2])
+def test_factors_must_fit_the_parameters(folder, factors):
+    found = manifest.Manifest.read(folder)
+    dataclasses.replace(found, settings=found.settings | {"factors": factors}).write(folder)
+    with pytest.raises(ValueError, match="its 'factors' are not valid"):
+        SketchStore(folder)
 
 
 def test_a_manifest_that_cannot_be_read(folder):
@@ -192,6 +201,21 @@ def test_the_home_folder(tmp_path, monkeypatch):
 
 def test_a_store_is_pickled_as_its_path(folder):
     assert torch.equal(pickle.loads(pickle.dumps(SketchStore(folder)))[:], jobs.expected(23))
+
+
+@pytest.mark.parametrize("form", ["one", "held", "several"])
+def test_a_pickle_of_a_store_that_was_written_anew(folder, form):
+    first = run(folder.with_name("first")).path
+    store = SketchStore([first, folder] if form == "several" else folder)
+    rows = store[:]
+    pickled = pickle.dumps(store.to("cpu") if form == "held" else store)
+    (folder / SHARD).unlink()
+    run(folder)
+    assert torch.equal(pickle.loads(pickled)[:], rows)
+    shutil.rmtree(folder)
+    run(folder)
+    with pytest.raises(ValueError, match=f"{folder} was written anew after this store was pickled"):
+        pickle.loads(pickled)
 
 
 def test_a_store_that_release_0_4_pickled(monkeypatch):

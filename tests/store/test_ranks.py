@@ -133,7 +133,8 @@ def check_job(
     kept = first.grad = torch.ones_like(first)
 
     def loss(rows):
-        seen.update(rows.tolist())
+        if not jobs.is_checking():
+            seen.update(rows.tolist())
         return model(ids[rows])
 
     with (
@@ -186,6 +187,20 @@ def test_replicated_ddp_and_fsdp2_over_gloo(tmp_path, count):
 def test_nccl_on_one_gpu(tmp_path):
     with group(tmp_path, 0, 1, "nccl", device_id=torch.device("cuda", 0)):
         every_kind_of_model(tmp_path, "cuda")
+
+
+def with_ddp_and_no_buffers(folder):
+    ignored = jobs.linear()
+    ignored.register_buffer("own", torch.zeros(1), persistent=False)
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(ignored, ["own"])
+    for name, model in {"none": jobs.linear(), "ignored": ignored}.items():
+        for _ in range(2):
+            store = run(folder / name, model=DistributedDataParallel(model))
+            assert torch.equal(store[:], expected(23))
+
+
+def test_ddp_with_no_buffers_to_share(tmp_path):
+    assert on_ranks(2, with_ddp_and_no_buffers, tmp_path) == [0, 0]
 
 
 def with_a_faulty_rule_on_one_rank(folder):

@@ -20,6 +20,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, pad
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 
+import sjlt
 from sjlt.attribution import GradientSketcher, scores, sketch_dataset, sketch_to_store
 from sjlt.attribution._job.digests import digest_of
 from sjlt.attribution._store import writer
@@ -120,6 +121,37 @@ def test_the_noise_follows_the_users_seed_and_leaves_it_running(tmp_path):
         draws.append((random.random(), np.random.rand()))
     assert torch.equal(rows[0], rows[1]) and not torch.equal(rows[0], rows[2])
     assert draws[2] == (random.Random(2).random(), np.random.RandomState(2).rand())
+
+
+@pytest.mark.parametrize("place", ["sample", "collate_fn", "loss"])
+def test_jobs_with_one_seed_and_other_data_get_other_noise(tmp_path, place):
+    model = jobs.linear()
+
+    def noisy(x, own_place):
+        return x + torch.rand(x.shape) if own_place == place else x
+
+    class Noisy(list):
+        def __getitem__(self, row):
+            return noisy(super().__getitem__(row), "sample")
+
+    def noise_of(name, x):
+        torch.manual_seed(0)
+        store = sketch_to_store(
+            GradientSketcher(model, jobs.WIDTH, seed=0),
+            Noisy(x),
+            lambda batch: model(noisy(batch, "loss"))[:, 0],
+            tmp_path / name,
+            batch_size=4,
+            collate_fn=lambda samples: noisy(torch.stack(samples), "collate_fn"),
+        )
+        return store[:] - sjlt.project(x, jobs.WIDTH, seed=0)
+
+    copies = jobs.inputs(1).repeat(12, 1)
+    other_end = torch.cat([copies[:-1], -copies[-1:]])
+    first = noise_of("first", copies)
+    assert torch.equal(noise_of("again", copies), first)
+    noises = torch.cat([first, noise_of("second", -copies), noise_of("third", other_end)])
+    assert torch.pdist(noises).min() > 1e-3
 
 
 @pytest.mark.parametrize("place", ["augment", "noise"])

@@ -1,10 +1,12 @@
-"""Warns if a sample alone gives another sketch than in a batch, as padding on the left can do."""
+"""Tries whether a sample alone gives another sketch than in a batch, as padding on the left can do.
+
+Each check returns the text of a warning, or an empty one.
+"""
 
 import contextlib
 import copy
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -50,7 +52,7 @@ def is_padded_on_the_left(batch: Any) -> bool:
     return mask is not None and not mask[:, :1].all()
 
 
-def check_batch(batch: Any, sketch: SketchFirst, devices: list[torch.device]) -> None:
+def check_batch(batch: Any, sketch: SketchFirst, devices: list[torch.device]) -> str:
     """Tries the rows of a tokenizer's batch that have most padding."""
     mask = batch[MASK]
     padding = ((mask != 0).cumsum(1) == 0).sum(1).tolist()
@@ -63,12 +65,12 @@ def check_batch(batch: Any, sketch: SketchFirst, devices: list[torch.device]) ->
             part = _like(batch, part)
             yield Trial(part, 1, _unpadded(part))
 
-    _check(trials(), len(rows), sketch, devices)
+    return _check(trials(), len(rows), sketch, devices)
 
 
 def check_data_set(
     samples: Samples, count: int, sketch: SketchFirst, devices: list[torch.device]
-) -> None:
+) -> str:
     """Tries some short samples, each beside a long one."""
     samples = copy.copy(samples)  # whose first batches get the most thorough check of their order
     trial_count = min(MAX_TRIALS, count - 1)
@@ -84,12 +86,12 @@ def check_data_set(
                 return
             yield Trial(pair.batch, 2, _unpadded(single.batch))
 
-    _check(trials(), trial_count, sketch, devices)
+    return _check(trials(), trial_count, sketch, devices)
 
 
 def _check(
     trials: Iterator[Trial], count: int, sketch: SketchFirst, devices: list[torch.device]
-) -> None:
+) -> str:
     """`trials` makes the same `count` trials twice. Usually only the first one is needed."""
     state = RandomState(devices)
     error = None
@@ -99,8 +101,7 @@ def _check(
             error = _repeatable_error(outcomes, count)
     finally:
         state.rewind()
-    if error is not None:
-        warnings.warn(DEPENDS_ON_BATCH.format(error), stacklevel=5)
+    return "" if error is None else DEPENDS_ON_BATCH.format(error)
 
 
 def _repeatable_error(outcomes: Iterator[_Outcome | None], count: int) -> float | None:

@@ -81,6 +81,9 @@ class Batching:
             yield sorted(rows[order[:count]].tolist())
             order = order[count:]
 
+    def longest(self, rows: Array) -> int:
+        return int(rows[0 if self._lengths is None else self._lengths[rows].argmax()])
+
     def are_empty(self, rows: list[int]) -> bool:
         return self._given_lengths is not None and not self._given_lengths[rows].any()
 

@@ -14,7 +14,7 @@ from sjlt.attribution._job.outlines import differ_by_rounding
 from sjlt.attribution._store.manifest import DTYPES, Manifest
 from sjlt.attribution._store.shards import RECORD, Array
 
-OUTLIER_FACTOR = 6  # times the typical error
+OUTLIER_FACTOR = 4  # times the typical error
 STANDARD_ERRORS = 5
 # Rounding also has a part that all rows share, as they share some of the computation.
 SHARED_ROUNDING = 0.5  # of the scatter, at most
@@ -74,27 +74,29 @@ class Comparison:
         self._errors[both] = numpy.hypot.reduce(self._moves, axis=1)
         self.typical_error = float(numpy.median(self._errors)) if len(self.rows) else 0.0
 
-    def outliers(self, limits: Limits) -> Array:
+    def rows_beyond(self, allowed: float) -> list[int]:
         """The worst come first."""
-        allowed = max(limits.single, OUTLIER_FACTOR * min(self.typical_error, limits.typical))
         order = numpy.argsort(-self._errors, kind="stable")
-        return self.rows[order[: numpy.count_nonzero(self._errors > allowed)]]
+        return [int(self.rows[place]) for place in order if self._errors[place] > allowed]
+
+    def _outliers(self, limits: Limits) -> list[int]:
+        return self.rows_beyond(max(limits.single, OUTLIER_FACTOR * self.typical_error))
 
     def is_surely_unchanged(self, limits: Limits) -> bool:
-        if self.typical_error > limits.typical or len(self.outliers(limits)):
+        if self.typical_error > limits.typical or self.rows_beyond(limits.single):
             return False
         return all(shift.size <= limits.steady for shift in self._shifts())
 
     def change(self, limits: Limits, folder: Path) -> str:
         """In words, if rounding cannot explain the differences."""
         count = len(self.rows)
-        outliers = self.outliers(limits)
+        outliers = self._outliers(limits)
         if self.typical_error > limits.typical:
             return (
                 f"the rows of {folder} differ by {self.typical_error:.1%} when {count} of them are "
                 "sketched again"
             )
-        if len(outliers):
+        if outliers:
             return (
                 f"row {outliers[0]} of {folder} differs by {self._errors.max():.1%} when it is "
                 f"sketched again, and {len(outliers)} of {count} such rows differ"

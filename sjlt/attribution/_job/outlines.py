@@ -83,7 +83,11 @@ def _as_floats(value: Any) -> Tensor | None:
             value = torch.view_as_real(value.resolve_conj())
         is_dense = value.layout == torch.strided and not value.is_nested
         is_usable = is_dense and value.is_floating_point() and value.itemsize > 1
-        return value.detach().cpu() if is_usable else None
+        if not is_usable:
+            return None
+        if type(value) is not Tensor:  # a subclass may not let itself be projected
+            return torch.from_numpy(value.double().numpy(force=True))
+        return value.detach().cpu()
     if isinstance(value, (numpy.ndarray, numpy.generic)):
         if value.dtype.kind == "c":
             return _as_floats(torch.from_numpy(numpy.array(value, complex)))

@@ -20,7 +20,7 @@ from sjlt.attribution._store.shards import RECORD, Array, Shards
 
 # A change to 2% of the rows then goes unseen once in 400 times, and never if they are in one run.
 REPLAYED_ROWS = 300
-MIN_WHOLE_BATCHES = 4
+MIN_WHOLE_BATCHES = 6
 ADVICE = "The store is unchanged. Choose another folder, or delete this one"
 
 # Sketches each of these batches again.
@@ -120,11 +120,12 @@ class SketchCheck:
         return Comparison(results, rows, wanted)
 
     def _by_suspicion(self, rows: Array, apart: Comparison) -> list[int]:
-        """Rows that stand out come first. The rest are shuffled, so that any few are spread out."""
-        outliers = apart.outliers(self.limits())
-        others = numpy.random.default_rng(0).permutation(rows)
-        longest = next(self.batching.split(rows))[:1]  # a change of the truncation moves those
-        return [*outliers.tolist(), *longest, *others.tolist()]
+        """Rows that differed most take turns with rows from anywhere, as noise makes all differ."""
+        suspects = apart.rows_beyond(self.limits().single)
+        longest = self.batching.longest(rows)  # which a change of the truncation would move
+        others = [longest, *numpy.random.default_rng(0).permutation(rows).tolist()]
+        pairs = itertools.zip_longest(suspects, others)
+        return [row for pair in pairs for row in pair if row is not None]
 
     def _whole_batches(self, rows: list[int]) -> list[list[int]]:
         """Those in which the first few of these rows were sketched."""

@@ -6,7 +6,7 @@ joins small tensors, with zeros between them so that each starts a block.
 
 import functools
 import hashlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -26,19 +26,27 @@ JOINED_AS_THEY_ARE = torch.float32, torch.bfloat16, torch.float16  # others are 
 
 def checksum(tensor: Tensor) -> str:
     """Of its dtype, shape and bits. Integer sums do not depend on their order, as floats would."""
-    return Checksums([("", tensor.detach())])[""]
+    return Checksums({"": tensor.detach()})[""]
 
 
 class Checksums(Mapping[str, str]):
     """Of detached tensors as they are now, by name. Only reading one waits for the GPU."""
 
-    def __init__(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Tensor], gather: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        """`gather` makes a tensor whole. It gets one at a time, as all may not fit in memory."""
         self._queues: dict[Hashable, _Queue] = {}
         self._entries: dict[str, _Entry] = {}
+        by_place: dict[Hashable, _Entry] = {}  # so that tied weights are read once
         with no_autocast():
-            for name, tensor in tensors:
-                spans = [self._add(part) for part in _dense_parts(tensor)]
-                self._entries[name] = _Entry(f"{tensor.dtype} {list(tensor.shape)}", spans)
+            for name, tensor in tensors.items():
+                place = _place_of(tensor)
+                if place not in by_place:
+                    parts = _dense_parts(gather(tensor) if gather else tensor)
+                    spans = [self._add(part) for part in parts]
+                    by_place[place] = _Entry(f"{tensor.dtype} {list(tensor.shape)}", spans)
+                self._entries[name] = by_place[place]
             for queue in self._queues.values():
                 queue.finish()
 
@@ -46,6 +54,9 @@ class Checksums(Mapping[str, str]):
         kind, spans = self._entries[name]
         sums = b"".join(queue.sums[8 * first : 8 * stop] for queue, first, stop in spans)
         return hashlib.sha256(kind.encode() + sums).hexdigest()[:16]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
@@ -91,8 +102,7 @@ class _Queue:
             blocks = ceil_div(piece.nbytes, BLOCK_BYTES)
             if self.blocks + blocks - self._flushed_blocks > self._blocks_at_once:
                 self._flush()
-            if self._waiting and (gap := -self._waiting[-1].nbytes % BLOCK_BYTES):
-                self._waiting.append(self._zeros(gap, piece))
+            self._fill_block()
             self._waiting.append(piece)
             self.blocks += blocks
 
@@ -101,20 +111,34 @@ class _Queue:
         self._gaps.clear()
 
     def _flush(self) -> None:
-        if self._waiting:
-            joined = torch.cat(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
-            self._sums.append(_block_sums(joined))
+        if len(self._waiting) > 1:
+            self._fill_block()
+            self._waiting = [torch.cat(self._waiting)]
+        self._sums += map(_block_sums, self._waiting)
         self._waiting = []
         self._flushed_blocks = self.blocks
 
-    def _zeros(self, size: int, like: Tensor) -> Tensor:
-        if size not in self._gaps:
-            self._gaps[size] = like.new_zeros(size // like.itemsize)
-        return self._gaps[size]
+    def _fill_block(self) -> None:
+        """Adds zeros after the last piece that is waiting."""
+        gap = -self._waiting[-1].nbytes % BLOCK_BYTES if self._waiting else 0
+        if not gap:
+            return
+        if gap not in self._gaps:
+            last = self._waiting[-1]
+            self._gaps[gap] = last.new_zeros(gap // last.itemsize)
+        self._waiting.append(self._gaps[gap])
 
     @functools.cached_property
     def sums(self) -> bytes:
         return torch.cat(self._sums).cpu().numpy().tobytes()
+
+
+def _place_of(tensor: Tensor) -> Hashable:
+    """Equal only for tensors that show the same memory in the same way."""
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
+    if not is_plain or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _dense_parts(tensor: Tensor) -> list[Tensor]:
@@ -135,7 +159,10 @@ def _block_sums(flat: Tensor) -> Tensor:
     if padding or flat.storage_offset() * flat.itemsize % 4:
         flat = pad(flat.view(torch.uint8), (0, padding))  # it copies, which also aligns the words
     words = flat.view(torch.int32).view(-1, width)
-    return (words * _multipliers(flat.device, width)).sum(1)
+    multipliers = _multipliers(flat.device, width)
+    if words.is_cpu:  # this takes fewer passes, but a GPU has no such product of integers
+        return words.long() @ multipliers
+    return (words * multipliers).sum(1)
 
 
 def _multipliers(device: torch.device, count: int) -> Tensor:

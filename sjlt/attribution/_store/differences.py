@@ -6,10 +6,7 @@ from typing import Any, NamedTuple
 
 MAX_NAMED = 5  # differences in one error message
 
-WRITES_TO_ITSELF = (
-    "a model also changes its own weights if it writes to them as it runs, as "
-    "Embedding(max_norm=) does"
-)
+WRITES_TO_ITSELF = "the model writes to its own tensors as it runs, as Embedding(max_norm=) does"
 UNKNOWN_DTYPE = "a change of the model's dtype would also do this"
 
 
@@ -18,8 +15,9 @@ class Weights(NamedTuple):
 
     checksums: Mapping[str, str]
     dtypes: Mapping[str, str]  # empty for stores of formats 1 and 2
-    # For each table with a max_norm, its checksum once all its rows are within that.
-    renormed: Mapping[str, str]
+    # The tensors that the model writes to as it runs. A table with a max_norm has its checksum once
+    # all its rows are within that, and any other has an empty text.
+    rewritten: Mapping[str, str]
 
 
 def summarized(differences: list[str]) -> str:
@@ -62,34 +60,44 @@ def of_parameters(ours: list[Any], theirs: list[Any], shared_names: set[str]) ->
         yield from of_lists("trainable parameter", ours, theirs)
 
 
+def changed_values(ours: Weights, theirs: Weights, names: list[str]) -> list[str]:
+    """Those of the names whose tensors differ by more than lookups with a max_norm can do."""
+
+    def is_same(name: str) -> bool:
+        if ours.checksums.get(name) == theirs.checksums.get(name):
+            return True
+        return bool(ours.rewritten.get(name)) and ours.rewritten[name] == theirs.rewritten.get(name)
+
+    return [name for name in names if not is_same(name)]
+
+
 def of_weights(ours: Weights, theirs: Weights, names: list[str]) -> Iterator[str]:
     """Among the tensors with these names."""
-    changed = [name for name in names if ours.checksums.get(name) != theirs.checksums.get(name)]
     by_dtypes: dict[tuple[str, str], list[str]] = {}
     others = []
-    for name in changed:
+    for name in changed_values(ours, theirs, names):
         our_dtype = ours.dtypes.get(name)
         their_dtype = theirs.dtypes.get(name)
         if our_dtype and their_dtype and our_dtype != their_dtype:
             by_dtypes.setdefault((our_dtype, their_dtype), []).append(name)
-        elif name not in ours.renormed or ours.renormed[name] != theirs.renormed.get(name):
+        else:
             others.append(name)
     for (our_dtype, their_dtype), cast in by_dtypes.items():
         yield f"the model's dtype differs: {_subject(cast)} in {our_dtype}, not {their_dtype}"
     if not others:
         return
-    text = f"the weights differ in {_listed(others)}"
-    if any(name in ours.renormed or name in theirs.renormed for name in changed):
+    text = f"the weights differ in {listed(others)}"
+    if any(name in ours.rewritten or name in theirs.rewritten for name in others):
         text += f" ({WRITES_TO_ITSELF})"
     elif not (ours.dtypes and theirs.dtypes):
         text += f" ({UNKNOWN_DTYPE})"
     yield text
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     shown = ", ".join(names[:3])
     return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"
 
 
 def _subject(names: list[str]) -> str:
-    return f"{_listed(names)} {'is' if len(names) == 1 else 'are'}"
+    return f"{listed(names)} {'is' if len(names) == 1 else 'are'}"

@@ -74,7 +74,7 @@ def add_basis(shards: Shards, basis: Tensor) -> Manifest:
     return manifest
 
 
-def finish(folder: Path) -> None:
+def finish(folder: Path, changed_tensors: list[str]) -> None:
     """Lists the shards in the manifest, which marks the store as complete."""
     manifest = Manifest.read(folder)
     if manifest.shards is None:
@@ -85,7 +85,8 @@ def finish(folder: Path) -> None:
                 "share the folder, and nothing else may change it"
             )
         listed = [[rows.start, rows.stop] for rows in used]
-        dataclasses.replace(manifest, shards=listed).write(folder)
+        rewritten = dict.fromkeys(changed_tensors, "") | manifest.rewritten
+        dataclasses.replace(manifest, shards=listed, rewritten=rewritten).write(folder)
 
 
 def open_complete(folder: Path) -> tuple[Shards, list[range]]:

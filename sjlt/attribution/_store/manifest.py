@@ -44,11 +44,11 @@ class Manifest:
     device: str = ""  # the kinds on which its rows were made
     # Format 2 has none of the rest.
     dtypes: dict[str, str] = dataclasses.field(default_factory=dict)  # of the weights
-    renormed: dict[str, str] = dataclasses.field(default_factory=dict)  # as in `Weights`
+    rewritten: dict[str, str] = dataclasses.field(default_factory=dict)  # as in `Weights`
 
     @property
     def model_weights(self) -> differences.Weights:
-        return differences.Weights(self.weights, self.dtypes, self.renormed)
+        return differences.Weights(self.weights, self.dtypes, self.rewritten)
 
     @property
     def row_shape(self) -> tuple[int, int]:
@@ -183,7 +183,7 @@ _FORMAT_2_KEYS: dict[str, Callable[[Any], bool]] = {
 }
 _FORMAT_3_KEYS: dict[str, Callable[[Any], bool]] = {
     "dtypes": _is_dict_of_texts,
-    "renormed": _is_dict_of_texts,
+    "rewritten": _is_dict_of_texts,
 }
 _VALIDATORS = {  # by format
     1: _FORMAT_1_KEYS,
