@@ -232,23 +232,32 @@ class _Job:
             yield sketches, records
 
     def _sketch(self, sketching: BatchSketcher, loaded: Loaded) -> Tensor:
-        """(layers, samples, k). Many models fail on a batch of empty texts, which gets zeros."""
-        are_empty = [not tensor.numel() for tensor in tensors_of(loaded.batch)]
-        if self.batching.are_empty(loaded.rows):
-            is_empty = any(are_empty) or not are_empty  # the loss may make the tensors itself
-        else:
-            is_empty = any(are_empty) and all(are_empty)
+        """(layers, samples, k). Many losses fail on a batch with no text of several tokens."""
+        is_empty = _is_empty(loaded.batch, self.batching.are_empty(loaded.rows))
         try:
             return sketching.sketch(loaded.batch)
         except (UncheckedSketchesError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            if not is_empty:
+            longer = self.batching.longer_sample(loaded.rows)
+            if not is_empty and longer is None:
                 _name_samples(error, loaded.rows)
                 raise
-        layers, k = self.shards.manifest.row_shape
-        device = self.state.plan.devices[0]
-        return torch.zeros(layers, len(loaded.rows), k, dtype=torch.float32, device=device)
+        if is_empty or longer is None:
+            layers, k = self.shards.manifest.row_shape
+            device = self.state.plan.devices[0]
+            return torch.zeros(layers, len(loaded.rows), k, dtype=torch.float32, device=device)
+        (padded,) = self.samples.loader([[*loaded.rows, longer]], True, in_turn=True)
+        self.samples.reseed("loss", loaded.rows[0], self.state.plan.devices)
+        return self._sketch(sketching, padded)[:, :-1]
+
+
+def _is_empty(batch: Any, has_no_tokens: bool) -> bool:
+    """`has_no_tokens` is what `lengths` says, which the batch must not contradict."""
+    are_empty = [not tensor.numel() for tensor in tensors_of(batch)]
+    if has_no_tokens:
+        return any(are_empty) or not are_empty  # the loss may make the tensors itself
+    return any(are_empty) and all(are_empty)
 
 
 def _name_samples(error: Exception, rows: list[int]) -> None:

@@ -24,6 +24,7 @@ class Texts:
         self.model = transformers.GPT2LMHeadModel(config).to(device, dtype).eval()
         self.sketcher = GradientSketcher(self.model, 128, seed=0)
         self.texts = [torch.randint(1, 30, (length,)) for length in (9, 9, 9, 9, 3, 7, 12, 5)]
+        self.encoding = transformers.BatchEncoding
         self.side = side
         self.has_positions = False
         self.samples_labels = False
@@ -31,7 +32,7 @@ class Texts:
 
     def collate(self, texts):
         ids = pad_sequence(texts, batch_first=True, padding_side=self.side)
-        return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+        return self.encoding({"input_ids": ids, "attention_mask": (ids != 0).long()})
 
     def loss(self, batch):
         ids = batch["input_ids"].to(self.model.device)
@@ -140,6 +141,22 @@ def test_an_empty_text_gets_a_row_of_zeros(tmp_path, device, options, bits):
         rows = job.to_store(tmp_path / "store", bits=bits, **options)[:]
         assert not rows[5].any()
     assert (rows - wanted).norm() <= (0.2 if bits else 5e-3) * wanted.norm()
+
+
+def test_a_text_of_one_token_is_padded_if_it_must_be(tmp_path, device):
+    job = Texts(device, side="right")
+    job.texts[5] = job.texts[5][:1]
+
+    def loss(batch):
+        ids = batch["input_ids"].to(device)
+        logits = job.model(ids[:, :-1]).logits
+        return (logits[:, 0].logsumexp(1) * ids[:, 0]).float()
+
+    job.loss = loss
+    wanted = job.in_memory()
+    for _ in range(2):
+        rows = job.to_store(tmp_path, lengths=list(map(len, job.texts)))[:]
+        assert ((rows - wanted).norm(dim=1) <= 5e-3 * wanted.norm(dim=1)).all()
 
 
 def test_an_empty_text_that_the_loss_tokenises(tmp_path):

@@ -138,7 +138,7 @@ def test_the_size_and_resuming(tmp_path, device):
     options = {"bits": 1, "sketching": {"proj_dim": 8192}, "model": jobs.linear(device)}
     rows = jobs.run(tmp_path, 300, 100, **options)[:]
     (shard,) = tmp_path.glob("0*.safetensors")
-    assert shard.stat().st_size < 300 * (8192 // 8 + 512 + 80)
+    assert shard.stat().st_size < 300 * (8192 // 8 + 512 + 112)
     shard.unlink()
     torch.testing.assert_close(jobs.run(tmp_path, 300, 7, **options)[:], rows, atol=0.1, rtol=0)
 

@@ -189,6 +189,12 @@ def test_files_that_are_links_are_read_and_never_written(folder):
     assert contents(blobs) == before
 
 
+def test_a_system_with_no_affinity(folder, monkeypatch):
+    monkeypatch.delattr(os, "sched_getaffinity")
+    store = run(folder, num_workers=1)
+    assert store.search(jobs.expected(23)[7], 1)[1].tolist() == [7]
+
+
 def test_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)

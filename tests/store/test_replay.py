@@ -141,6 +141,14 @@ def test_rounding_on_another_device_is_no_change(tmp_path, device):
     job.check_refused("differs by")
 
 
+def test_copies_of_one_sample_that_round_otherwise(tmp_path):
+    job = Texts(tmp_path, "cpu", torch.bfloat16)
+    job.texts = job.texts[:1] * 100
+    job.run()
+    job.factor = 1.02  # as far as rounding may move one row
+    assert len(job.run()) == 100
+
+
 def test_a_store_from_two_kinds_of_device_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "SHARD_BYTES", 2**17)
     job = Texts(tmp_path, "cpu")

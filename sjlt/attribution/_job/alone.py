@@ -161,7 +161,8 @@ def _unpadded(batch: Any) -> Any:
     start = int(((mask != 0).cumsum(1) == 0).sum())
     fields = dict(batch)
     for name, field in fields.items():
-        if isinstance(field, Tensor) and field.shape[:2] == mask.shape:
+        is_like_mask = isinstance(field, Tensor) and field.shape[:2] == mask.shape
+        if is_like_mask and (field[:, :start] == field[:, :1]).all():  # unlike a decoder's labels
             fields[name] = field[:, start:]
     return _like(batch, fields)
 

@@ -87,6 +87,12 @@ class Batching:
     def are_empty(self, rows: list[int]) -> bool:
         return self._given_lengths is not None and not self._given_lengths[rows].any()
 
+    def longer_sample(self, rows: list[int]) -> int | None:
+        """The shortest with several tokens, if none of these has."""
+        if self._lengths is None or self._lengths[rows].max() > 1 or self._lengths.max() == 1:
+            return None
+        return int(numpy.where(self._lengths > 1, self._lengths, self._lengths.max() + 1).argmin())
+
     def _windows(self, stretch: range) -> list[range]:
         """Cuts it into windows of about `BATCHES_PER_WINDOW` batches."""
         batch_fractions = numpy.maximum(self._lengths_of(stretch) / self._max_tokens, 1 / self.size)

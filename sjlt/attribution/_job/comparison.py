@@ -16,6 +16,7 @@ from sjlt.attribution._store.shards import RECORD, Array
 
 OUTLIER_FACTOR = 4  # times the typical error
 STANDARD_ERRORS = 5
+MIN_DISTINCT_ROWS = 8  # to tell a shift from scatter
 # Rounding also has a part that all rows share, as they share some of the computation.
 SHARED_ROUNDING = 0.5  # of the scatter, at most
 
@@ -68,10 +69,13 @@ class Comparison:
         # Divide by at least the mean norm, as a gradient near zero has a large relative error.
         norms = norms[are_alike][both, None]
         scales = numpy.maximum(norms, _trimmed_mean(norms) or 1e-100)
-        self._before = old[both] / scales
-        self._moves = (new[both] - old[both]) / scales
+        moves = (new[both] - old[both]) / scales
         self._errors = numpy.where(is_finite == was_finite, 0.0, numpy.inf)
-        self._errors[both] = numpy.hypot.reduce(self._moves, axis=1)
+        self._errors[both] = numpy.hypot.reduce(moves, axis=1)
+        # Copies of one sample round alike, which is no shift.
+        _, distinct = numpy.unique(old[both], axis=0, return_index=True)
+        self._before = (old[both] / scales)[distinct]
+        self._moves = moves[distinct]
         self.typical_error = float(numpy.median(self._errors)) if len(self.rows) else 0.0
 
     def rows_beyond(self, allowed: float) -> list[int]:
@@ -113,7 +117,7 @@ class Comparison:
     def _shifts(self) -> list["_Shift"]:
         """The best fits of a common factor, and of a common term."""
         squares = numpy.square(self._before).sum()
-        if not squares:
+        if len(self._moves) < MIN_DISTINCT_ROWS:
             return []
         factor = (self._moves * self._before).sum() / squares
         left_by_factor = numpy.square(self._moves - factor * self._before).sum() / squares

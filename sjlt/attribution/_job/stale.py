@@ -22,6 +22,7 @@ from sjlt.attribution._store.shards import RECORD, Array, Shards
 REPLAYED_ROWS = 300
 MIN_WHOLE_BATCHES = 6
 ADVICE = "The store is unchanged. Choose another folder, or delete this one"
+WORKERS_IN_FORMAT_2 = ", or its floats round otherwise, as they may with another num_workers"
 
 # Sketches each of these batches again.
 Replay = Callable[[list[list[int]]], Generator[Replayed, None, None]]
@@ -60,9 +61,10 @@ def check_samples(shards: Shards, stored: list[range], samples: Samples) -> list
     for loaded, records in pairs(True):
         row = samples.first_change(loaded, records["digest"], records["outline"])
         if row is not None:
+            other_cause = WORKERS_IN_FORMAT_2 if shards.manifest.format == 2 else ""
             raise ValueError(
                 f"sample {row} is not the one that row {row} of {shards.folder} was made from: the "
-                f"data set's samples or their order have changed. {ADVICE}"
+                f"data set's samples or their order have changed{other_cause}. {ADVICE}"
             )
         differs = (loaded.digests != records["digest"]).any(1)
         is_rounded = differs & differ_by_rounding(loaded.outlines, records["outline"])
@@ -174,7 +176,7 @@ class SketchCheck:
             return list(range(max(first, shard.start), min(first + self.batching.size, shard.stop)))
         batches = self.shards.records(shard)["batch"]
         places = numpy.flatnonzero(batches == batches[row - shard.start])
-        return (places + shard.start).tolist()  # type: ignore[no-any-return]
+        return (places + shard.start).tolist()
 
     def _records(self, rows: Array) -> Array:
         """The rows must rise."""
