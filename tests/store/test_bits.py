@@ -42,17 +42,25 @@ def decoded(path):
 @pytest.mark.usefixtures("_small_pieces", "_products")
 @pytest.mark.parametrize(("bits", "k"), [(1, 37), (2, 64), (4, 21), (1, 3), (2, 1), (4, 2)])
 def test_scores_are_those_of_the_stored_rows(tmp_path, device, bits, k):
-    store = store_of(tmp_path, normal(700, k) * torch.linspace(0.1, 3, k), bits=bits)
+    sketches = normal(700, k) * torch.linspace(0.1, 3, k)
+    store = store_of(tmp_path, sketches, bits=bits)
+    norms, others = sketches.double().norm(dim=1), normal(90, k)
     rows, queries = decoded(tmp_path), normal(6, k, device=device)
     assert store[5].dtype == torch.float32
     torch.testing.assert_close(store[:], rows.float())
     for kind in KINDS:
-        wanted = truth(queries, rows, kind)
-        torch.testing.assert_close(scores(queries, store, kind).cpu(), wanted.float())
-        torch.testing.assert_close(self_scores(store, kind), truth(rows, rows, kind).diag().float())
-        values, found = (each.cpu() for each in store.search(queries, 4, kind))
-        torch.testing.assert_close(values, wanted.topk(4).values.float())
+        options = {"curvature": others} if kind == "influence" else {}
+        wanted = truth(queries, rows, kind, **options)
+        bound = 1 if kind == "cosine" else math.inf
+        if kind == "cosine":
+            wanted *= rows.norm(dim=1) / norms
+        shown = wanted.clamp(-bound, bound).float()
+        torch.testing.assert_close(scores(queries, store, kind, **options).cpu(), shown)
+        values, found = (each.cpu() for each in store.search(queries, 4, kind, **options))
+        torch.testing.assert_close(values, shown.topk(4).values)
         torch.testing.assert_close(wanted.gather(1, found).float(), wanted.topk(4).values.float())
+    torch.testing.assert_close(self_scores(store, "dot"), (norms**2).float())
+    assert (self_scores(store, "cosine") == 1).all()
 
 
 @pytest.mark.usefixtures("_small_pieces", "_products")
@@ -61,11 +69,13 @@ def test_influence_with_fewer_rows_than_k(tmp_path, device):
     rows, queries = decoded(tmp_path), normal(6, 300)
     for damping in (None, 1e-6):
         wanted = truth(queries, rows, "influence", damping)
-        for curvature in (None, rows):
-            found = scores(queries, store, "influence", damping=damping, curvature=curvature)
-            torch.testing.assert_close(found, wanted.float())
-        own = truth(rows, rows, "influence", damping).diag().float()
-        torch.testing.assert_close(self_scores(store, damping=damping).cpu(), own)
+        found = scores(queries, store, "influence", damping=damping, curvature=rows)
+        torch.testing.assert_close(found, wanted.float())
+    # With next to no damping, each row alone explains its direction, whatever its noise.
+    own = scores(rows, store, "influence", damping=1e-6).diag().cpu()
+    assert ((own > 70 * (1 - 1e-3)) & (own < 70 * 2)).all()
+    own = self_scores(store, damping=1e-6).cpu()
+    torch.testing.assert_close(own, torch.full((70,), 70.0), rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("bits", [1, 2, 4])

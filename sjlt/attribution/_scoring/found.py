@@ -21,13 +21,16 @@ class Found(NamedTuple):
     left_out: Tensor  # the rows that are not finite
     fingerprints: Tensor  # a short projection of each query, as it met the rows, if sharded
     result_like: Tensor  # has the dtype and device that the user should get
+    bound: float  # of the sizes of the scores that the user gets. It does not change their order.
 
     def to(self, device: torch.device) -> "Found":
-        return Found(*(field.to(device) for field in self))
+        scores, rows, left_out, fingerprints, like = (field.to(device) for field in self[:-1])
+        return Found(scores, rows, left_out, fingerprints, like, self.bound)
 
     def for_user(self, largest: bool) -> tuple[Tensor, Tensor]:
         # Scores that count as equal are ordered by row, so they may rise by a rounding error.
         scores = self.scores.to(self.result_like.dtype).cummin(1).values
+        scores.clamp_(-self.bound, self.bound)
         device = self.result_like.device
         return (scores if largest else -scores).to(device), self.rows.to(device)
 
@@ -70,7 +73,7 @@ def search_together(ranks: Ranks, search_share: Callable[[], tuple[Request, Foun
             )
         best.add(found.scores.to(result_like.device), found.rows.to(result_like.device))
     left_out = torch.cat([found.left_out for _, found in outcomes])
-    return Found(*best.result(), left_out, first.fingerprints, result_like)
+    return Found(*best.result(), left_out, first.fingerprints, result_like, first.bound)
 
 
 def _have_same_queries(found: Found, first: Found) -> bool:

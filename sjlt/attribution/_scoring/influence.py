@@ -1,11 +1,20 @@
 """H, the mean of g gᵀ over some sketches g, for each layer. A query q becomes q (H + λI)⁻¹."""
 
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sjlt.attribution._scoring.damping import shift_for
+from sjlt.attribution._scoring.noise import (
+    ByKey,
+    SourceRows,
+    mean_noise_score,
+    removable_noise,
+    score_factors,
+)
 from sjlt.attribution._scoring.spectrum import Solver, Spectrum
 from sjlt.attribution._scoring.spectrum_fit import DIRECTIONS, SpectraFit, check_count
 from sjlt.attribution._store.pieces import Piece, Queries
@@ -26,6 +35,15 @@ NUMBERS_PER_PASS = 2**26  # of H, or of rows, that one pass over the sketches ho
 MAX_DIRECTION_NUMBERS = 2**28  # in all the directions
 MAX_FITTED_ROWS = 2**15
 FITTED_RUN = 32  # consecutive rows
+# In multiples of λ. A row of another folder may share the noise of a row in H without being known
+# as that row. If more were removed, its scores would shrink to nothing, and then change their sign.
+MAX_REMOVED_FOR_OTHERS = 0.5
+
+
+class Damped(NamedTuple):
+    factor: Tensor  # the Cholesky factor of the damped moments
+    shift: Tensor  # λ
+    weights: Tensor | None = None  # of the rows in H, unless all are 1
 
 
 class Moments:
@@ -33,36 +51,58 @@ class Moments:
 
     def __init__(self, moments: Tensor, count: int, k: int) -> None:
         self._moments = moments
-        self._count = count  # of the rows
+        self.count = count  # of the rows
         self._k = k
-        self._factors: dict[float | None, tuple[Tensor, Tensor]] = {}  # for the latest damping
+        self.packed_rows: SourceRows | None = None  # if it was made from any
+        self.has_all_scored_rows = False
+        # Both are for the latest damping.
+        self._damped_by: dict[float | None, Damped] = {}
+        self._score_factors: dict[float | None, ByKey] = {}
 
     def move_to(self, device: torch.device) -> None:
         self._moments = self._moments.to(device)
 
     def solver(self, damping: float | None, device: torch.device) -> Solver:
-        factor, _ = self._factor(damping, device)
+        factor = self._damped(damping, device).factor
         return lambda queries: torch.cholesky_solve(queries.T, factor).T
 
-    def _factor(self, damping: float | None, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The Cholesky factor of the damped moments, and λ."""
-        if damping in self._factors:
-            factor, shift = self._factors[damping]
-            return factor.to(device), shift.to(device)
+    def row_weights(self, damping: float | None, device: torch.device) -> Tensor:
+        weights = self._damped(damping, device).weights
+        if weights is None:
+            return torch.ones(self.count, dtype=torch.float64, device=device)
+        return weights.to(device)
+
+    def score_factors(self, damping: float | None, device: torch.device) -> ByKey | None:
+        """For the scores of the packed rows that it was made from, if any."""
+        rows = self.packed_rows
+        if rows is not None and damping not in self._score_factors:
+            noise_score = mean_noise_score(self.solver(damping, device), self._k, None, device)
+            factors = score_factors(rows, self.row_weights(damping, device), noise_score)
+            self._score_factors = {damping: ByKey(rows.keys, factors)}
+        return self._score_factors.get(damping)
+
+    def _damped(self, damping: float | None, device: torch.device) -> Damped:
+        if damping in self._damped_by:
+            factor, shift, weights = self._damped_by[damping]
+            return Damped(factor.to(device), shift.to(device), weights)
         moments = self._moments.to(device)
 
-        def cholesky(shift: Tensor) -> Tensor:
-            damped = moments.clone()
-            damped.diagonal().add_(shift)
-            return torch.linalg.cholesky(damped)  # type: ignore[no-any-return]
+        def shifted(shift: Tensor) -> Tensor:
+            result = moments.clone()
+            result.diagonal().add_(shift)
+            return result
 
         def mean_log(shift: Tensor) -> Tensor:
-            return 2 * cholesky(shift).diagonal().log().mean()
+            factor: Tensor = torch.linalg.cholesky(shifted(shift))
+            return 2 * factor.diagonal().log().mean()
 
-        shift = shift_for(damping, moments.trace(), self._count, self._k, mean_log)
-        factor = cholesky(shift)
-        self._factors = {damping: (factor.to(self._moments.device), shift)}
-        return factor, shift
+        shift = shift_for(damping, moments.trace(), self.count, self._k, mean_log)
+        damped = self._factored(shifted(shift), shift)
+        self._damped_by = {damping: damped._replace(factor=damped.factor.to(self._moments.device))}
+        return damped
+
+    def _factored(self, matrix: Tensor, shift: Tensor) -> Damped:
+        return Damped(torch.linalg.cholesky(matrix), shift)
 
 
 class Gram(Moments):
@@ -96,18 +136,18 @@ class Gram(Moments):
         """Each row's influence on itself, or NaN if it is not finite. None for a copy of rows."""
         if self._rows is None:
             return None
-        factor, _ = self._factor(damping, device)
-        step = piece_size(self._count, device)
+        factor = self._damped(damping, device).factor
+        step = piece_size(self.count, device)
         diagonals = []
-        for first in range(0, self._count, step):
+        for first in range(0, self.count, step):
             columns = self._moments[:, first : first + step].to(device)
             diagonals.append(torch.cholesky_solve(columns, factor).diagonal(-first).clone())
         result = factor.new_full((self._table.samples,), torch.nan)
-        result[self._rows] = self._count * torch.cat(diagonals)
+        result[self._rows] = self.count * torch.cat(diagonals)
         return result
 
     def solver(self, damping: float | None, device: torch.device) -> Solver:
-        factor, shift = self._factor(damping, device)
+        factor, shift, _ = self._damped(damping, device)
 
         def pieces() -> Iterator[Piece]:
             size = self._table.max_piece_rows(device, are_consecutive(self._rows))
@@ -117,13 +157,23 @@ class Gram(Moments):
             """By the Woodbury identity. Its subtraction would magnify any rounding of queries."""
             unrounded = Queries(queries, may_round=False)
             products = torch.cat([piece.products_and_norms(unrounded)[0] for piece in pieces()], 1)
-            weights = torch.cholesky_solve(products.T, factor).T / self._count
+            weights = torch.cholesky_solve(products.T, factor).T / self.count
             for piece in pieces():
                 queries = queries - piece.weighted_sums(weights[:, : len(piece)])
                 weights = weights[:, len(piece) :]
             return queries / shift
 
         return solve
+
+    def _factored(self, matrix: Tensor, shift: Tensor) -> Damped:
+        """With few rows, each weighs on its own direction, and its noise would lessen that."""
+        if self.packed_rows is None:
+            return super()._factored(matrix, shift)
+        noise = self.packed_rows.noise.to(matrix.device) / self.count
+        limit = math.inf if self.has_all_scored_rows else MAX_REMOVED_FOR_OTHERS
+        removed = removable_noise(matrix, shift, noise, self._k, limit)
+        matrix.diagonal().sub_(removed)
+        return Damped(torch.linalg.cholesky(matrix), shift, shift / (shift - removed))
 
 
 LayerCurvature = Moments | Spectrum
@@ -156,8 +206,16 @@ def numbers_in_curvatures(table: Layered) -> list[int]:
     return [k * min(k, table.samples) for k in table.widths.values()]
 
 
-def fit(table: Table, device: torch.device) -> Iterator[LayerCurvature]:
+def fit(table: Table, device: torch.device, has_all_scored_rows: bool) -> Iterator[LayerCurvature]:
     """In the order of the layers. A sample that is not finite in some layer counts in none."""
+    for curvature in _fit_layers(table, device):
+        if table.packed_folders and isinstance(curvature, Moments):
+            curvature.packed_rows = SourceRows.of(table, device)
+            curvature.has_all_scored_rows = has_all_scored_rows
+        yield curvature
+
+
+def _fit_layers(table: Table, device: torch.device) -> Iterator[LayerCurvature]:
     layers = list(table.widths)
     sizes = numbers_in_curvatures(table)
     at_once = max(1, NUMBERS_PER_PASS // max(1, *sizes))

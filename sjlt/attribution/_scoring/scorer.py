@@ -15,9 +15,12 @@ from sjlt.attribution._scoring.influence import (
     MAX_EXACT,
     Gram,
     LayerCurvature,
+    Moments,
     fit,
     numbers_in_curvatures,
 )
+from sjlt.attribution._scoring.noise import ByKey
+from sjlt.attribution._scoring.packed_self import packed_self_influence
 from sjlt.attribution._scoring.spectrum import Spectra
 from sjlt.attribution._scoring.top import StreamingTopK
 from sjlt.attribution._store.pieces import Piece, Queries
@@ -43,8 +46,8 @@ SCORES_ON_GPU = 2**24
 FINGERPRINT_WIDTH = 8
 SMALL_DAMPING = 0.01
 
-# The latest H, by the layers that it is for.
-CurvatureCache = dict[tuple[str, ...], list[LayerCurvature]]
+# The latest H, by the layers that it is for, and whether it holds all the packed rows to score.
+CurvatureCache = dict[tuple[tuple[str, ...], bool], list[LayerCurvature]]
 
 
 class Scorer:
@@ -68,6 +71,7 @@ class Scorer:
         self._curvature = curvature
         self._cache = cache
         self._is_cache_lasting = cache is not None
+        self._score_factors: ByKey | None = None  # of the packed rows that H was made from
         # Made from the input, as the result is, so that both are batched under vmap.
         self._is_finite = train.like.new_ones(train.samples, dtype=torch.bool, device=device)
 
@@ -75,8 +79,11 @@ class Scorer:
         """A training sketch that is not finite scores −∞."""
         shape = queries.samples, self._train.samples
         result = queries.like.new_empty(shape, dtype=_result_dtype(queries))
+        bound = self._bound(queries)
         for block_rows, block in self._blocks(queries, top=0, checks_finite=False):
             for columns, tile in self._tiles(block, None):
+                if bound < math.inf:
+                    tile = tile.clamp(-bound, bound).where(tile > -math.inf, tile)
                 result[block_rows, columns] = tile
         return result
 
@@ -110,7 +117,8 @@ class Scorer:
         found = searched - len(left_out)
         numbers = places if rows is None else rows.to(self._device)[places]
         result_like = torch.empty(0, dtype=_result_dtype(queries), device=result_device)
-        return Found(scores[:, :found], numbers[:, :found], left_out, fingerprints, result_like)
+        best = scores[:, :found], numbers[:, :found]
+        return Found(*best, left_out, fingerprints, result_like, self._bound(queries))
 
     def self_scores(self) -> Tensor:
         train = self._train
@@ -129,6 +137,11 @@ class Scorer:
         """The rows so far that were not finite."""
         return (~self._is_finite).nonzero()[:, 0]
 
+    def _bound(self, queries: Table) -> float:
+        """Of the scores' sizes, where the noise of packed rows could take them beyond it."""
+        is_packed = self._train.packed_folders or queries.packed_folders
+        return 1.0 if self._kind == "cosine" and is_packed else math.inf
+
     def _best(self, block: Tensor, top: int, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         """The highest scores, and their places among the chosen rows."""
         best = StreamingTopK(top)
@@ -137,6 +150,9 @@ class Scorer:
         return best.result()
 
     def _self_influence(self, layer: str, curvature: LayerCurvature) -> Tensor:
+        if self._train.packed_folders:
+            scoring = self._train, self._curvature, curvature
+            return packed_self_influence(*scoring, self._damping, self._device)
         if isinstance(curvature, Gram) and self._curvature is self._train:
             own_scores = curvature.own_scores(self._damping, self._device)
             if own_scores is not None:
@@ -175,7 +191,8 @@ class Scorer:
                 _check_finite(block, start)
             block = _reordered(block, queries, list(self._train.widths))
             if self._kind == "cosine":
-                block = block / one_if_zero(block.norm(dim=1, keepdim=True))
+                norms = piece.norms() if queries.packed_folders else block.norm(dim=1)
+                block = block / one_if_zero(norms)[:, None]
             elif self._kind == "influence":
                 block = self._solved(block)
             yield slice(start, start + len(piece)), block
@@ -183,9 +200,11 @@ class Scorer:
 
     def _solved(self, block: Tensor) -> Tensor:
         layers = zip(self._curvatures(), by_layer(block, self._train), strict=True)
-        solved = [
-            curvature.solver(self._damping, self._device)(layer) for curvature, layer in layers
-        ]
+        solved = []
+        for curvature, layer in layers:
+            solved.append(curvature.solver(self._damping, self._device)(layer))
+            if self._train.packed_folders and isinstance(curvature, Moments):
+                self._score_factors = curvature.score_factors(self._damping, self._device)
         return side_by_side(solved).contiguous()
 
     def _tiles(self, block: Tensor, rows: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
@@ -198,6 +217,8 @@ class Scorer:
             self._is_finite[places if numbers is None else numbers[places]] = is_finite
             if self._kind == "cosine":
                 tile /= one_if_zero(norms)
+            elif self._score_factors is not None:
+                tile *= self._score_factors.get(piece.keys(), 1)
             yield places, tile.masked_fill_(~is_finite, -math.inf)
 
     def _may_cancel(self) -> bool:
@@ -232,19 +253,23 @@ class Scorer:
             for spectrum in source.layers.values():
                 spectrum.move_to(self._device)  # where it stays for the next call
             return (source.layers[layer] for layer in layers)
+        folders = self._train.packed_folders
+        has_all_rows = bool(folders) and folders <= source.packed_folders
+        curvatures = fit(source, self._device, has_all_rows)
         if self._cache is None and layers == tuple(source.widths):
-            return fit(source, self._device)
+            return curvatures
         cache = {} if self._cache is None else self._cache
-        if layers not in cache:
+        key = layers, has_all_rows
+        if key not in cache:
             cache.clear()
             # A store keeps its H beside its rows.
             home = source.like.device if self._is_cache_lasting else torch.device("cpu")
             fitted = {}
-            for layer, curvature in zip(source.widths, fit(source, self._device), strict=True):
+            for layer, curvature in zip(source.widths, curvatures, strict=True):
                 curvature.move_to(home)
                 fitted[layer] = curvature
-            cache[layers] = [fitted[layer] for layer in layers]
-        return iter(cache[layers])
+            cache[key] = [fitted[layer] for layer in layers]
+        return iter(cache[key])
 
 
 def _has_tail(source: Table | Spectra) -> bool:

@@ -15,12 +15,19 @@ class Spectrum:
     """Of one layer."""
 
     def __init__(
-        self, directions: Tensor, overlaps: Tensor, values: Tensor, tail: Tensor, count: int
+        self,
+        directions: Tensor,
+        overlaps: Tensor,
+        values: Tensor,
+        tail: Tensor,
+        keys: Tensor,
+        count: int,
     ) -> None:
         self.directions = directions  # (directions, k). They are rounded, and may have any length.
         self.overlaps = overlaps  # their inner products, with which H is inverted exactly
         self.values = values  # their eigenvalues, falling
         self.tail = tail  # the sum of the other eigenvalues
+        self.keys = keys  # of the largest rows, whose rounding noise the directions may follow
         self.count = count  # of the rows
         self._inverses: dict[float | None, tuple[Tensor, Tensor]] = {}  # for the latest damping
 

@@ -15,9 +15,9 @@ from sjlt.attribution._store.files import open_regular, safetensors_header, writ
 KIND = "sjlt curvature"
 FORMAT = "1"
 START = json.dumps({"__metadata__": {"kind": KIND}}, separators=(",", ":"))[:-2].encode()
-TYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16"}
+TYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.int64: "I64"}
 DTYPES = {name: dtype for dtype, name in TYPES.items()}
-FIELDS = "directions", "overlaps", "values", "tail"  # of a Spectrum, in its order
+FIELDS = "directions", "overlaps", "values", "tail", "keys"  # of a Spectrum, in its order
 LENGTH_BYTES = 8  # of the header's length, with which the file starts
 CHECKSUM_BYTES = 4
 
@@ -70,8 +70,8 @@ def read(path: Path) -> tuple[Spectra, Any]:
 
     layers = {}
     for number, layer in enumerate(json.loads(metadata["layers"])):
-        directions, overlaps, values, tail = (tensor(f"{number}.{field}") for field in FIELDS)
-        layers[layer] = Spectrum(directions, overlaps, values, tail, int(metadata["rows"]))
+        fields = {field: tensor(f"{number}.{field}") for field in FIELDS}
+        layers[layer] = Spectrum(**fields, count=int(metadata["rows"]))
     return Spectra(layers), json.loads(metadata["origin"])
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sjlt.attribution._scoring.spectrum import Spectra, Spectrum
+from sjlt.attribution._store.pieces import Piece
 from sjlt.attribution._store.products import numbers_at_once, one_if_zero
 from sjlt.attribution._store.tables import Table, by_layer, values_of
 
@@ -14,6 +15,7 @@ NEGLIGIBLE = 1e-12  # an eigenvalue below this share of the largest is rounding 
 # Directions with more numbers than this are kept in float16, scaled to use its whole range.
 MAX_FLOAT32_NUMBERS = 2**24
 HALF_SCALE = 2.0**15
+KEYS_PER_DIRECTION = 16  # a smaller row has little say in any direction
 
 
 class SpectraFit:
@@ -26,6 +28,7 @@ class SpectraFit:
         self._device = device
         self._layers: dict[str, _WholeSum | _LeadingSum] = {}
         self._squares: dict[str, Tensor] = {}
+        self._largest = {name: _LargestRows(KEYS_PER_DIRECTION * directions) for name in widths}
         with torch.inference_mode(False):
             for name, k in widths.items():
                 is_whole = k <= max(MAX_WHOLE_K, 2 * directions)
@@ -41,7 +44,9 @@ class SpectraFit:
             self.count += len(finite)
             for name, layer in zip(table.widths, by_layer(finite, table), strict=True):
                 self._layers[name].add(layer)
-                self._squares[name] += layer.norm().square()
+                norms = layer.norm(dim=1)
+                self._squares[name] += norms.square().sum()
+                self._largest[name].add(norms, Piece(layer).keys())
 
     def finish(self) -> Spectra:
         check_count(self.count)
@@ -62,7 +67,24 @@ class SpectraFit:
         else:  # there is no tail to hide a rounding, which a small damping would magnify
             rounded = directions
         overlaps = _overlaps(rounded)
-        return Spectrum(rounded, overlaps, values / self.count, tail / self.count, self.count)
+        means = values / self.count, tail / self.count
+        return Spectrum(rounded, overlaps, *means, self._largest[name].keys(), self.count)
+
+
+class _LargestRows:
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._norms: list[Tensor] = []
+        self._keys: list[Tensor] = []
+
+    def add(self, norms: Tensor, keys: Tensor) -> None:
+        all_norms = torch.cat([*self._norms, norms])
+        kept, places = all_norms.topk(min(self._count, len(all_norms)), sorted=False)
+        self._norms = [kept]
+        self._keys = [torch.cat([*self._keys, keys])[places]]
+
+    def keys(self) -> Tensor:
+        return self._keys[0].sort().values.cpu()
 
 
 class _WholeSum:

@@ -5,6 +5,7 @@ in 16 bits. A rotation makes the rest about Gaussian, whatever the model, and th
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -26,9 +27,11 @@ from sjlt.attribution._store.rotation import rotated
 
 # By bits: the distance between levels that best rounds a standard normal variable.
 STEPS = {1: 1.596, 2: 0.9957, 4: 0.3352}
+# By bits: the variance that the rounding then adds to that variable, once it is unbiased.
+NOISE = {1: math.pi / 2 - 1, 2: 0.135, 4: 0.0117}
 MAX_DIRECTIONS = 256
 FITTED_ROWS = 512  # from which the directions are found
-HEAD_BYTES = 16  # of a row: its norm, and the scale and norm of its levels
+HEAD_BYTES = 16  # of a row: a norm, the scale of its levels, and a measure of its noise
 ROW_ALIGNMENT = 16  # in bytes
 
 
@@ -91,6 +94,7 @@ class Quantizer:
         """From (rows, k) numbers to (rows, `packed_bytes`) bytes."""
         basis = self.basis_in_float64
         rows = rotated(sketches)
+        norms = rows.norm(dim=1, keepdim=True)
         leading = rows @ basis.T
         residuals = rows.addmm_(leading, basis, alpha=-1)
         residual_norms = residuals.norm(dim=1, keepdim=True)
@@ -109,9 +113,17 @@ class Quantizer:
         # The weights also cancel what the rounding adds in the leading directions.
         added = levels @ basis.T * scales
         weights = (leading - added).bfloat16()
-        norms = self._norms(scales * level_norms, added, weights.double())
+        stored_norms = self._norms(scales * level_norms, added, weights.double())
 
-        fields = norms, scales, level_norms.float(), weights
+        if self.store_format == 2:
+            fields = stored_norms, scales, level_norms.float(), weights
+        else:
+            cancelled = added.square().sum(1, keepdim=True)
+            noise = ((scales * level_norms) ** 2 - residual_norms**2 - cancelled).clamp_min(0)
+            noise_shares = (noise / one_if_zero(norms) ** 2).float()
+            # The norm also shows if a weight or the scale has overflowed.
+            norms = norms.where(stored_norms.isfinite(), stored_norms)
+            fields = norms, scales, noise_shares, weights
         head = [field.view(torch.uint8) for field in fields if field.numel()]
         return _padded_to_multiple(torch.cat([*head, code_bytes], 1), ROW_ALIGNMENT)
 
@@ -145,7 +157,7 @@ class PackedPiece(Piece):
 
     def __init__(self, data: Tensor, quantizer: Quantizer) -> None:
         self.data = data
-        self._quantizer = quantizer
+        self.quantizer = quantizer
         first_code = quantizer.first_code
         self._scales = data.view(torch.float32)[:, 2]
         self._weights = data.view(torch.bfloat16)[:, HEAD_BYTES // 2 : first_code // 2]
@@ -154,37 +166,65 @@ class PackedPiece(Piece):
         self._aligned_codes = data[:, first_code - self._skipped_bytes :]
 
     def values(self) -> Tensor:
-        residuals = self._quantizer.levels(self.data) * self._scales.double()[:, None]
-        residuals.addmm_(self._weights.double(), self._quantizer.basis_in_float64)
+        residuals = self.quantizer.levels(self.data) * self._scales.double()[:, None]
+        residuals.addmm_(self._weights.double(), self.quantizer.basis_in_float64)
         return rotated(residuals, inverse=True)
 
     def norms(self) -> Tensor:
-        return self.data.view(torch.float64)[:, 0].contiguous()
+        """Of the sketches before they were rounded."""
+        norms = self.data.view(torch.float64)[:, 0]
+        if self.quantizer.store_format == 2:
+            return (norms**2 - self.noise()).sqrt()
+        return norms.contiguous()
+
+    def noise(self) -> Tensor:
+        quantizer = self.quantizer
+        squares = self.data.view(torch.float64)[:, 0] ** 2
+        last_field = self.data.view(torch.float32)[:, 3].double()
+        if quantizer.store_format > 2:
+            return last_field * squares
+        # Format 2 has the norm of the levels, of which the noise is a known share on average.
+        outside_basis = 1 - len(quantizer.basis) / quantizer.k
+        rounded_squares = (self._scales * last_field) ** 2 * outside_basis
+        variance = NOISE[quantizer.bits]
+        return rounded_squares.minimum(squares) * (variance / (1 + variance))
+
+    def rounded_squares(self) -> Tensor:
+        return self.noise() / NOISE[self.quantizer.bits]
+
+    def outside_basis(self, vectors: Tensor) -> Tensor:
+        basis = self.quantizer.basis
+        turned = rotated(vectors)
+        return rotated(turned - products(products(turned, basis), basis.T), inverse=True)
+
+    def keys(self) -> Tensor:
+        head = self.data.view(torch.int64)
+        return head[:, 0] ^ head[:, 1]
 
     def products_and_norms(self, queries: Queries) -> tuple[Tensor, Tensor]:
         prepared = self._prepared(queries)
         if isinstance(prepared.rotated, Digits):
             with_levels = prepared.rotated.products_with_levels(self._aligned_codes)
         else:
-            parts = map(self._quantizer.levels, self.data.split(self._rows_to_unpack()))
+            parts = map(self.quantizer.levels, self.data.split(self._rows_to_unpack()))
             with_levels = side_by_side([products(prepared.rotated, part) for part in parts])
         total = products(prepared.in_basis, self._weights)
         return total.addcmul(with_levels, self._scales.double()), self.norms()
 
     def weighted_sums(self, weights: Tensor) -> Tensor:
-        total = products(products(weights, self._weights.T), self._quantizer.basis.T)
+        total = products(products(weights, self._weights.T), self.quantizer.basis.T)
         step = self._rows_to_unpack()
         scaled = (weights * self._scales).split(step, 1)
         for factors, part in zip(scaled, self.data.split(step), strict=True):
-            total += products(factors, self._quantizer.levels(part).T)
+            total += products(factors, self.quantizer.levels(part).T)
         return rotated(total, inverse=True)
 
     def _rows_to_unpack(self) -> int:
         """At once. In float16, four times the numbers fit in the memory of a part in float64."""
-        return max(MIN_ROWS_AT_ONCE, 4 * numbers_at_once(self.data.device) // self._quantizer.k)
+        return max(MIN_ROWS_AT_ONCE, 4 * numbers_at_once(self.data.device) // self.quantizer.k)
 
     def _prepared(self, queries: Queries) -> _Prepared:
-        quantizer = self._quantizer
+        quantizer = self.quantizer
         if queries.prepared is None or queries.prepared.quantizer is not quantizer:
             queries.prepared = None  # first, to lower the peak of memory
             values = rotated(queries.values)

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sjlt.attribution._store.products import norms_of, products, products_and_norms
 
@@ -31,6 +33,23 @@ class Piece:
     def norms(self) -> Tensor:
         """Not finite for a row that holds a NaN or an infinity."""
         return norms_of(self.data)
+
+    def noise(self) -> Tensor:
+        """The squared norms of the errors that packing has added to the rows."""
+        return self.data.new_zeros(len(self), dtype=torch.float64)
+
+    def rounded_squares(self) -> Tensor:
+        """About the squared norms of the parts that packing has rounded."""
+        return self.noise()
+
+    def outside_basis(self, vectors: Tensor) -> Tensor:
+        """Their parts in the directions that the noise can take."""
+        return vectors
+
+    def keys(self) -> Tensor:
+        """An int64 for each row, by which it is known again."""
+        first = self.data.detach()[:, :2].float()
+        return pad(first, (0, 2 - first.shape[1])).contiguous().view(torch.int64)[:, 0]
 
     def products_and_norms(self, queries: Queries) -> tuple[Tensor, Tensor]:
         """The products are a new (queries, rows) tensor."""

@@ -34,6 +34,7 @@ class Layered(Protocol):
 
 class Table(Layered, Protocol):
     like: Tensor  # has the rows' dtype and device. What is made from it is batched under vmap.
+    packed_folders: frozenset[str]  # their ids. It is empty unless the rows are packed.
 
     def pieces(
         self, size: int, device: torch.device, rows: Tensor | None = None
@@ -59,6 +60,7 @@ class InMemory:
                 )
         self._layers = layers
         self.like = first
+        self.packed_folders: frozenset[str] = frozenset()
         self.samples = len(first)
         self.widths = {key: layer.shape[1] for key, layer in layers.items()}
 
