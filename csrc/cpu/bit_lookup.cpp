@@ -74,93 +74,169 @@ struct alignas(64) Sums {
   return _mm512_movepi32_mask(__m512i(too_large)) == 0;
 }
 
-// Four perfect shuffles transpose 16 × 16 words.
-[[SJLT_LOOKUP, gnu::always_inline]] inline void transpose(__m512i (&words)[kLanes]) {
-  const auto low = __m512i(Words{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23});
-  const auto high = __m512i(Words(low) + 8);
+// Of 16 × 16 words. More units can shuffle within 128 bits than across them.
+[[SJLT_LOOKUP, gnu::always_inline]] inline void transpose(Words (&words)[kLanes]) {
+  constexpr __mmask16 kAll = Avx512::kAll;
+  __m512i pairs[kLanes];
+  __m512i fours[kLanes];
+#pragma GCC unroll 8
+  for (int i = 0; i < kLanes; i += 2) {
+    pairs[i] = _mm512_maskz_unpacklo_epi32(kAll, __m512i(words[i]), __m512i(words[i + 1]));
+    pairs[i + 1] = _mm512_maskz_unpackhi_epi32(kAll, __m512i(words[i]), __m512i(words[i + 1]));
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kLanes; i += 2) {
+    const int first = i / 4 * 4 + i / 2 % 2;
+    fours[i] = _mm512_maskz_unpacklo_epi64(0xff, pairs[first], pairs[first + 2]);
+    fours[i + 1] = _mm512_maskz_unpackhi_epi64(0xff, pairs[first], pairs[first + 2]);
+  }
 #pragma GCC unroll 4
-  for (int round = 0; round < 4; ++round) {
-    __m512i mixed[kLanes];
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) {
-      mixed[i] = _mm512_permutex2var_epi32(words[i / 2], i % 2 == 0 ? low : high, words[i / 2 + 8]);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) words[i] = mixed[i];
+  for (int i = 0; i < 4; ++i) {
+    const __m512i even_of_first = _mm512_maskz_shuffle_i32x4(kAll, fours[i], fours[i + 4], 0x88);
+    const __m512i odd_of_first = _mm512_maskz_shuffle_i32x4(kAll, fours[i], fours[i + 4], 0xdd);
+    const __m512i even = _mm512_maskz_shuffle_i32x4(kAll, fours[i + 8], fours[i + 12], 0x88);
+    const __m512i odd = _mm512_maskz_shuffle_i32x4(kAll, fours[i + 8], fours[i + 12], 0xdd);
+    words[i] = Words(_mm512_maskz_shuffle_i32x4(kAll, even_of_first, even, 0x88));
+    words[i + 4] = Words(_mm512_maskz_shuffle_i32x4(kAll, odd_of_first, odd, 0x88));
+    words[i + 8] = Words(_mm512_maskz_shuffle_i32x4(kAll, even_of_first, even, 0xdd));
+    words[i + 12] = Words(_mm512_maskz_shuffle_i32x4(kAll, odd_of_first, odd, 0xdd));
   }
 }
 
-// Asks for a step's share of the next window of codes, in the order of memory.
+// Memory to ask for, a little at a time. A processor drops the prefetches that come in a burst.
+struct Stretch {
+  static constexpr int kParts = 2 * kLookupsPerStep;
+  const uint8_t* next;
+  int64_t spacing;
+
+  void ask_for_part() {
+    __builtin_prefetch(next, 0, 2);
+    next += spacing;
+  }
+};
+
+// While a block's rows go through one window of steps, each step asks for two stretches of the
+// next window, in the order of memory.
 class Prefetcher {
  public:
-  Prefetcher() = default;  // asks for nothing
-  Prefetcher(const CodeJob& job, int64_t first_row, int64_t step) : row_stride_(job.row_stride) {
-    const int64_t window = step / kWindowSteps * kWindowSteps;
-    const bool is_last = window + kWindowSteps >= job.steps();
-    const int64_t first_byte = is_last ? 0 : (window + kWindowSteps) * kStepBytes;
-    const int64_t row = first_row + (is_last ? kBlockRows : 0) + (step - window) * kRowsPerStep;
-    if (row + kRowsPerStep >= job.rows) return;
-    start_ = job.codes + row * job.row_stride + first_byte;
-    bytes_ = std::min<int64_t>(int64_t{kWindowSteps} * kStepBytes, job.row_bytes - first_byte);
-  }
+  Prefetcher(const CodeJob& job, int64_t lead_bytes, int64_t first_row)
+      : job_(job),
+        lead_bytes_(lead_bytes),
+        block_(job.codes + first_row * job.row_stride),
+        next_block_(job.codes +
+                    std::min(first_row + kBlockRows, job.rows - kBlockRows) * job.row_stride -
+                    lead_bytes),
+        share_of_block_(kBlockRows * job.row_stride / (2 * job.steps())) {}
 
-  // It is called once for each lookup of the step.
-  void ask_for_next_lines() {
-    for (int line = 0; line < kRowsPerStep && bytes_ > 0; ++line) {
-      __builtin_prefetch(start_ + done_, 0, 2);
-      done_ += kStepBytes;
-      if (done_ >= bytes_) {
-        done_ = 0;
-        start_ += row_stride_;
-      }
+  Stretch stretch(int64_t step, int64_t half) const {
+    const int64_t index = 2 * (step % kWindowSteps) + half;
+    if (job_.steps() <= kWindowSteps) {
+      return {next_block_ + index * share_of_block_, share_of_block_ / Stretch::kParts};
     }
+    const int64_t first_byte = (step / kWindowSteps + 1) * kWindowBytes;
+    if (first_byte >= job_.row_bytes) {
+      return {next_block_ + index * job_.row_stride,
+              (lead_bytes_ + kWindowBytes) / Stretch::kParts};
+    }
+    const int64_t bytes = std::min(kWindowBytes, job_.row_bytes - first_byte);
+    return {block_ + index * job_.row_stride + first_byte, bytes / Stretch::kParts};
   }
 
  private:
-  static constexpr int kRowsPerStep = kBlockRows / kWindowSteps;
-  int64_t row_stride_ = 0;
-  const uint8_t* start_ = nullptr;
-  int64_t bytes_ = 0;
-  int64_t done_ = 0;
+  static_assert(kBlockRows == 2 * kWindowSteps, "a stretch of a long row is one row's window");
+  static constexpr int64_t kWindowBytes = int64_t{kWindowSteps} * kStepBytes;
+  const CodeJob& job_;
+  int64_t lead_bytes_;
+  const uint8_t* block_;
+  const uint8_t* next_block_;
+  int64_t share_of_block_;
 };
 
-// Of one step of a block's rows. Rows past the last are copies of it.
-[[SJLT_LOOKUP]] void make_indices(const CodeJob& job, int64_t first_row, int64_t step,
-                                  Indices* indices) {
+// One step of kLanes rows, transposed.
+[[SJLT_LOOKUP, gnu::always_inline]] inline void load_words(const CodeJob& job, int64_t first_row,
+                                                           int64_t step, Words (&words)[kLanes]) {
   const int64_t bytes = std::min<int64_t>(kStepBytes, job.row_bytes - step * kStepBytes);
   const auto is_inside = static_cast<__mmask16>((1U << bytes / 4) - 1);
   const uint8_t* source = job.codes + first_row * job.row_stride + step * kStepBytes;
-  const uint8_t* last = job.codes + (job.rows - 1) * job.row_stride + step * kStepBytes;
-  const int64_t next_step = step + 1 < job.steps() ? kStepBytes : 0;
-  for (int64_t group = 0; group < kGroups; ++group) {
-    __m512i words[kLanes];
+  // A step may lie across two lines, and the first of the next step's is then here already.
+  const int64_t ahead = step + 2 < job.steps() ? 2 * kStepBytes - 1 : 0;
 #pragma GCC unroll 16
-    for (__m512i& row : words) {
-      row = _mm512_maskz_loadu_epi32(is_inside, source);
-      __builtin_prefetch(source + next_step);
-      if (source != last) source += job.row_stride;
-    }
-    transpose(words);
+  for (Words& row : words) {
+    row = Words(_mm512_maskz_loadu_epi32(is_inside, source));
+    __builtin_prefetch(source + ahead);
+    source += job.row_stride;
+    asm("" : "+r"(source));  // or GCC keeps 16 addresses on the stack
+  }
+  transpose(words);
+}
+
+// Each byte of a word has its own quarter of the table.
+[[SJLT_LOOKUP, gnu::always_inline]] inline Words index_of(const Words (&words)[kLanes],
+                                                          int lookup) {
+  return (words[lookup / 2] >> lookup % 2 * 4 & 0x0f0f0f0f) | 0x30201000;
+}
+
+[[SJLT_LOOKUP, gnu::always_inline]] inline Words plus_lookup(Words sums, __m512i indices,
+                                                             __m512i plane) {
+  const __m512i found = _mm512_maskz_permutexvar_epi8(~0ULL, indices, plane);
+  // With the intrinsic, GCC 12 copies each sum to another register and back.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(_mm512_set1_epi8(1)), "v"(found));
+  return sums;
+}
+
+[[SJLT_LOOKUP]] void make_indices(const CodeJob& job, int64_t first_row, int64_t step,
+                                  Indices* indices) {
+  for (int64_t group = 0; group < kGroups; ++group) {
+    Words words[kLanes];
+    load_words(job, first_row + group * kLanes, step, words);
+#pragma GCC unroll 32
+    for (int i = 0; i < kLookupsPerStep; ++i) indices[i].groups[group] = index_of(words, i);
+  }
+}
+
+// With one query, the indices need never leave the registers. `tables` are those of the step.
+[[SJLT_LOOKUP]] void look_up_step(const CodeJob& job, int64_t first_row, int64_t step,
+                                  const Table* tables, Sums& totals, const Prefetcher& prefetcher) {
+  Stretch stretch{};
+  for (int64_t group = 0; group < kGroups; ++group) {
+    if (group % 2 == 0) stretch = prefetcher.stretch(step, group / 2);
+    Words words[kLanes];
+    load_words(job, first_row + group * kLanes, step, words);
+    asm volatile("" : "+r"(tables));  // or GCC first copies them all to the stack
+    const Table* later = tables + kLookupsPerStep + group * (kLookupsPerStep / kGroups);
+    Words sums[2][kPlanes] = {};  // two, as each addition waits for the one before
 #pragma GCC unroll 32
     for (int i = 0; i < kLookupsPerStep; ++i) {
-      // Each byte of a word has its own quarter of the table.
-      indices[i].groups[group] = (Words(words[i / 2]) >> i % 2 * 4 & 0x0f0f0f0f) | 0x30201000;
+      stretch.ask_for_part();
+      if (i % kGroups < kPlanes) __builtin_prefetch(later[i / kGroups].planes[i % kGroups]);
+      const auto indices = __m512i(index_of(words, i));
+#pragma GCC unroll 3
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        Words& sum = sums[i % 2][plane];
+        sum = plus_lookup(sum, indices, _mm512_load_si512(tables[i].planes[plane]));
+      }
+    }
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      totals.planes[group][plane] += sums[0][plane] + sums[1][plane];
     }
   }
 }
 
 [[SJLT_LOOKUP]] void add_lookups(const Indices* indices, const Table* tables, Sums& totals,
-                                 Prefetcher prefetcher) {
-  const __m512i ones = _mm512_set1_epi8(1);
+                                 Stretch stretch) {
   Words sums[kGroups * kPlanes];
 #pragma GCC unroll 12
   for (int i = 0; i < kGroups * kPlanes; ++i) sums[i] = totals.planes[i / kPlanes][i % kPlanes];
   for (int64_t lookup = 0; lookup < kLookupsPerStep; ++lookup) {
-    prefetcher.ask_for_next_lines();
+    if (stretch.next != nullptr) {
+      stretch.ask_for_part();
+      stretch.ask_for_part();
+    }
     __m512i planes[kPlanes];
 #pragma GCC unroll 3
     for (int plane = 0; plane < kPlanes; ++plane) {
       planes[plane] = _mm512_load_si512(tables[lookup].planes[plane]);
+      __builtin_prefetch(tables[lookup + kLookupsPerStep].planes[plane]);
     }
 #pragma GCC unroll 4
     for (int group = 0; group < kGroups; ++group) {
@@ -168,9 +244,8 @@ class Prefetcher {
       asm("" : "+v"(chosen));  // or GCC loads it again for each plane
 #pragma GCC unroll 3
       for (int plane = 0; plane < kPlanes; ++plane) {
-        const __m512i found = _mm512_maskz_permutexvar_epi8(~0ULL, chosen, planes[plane]);
-        // With the intrinsic, GCC 12 copies each sum to another register and back.
-        asm("vpdpbusd %2, %1, %0" : "+v"(sums[group * kPlanes + plane]) : "v"(ones), "v"(found));
+        Words& sum = sums[group * kPlanes + plane];
+        sum = plus_lookup(sum, chosen, planes[plane]);
       }
     }
   }
@@ -179,23 +254,37 @@ class Prefetcher {
 }
 
 // `tables` are (steps, queries, lookups), so that they are read in order.
-[[SJLT_LOOKUP]] void look_up_rows(const CodeJob& job, const Table* tables, int64_t first_query,
-                                  int64_t queries, int64_t first_row) {
+[[SJLT_LOOKUP]] void look_up_rows(const CodeJob& job, const RowVisitor& visitor,
+                                  const Table* tables, int64_t first_query, int64_t queries,
+                                  int64_t first_row) {
   std::vector<Sums> totals(queries);
   Indices indices[kLookupsPerStep];
+  // The last block overlaps the one before, so that it is whole.
+  const int64_t block_row = std::min(first_row, job.rows - kBlockRows);
+  const int64_t last_row = block_row + kBlockRows;
+  const Prefetcher prefetcher(job, visitor.lead_bytes, block_row);
+  // The visits are spread over the first window, so that the memory is kept busy.
+  const int64_t rows_per_visit = ceil_div(kBlockRows, std::min<int64_t>(job.steps(), kWindowSteps));
+  int64_t visited = first_query == 0 && visitor.visit ? first_row : last_row;
   for (int64_t step = 0; step < job.steps(); ++step) {
-    make_indices(job, first_row, step, indices);
-    Prefetcher prefetcher(job, first_row, step);
-    for (Sums& sums : totals) {
-      add_lookups(indices, tables, sums, prefetcher);
-      tables += kLookupsPerStep;
-      prefetcher = {};
+    const Table* own = tables + step * queries * kLookupsPerStep;
+    if (queries == 1) {
+      look_up_step(job, block_row, step, own, totals[0], prefetcher);
+    } else {
+      make_indices(job, block_row, step, indices);
+      for (int64_t query = 0; query < queries; ++query) {
+        const Stretch stretch = query < 2 ? prefetcher.stretch(step, query) : Stretch{};
+        add_lookups(indices, own + query * kLookupsPerStep, totals[query], stretch);
+      }
+    }
+    if (visited < last_row) {
+      visitor.visit(visited, std::min(visited + rows_per_visit, last_row));
+      visited += rows_per_visit;
     }
   }
-  const int64_t rows = std::min<int64_t>(kBlockRows, job.rows - first_row);
   for (int64_t query = 0; query < queries; ++query) {
-    double* out = job.out + (first_query + query) * job.rows + first_row;
-    for (int64_t row = 0; row < rows; ++row) {
+    double* out = job.out + (first_query + query) * job.rows + block_row;
+    for (int64_t row = first_row - block_row; row < kBlockRows; ++row) {
       const auto& planes = totals[query].planes[row / kLanes];
       const int64_t lane = row % kLanes;
       out[row] += planes[0][lane] + 256.0 * planes[1][lane] + 65536.0 * planes[2][lane];
@@ -211,13 +300,15 @@ bool suits_lookups(const CodeJob& job) {
 
 }  // namespace
 
-int64_t look_up_bit_products(const CodeJob& job, const Threads& threads) {
+int64_t look_up_bit_products(const CodeJob& job, const RowVisitor& visitor,
+                             const Threads& threads) {
   if (!suits_lookups(job)) return 0;
   const int64_t tables_per_query = job.steps() * kLookupsPerStep;
   const int64_t max_queries = kMaxTableBytes / (tables_per_query * int64_t{sizeof(Table)});
   const int64_t passes = ceil_div(job.queries, std::max<int64_t>(max_queries, 1));
   const int64_t at_once = ceil_div(job.queries, passes);
-  const std::unique_ptr<Table[]> tables(new Table[at_once * tables_per_query]);
+  // The last step's worth is only ever prefetched.
+  const std::unique_ptr<Table[]> tables(new Table[at_once * tables_per_query + kLookupsPerStep]);
 
   for (int64_t first = 0; first < job.queries; first += at_once) {
     const int64_t queries = std::min(at_once, job.queries - first);
@@ -232,14 +323,17 @@ int64_t look_up_bit_products(const CodeJob& job, const Threads& threads) {
     threads.run(ceil_div(job.rows, kTaskRows), [&](int64_t task) {
       const int64_t last_row = std::min((task + 1) * kTaskRows, job.rows);
       for (int64_t row = task * kTaskRows; row < last_row; row += kBlockRows) {
-        look_up_rows(job, tables.get(), first, queries, row);
+        look_up_rows(job, visitor, tables.get(), first, queries, row);
       }
     });
   }
   return job.queries;
 }
 #else
-int64_t look_up_bit_products(const CodeJob& /*job*/, const Threads& /*threads*/) { return 0; }
+int64_t look_up_bit_products(const CodeJob& /*job*/, const RowVisitor& /*visitor*/,
+                             const Threads& /*threads*/) {
+  return 0;
+}
 #endif
 
 }  // namespace sjlt::cpu

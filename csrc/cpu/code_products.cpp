@@ -6,7 +6,7 @@
 #include <array>
 
 #include "cpu/bit_lookup.h"
-#include "cpu/kernels.h"
+#include "cpu/packed_products.h"
 #include "cpu/simd.h"
 
 namespace sjlt::cpu {
@@ -214,7 +214,11 @@ void multiply_rows(const CodeJob& job, int64_t first_row, int64_t rows) {
 }  // namespace
 
 void code_products(const CodeJob& job, const Threads& threads) {
-  const int64_t done = look_up_bit_products(job, threads);
+  code_products(job, RowVisitor{}, threads);
+}
+
+void code_products(const CodeJob& job, const RowVisitor& visitor, const Threads& threads) {
+  const int64_t done = look_up_bit_products(job, visitor, threads);
   if (done == job.queries) return;
   CodeJob rest = job;
   rest.queries -= done;
@@ -222,7 +226,9 @@ void code_products(const CodeJob& job, const Threads& threads) {
   rest.out += done * job.rows;
   threads.run(ceil_div(job.rows, kTaskRows), [&](int64_t task) {
     const int64_t first_row = task * kTaskRows;
-    multiply_rows(rest, first_row, std::min<int64_t>(kTaskRows, job.rows - first_row));
+    const int64_t rows = std::min<int64_t>(kTaskRows, job.rows - first_row);
+    multiply_rows(rest, first_row, rows);
+    if (done == 0 && visitor.visit) visitor.visit(first_row, first_row + rows);
   });
 }
 

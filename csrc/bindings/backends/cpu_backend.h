@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "cpu/kernels.h"
+#include "cpu/packed_products.h"
 
 namespace sjlt::bindings {
 
@@ -29,6 +30,7 @@ struct CpuBackend {
 
   static void to_digits(const DigitJob& job) { cpu::to_digits(job, threads()); }
   static void code_products(const CodeJob& job) { cpu::code_products(job, threads()); }
+  static void packed_products(const cpu::PackedJob& job) { cpu::packed_products(job, threads()); }
   static void float_products(const FloatJob& job) { cpu::float_products(job, threads()); }
 
   static bool with_checked(const Pattern& pattern, const std::function<void()>& work,

@@ -71,6 +71,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
 
   module.def("_to_digits", wrap_pybind_function_no_gil(to_digits));
   module.def("_add_code_products", wrap_pybind_function_no_gil(add_code_products));
+  module.def("_packed_products", wrap_pybind_function_no_gil(packed_products));
   module.def("_float_products", wrap_pybind_function_no_gil(float_products));
   module.def("_read_cells", read_cells);
 

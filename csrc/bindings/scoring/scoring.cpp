@@ -22,6 +22,33 @@ void check_dense(const char* name, const at::Tensor& tensor, at::ScalarType dtyp
       tensor.scalar_type());
 }
 
+CodeJob checked_code_job(const at::Tensor& codes, const at::Tensor& digits, const at::Tensor& out) {
+  TORCH_CHECK_VALUE(codes.scalar_type() == at::kByte && codes.dim() == 2 && codes.stride(1) == 1 &&
+                        is_aligned(codes) && codes.stride(0) % kUnitBytes == 0 &&
+                        codes.size(1) % kUnitBytes == 0,
+                    "codes must be rows of bytes that start and end at multiples of ", kUnitBytes);
+  TORCH_CHECK_VALUE(digits.dim() == 5 && is_aligned(digits) && digits.size(1) <= kMaxDigits,
+                    "digits must be aligned, and (queries, at most 3, steps, phases, 64)");
+  const int64_t rows = codes.size(0);
+  const int64_t queries = digits.size(0);
+  const int64_t phases = digits.size(3);
+  TORCH_CHECK_VALUE(phases == 2 || phases == 4 || phases == 8, "a byte cannot hold ", phases,
+                    " codes");
+  const int64_t steps = ceil_div(codes.size(1), kStepBytes);
+  check_dense("digits", digits, at::kChar, {queries, digits.size(1), steps, phases, kStepBytes},
+              codes);
+  check_dense("out", out, at::kDouble, {queries, rows}, codes);
+  return {codes.const_data_ptr<uint8_t>(),
+          rows,
+          codes.stride(0),
+          codes.size(1),
+          static_cast<int>(8 / phases),
+          digits.const_data_ptr<int8_t>(),
+          queries,
+          static_cast<int>(digits.size(1)),
+          out.data_ptr<double>()};
+}
+
 }  // namespace
 
 std::pair<at::Tensor, at::Tensor> to_digits(const at::Tensor& queries, const at::Tensor& units,
@@ -52,32 +79,36 @@ std::pair<at::Tensor, at::Tensor> to_digits(const at::Tensor& queries, const at:
 }
 
 void add_code_products(const at::Tensor& codes, const at::Tensor& digits, const at::Tensor& out) {
-  TORCH_CHECK_VALUE(codes.scalar_type() == at::kByte && codes.dim() == 2 && codes.stride(1) == 1 &&
-                        is_aligned(codes) && codes.stride(0) % kUnitBytes == 0 &&
-                        codes.size(1) % kUnitBytes == 0,
-                    "codes must be rows of bytes that start and end at multiples of ", kUnitBytes);
-  TORCH_CHECK_VALUE(digits.dim() == 5 && is_aligned(digits) && digits.size(1) <= kMaxDigits,
-                    "digits must be aligned, and (queries, at most 3, steps, phases, 64)");
-  const int64_t rows = codes.size(0);
-  const int64_t queries = digits.size(0);
-  const int64_t phases = digits.size(3);
-  TORCH_CHECK_VALUE(phases == 2 || phases == 4 || phases == 8, "a byte cannot hold ", phases,
-                    " codes");
-  const int64_t steps = ceil_div(codes.size(1), kStepBytes);
-  check_dense("digits", digits, at::kChar, {queries, digits.size(1), steps, phases, kStepBytes},
-              codes);
-  check_dense("out", out, at::kDouble, {queries, rows}, codes);
+  const CodeJob job = checked_code_job(codes, digits, out);
   if (codes.numel() == 0 || digits.numel() == 0) return;
-  const CodeJob job{codes.const_data_ptr<uint8_t>(),
-                    rows,
-                    codes.stride(0),
-                    codes.size(1),
-                    static_cast<int>(8 / phases),
-                    digits.const_data_ptr<int8_t>(),
-                    queries,
-                    static_cast<int>(digits.size(1)),
-                    out.data_ptr<double>()};
   with_backend(codes, [&](auto backend) { backend.code_products(job); });
+}
+
+std::pair<at::Tensor, at::Tensor> packed_products(const at::Tensor& rows, const at::Tensor& digits,
+                                                  const at::Tensor& starts,
+                                                  const at::Tensor& factors,
+                                                  const at::Tensor& in_basis) {
+  TORCH_CHECK_VALUE(rows.is_cpu() && rows.dim() == 2, "rows must be a matrix on the CPU");
+  const int64_t queries = digits.size(0);
+  const int64_t directions = in_basis.size(-1);
+  check_dense("in_basis", in_basis, at::kDouble, {queries, directions}, rows);
+  check_dense("starts", starts, at::kDouble, {queries, 1}, rows);
+  check_dense("factors", factors, at::kDouble, {queries, 1}, rows);
+  const int64_t first_code = cpu::kHeadBytes + directions * int64_t{sizeof(BFloat16)};
+  TORCH_CHECK_VALUE(first_code < rows.size(1), "the rows are too short for their weights");
+  const at::Tensor out = at::zeros({queries, rows.size(0)}, in_basis.options());
+  const at::Tensor norms = at::empty({rows.size(0)}, in_basis.options());
+  const at::Tensor codes = rows.slice(1, first_code - first_code % kUnitBytes);
+  const cpu::PackedJob job{checked_code_job(codes, digits, out),
+                           rows.const_data_ptr<uint8_t>(),
+                           directions,
+                           in_basis.const_data_ptr<double>(),
+                           starts.const_data_ptr<double>(),
+                           factors.const_data_ptr<double>(),
+                           norms.data_ptr<double>()};
+  TORCH_CHECK_VALUE(digits.numel() > 0, "there must be a query");
+  CpuBackend::packed_products(job);
+  return {out, norms};
 }
 
 at::Tensor float_products(const at::Tensor& rows, const at::Tensor& queries) {

@@ -15,6 +15,13 @@ std::pair<at::Tensor, at::Tensor> to_digits(const at::Tensor& queries, const at:
 // (queries, rows) in float64.
 void add_code_products(const at::Tensor& codes, const at::Tensor& digits, const at::Tensor& out);
 
+// Only on a CPU. Takes whole packed rows, and what cpu/packed_products.h names, with the starts and
+// the factors as (queries, 1). Gives the (queries, rows) products, and the rows' stored norms.
+std::pair<at::Tensor, at::Tensor> packed_products(const at::Tensor& rows, const at::Tensor& digits,
+                                                  const at::Tensor& starts,
+                                                  const at::Tensor& factors,
+                                                  const at::Tensor& in_basis);
+
 // Takes (rows, columns) floats with a stride of 1, and at most four queries in float64. Gives a row
 // of products for each query, and then a row of squared norms.
 at::Tensor float_products(const at::Tensor& rows, const at::Tensor& queries);

@@ -18,6 +18,7 @@ from sjlt.attribution._scoring.noise import (
 from sjlt.attribution._scoring.spectrum import Solver, Spectrum
 from sjlt.attribution._scoring.spectrum_fit import DIRECTIONS, SpectraFit, check_count
 from sjlt.attribution._store.pieces import Piece, Queries
+from sjlt.attribution._store.pinning import pinned
 from sjlt.attribution._store.tables import (
     InMemory,
     Layered,
@@ -55,6 +56,7 @@ class Moments:
         self._k = k
         self.packed_rows: SourceRows | None = None  # if it was made from any
         self.has_all_scored_rows = False
+        self.may_pin = False  # its factor, if that is kept on the CPU and used on a GPU
         # Both are for the latest damping.
         self._damped_by: dict[float | None, Damped] = {}
         self._score_factors: dict[float | None, ByKey] = {}
@@ -98,7 +100,10 @@ class Moments:
 
         shift = shift_for(damping, moments.trace(), self.count, self._k, mean_log)
         damped = self._factored(shifted(shift), shift)
-        self._damped_by = {damping: damped._replace(factor=damped.factor.to(self._moments.device))}
+        kept = damped.factor.to(self._moments.device)
+        if self.may_pin and device.type == "cuda":
+            kept = pinned(kept)
+        self._damped_by = {damping: damped._replace(factor=kept)}
         return damped
 
     def _factored(self, matrix: Tensor, shift: Tensor) -> Damped:

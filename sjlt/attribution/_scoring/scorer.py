@@ -43,6 +43,7 @@ GPU_BYTES_PER_QUERY_NUMBER = 2**8
 # In one tile.
 SCORES_ON_CPU = 2**20
 SCORES_ON_GPU = 2**24
+JOINED_SHARE = 3  # pieces are joined until they have a third of that
 FINGERPRINT_WIDTH = 8
 SMALL_DAMPING = 0.01
 
@@ -209,17 +210,42 @@ class Scorer:
 
     def _tiles(self, block: Tensor, rows: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
         """Scores, with their places among the chosen rows. It notes which rows are finite."""
-        queries = Queries(block, may_round=not self._may_cancel())
         numbers = None if rows is None else rows.to(self._device)
-        for places, piece in self._pieces(len(block), rows):
-            tile, norms = piece.products_and_norms(queries)
+        for places, tile, norms in self._products(block, rows):
             is_finite = norms < math.inf
             self._is_finite[places if numbers is None else numbers[places]] = is_finite
             if self._kind == "cosine":
                 tile /= one_if_zero(norms)
-            elif self._score_factors is not None:
-                tile *= self._score_factors.get(piece.keys(), 1)
             yield places, tile.masked_fill_(~is_finite, -math.inf)
+
+    def _products(
+        self, block: Tensor, rows: Tensor | None
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Places, products and norms. Those of small pieces are joined.
+
+        Each later step takes many calls, and each call queues for the GIL with the files' readers.
+        """
+        queries = Queries(block, may_round=not self._may_cancel())
+        total = row_count(self._train, rows)
+        start = 0
+        tiles = []
+        norms = []
+        for places, piece in self._pieces(len(block), rows):
+            tile, piece_norms = piece.products_and_norms(queries)
+            if self._score_factors is not None:
+                tile *= self._score_factors.get(piece.keys(), 1)
+            tiles.append(tile)
+            norms.append(piece_norms)
+            is_large = (places.stop - start) * len(block) >= self._max_scores() // JOINED_SHARE
+            if is_large or places.stop == total:
+                joined = side_by_side(tiles), side_by_side(norms)
+                tiles = []
+                norms = []
+                yield slice(start, places.stop), *joined
+                start = places.stop
+
+    def _max_scores(self) -> int:
+        return SCORES_ON_CPU if self._device.type == "cpu" else SCORES_ON_GPU
 
     def _may_cancel(self) -> bool:
         """Whether the scores may be far smaller than the solved query's norm suggests.
@@ -238,8 +264,7 @@ class Scorer:
     def _pieces(self, query_count: int, rows: Tensor | None) -> Iterator[tuple[slice, Piece]]:
         """Each with its place among the chosen rows."""
         max_rows = self._train.max_piece_rows(self._device, are_consecutive(rows))
-        max_scores = SCORES_ON_CPU if self._device.type == "cpu" else SCORES_ON_GPU
-        size = max(1, min(max_rows, max_scores // query_count))
+        size = max(1, min(max_rows, self._max_scores() // query_count))
         start = 0
         for piece in self._train.pieces(size, self._device, rows):
             yield slice(start, start + len(piece)), piece
@@ -267,6 +292,8 @@ class Scorer:
             fitted = {}
             for layer, curvature in zip(source.widths, curvatures, strict=True):
                 curvature.move_to(home)
+                if isinstance(curvature, Moments):
+                    curvature.may_pin = self._is_cache_lasting and len(layers) == 1
                 fitted[layer] = curvature
             cache[key] = [fitted[layer] for layer in layers]
         return iter(cache[key])

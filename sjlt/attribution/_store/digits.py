@@ -47,3 +47,9 @@ class Digits:
         totals: Tensor = self._starts.repeat(1, len(codes))
         native._add_code_products(codes, self._digits, totals)
         return totals.mul_(self._factors)
+
+    def products_with_rows(self, rows: Tensor, in_basis: Tensor) -> tuple[Tensor, Tensor]:
+        """With whole packed rows on a CPU, in one pass. It also gives their stored norms."""
+        arguments = self._digits, self._starts, self._factors, in_basis.contiguous()
+        result: tuple[Tensor, Tensor] = native._packed_products(rows, *arguments)
+        return result

@@ -15,7 +15,9 @@ from torch.nn.functional import pad
 from sjlt._integers import ceil_div, round_up
 from sjlt.attribution._store.digits import Digits
 from sjlt.attribution._store.pieces import Piece, Queries
+from sjlt.attribution._store.pinning import pinned
 from sjlt.attribution._store.products import (
+    MAX_KERNEL_QUERIES,
     MIN_ROWS_AT_ONCE,
     numbers_at_once,
     one_if_zero,
@@ -72,6 +74,8 @@ class Quantizer:
     def to(self, device: torch.device) -> "Quantizer":
         if device == self.basis.device:
             return self
+        if device.type == "cuda":
+            self.basis = pinned(self.basis)  # as each search copies it again
         return Quantizer(self.basis.to(device), self.bits, self.store_format)
 
     @functools.cached_property
@@ -158,12 +162,17 @@ class PackedPiece(Piece):
     def __init__(self, data: Tensor, quantizer: Quantizer) -> None:
         self.data = data
         self.quantizer = quantizer
-        first_code = quantizer.first_code
-        self._scales = data.view(torch.float32)[:, 2]
-        self._weights = data.view(torch.bfloat16)[:, HEAD_BYTES // 2 : first_code // 2]
         # The kernel's loads are aligned, so it may start among the weights.
-        self._skipped_bytes = first_code % ROW_ALIGNMENT
-        self._aligned_codes = data[:, first_code - self._skipped_bytes :]
+        self._skipped_bytes = quantizer.first_code % ROW_ALIGNMENT
+        self._first_loaded = quantizer.first_code - self._skipped_bytes
+
+    @property
+    def _scales(self) -> Tensor:
+        return self.data.view(torch.float32)[:, 2]
+
+    @property
+    def _weights(self) -> Tensor:
+        return self.data.view(torch.bfloat16)[:, HEAD_BYTES // 2 : self.quantizer.first_code // 2]
 
     def values(self) -> Tensor:
         residuals = self.quantizer.levels(self.data) * self._scales.double()[:, None]
@@ -204,7 +213,10 @@ class PackedPiece(Piece):
     def products_and_norms(self, queries: Queries) -> tuple[Tensor, Tensor]:
         prepared = self._prepared(queries)
         if isinstance(prepared.rotated, Digits):
-            with_levels = prepared.rotated.products_with_levels(self._aligned_codes)
+            if self.data.is_cpu and len(queries.values) <= MAX_KERNEL_QUERIES:
+                total, norms = prepared.rotated.products_with_rows(self.data, prepared.in_basis)
+                return total, self.norms() if self.quantizer.store_format == 2 else norms
+            with_levels = prepared.rotated.products_with_levels(self.data[:, self._first_loaded :])
         else:
             parts = map(self.quantizer.levels, self.data.split(self._rows_to_unpack()))
             with_levels = side_by_side([products(prepared.rotated, part) for part in parts])
@@ -230,7 +242,7 @@ class PackedPiece(Piece):
             values = rotated(queries.values)
             form: Digits | Tensor = values
             if queries.may_round and suits_kernels(values):
-                row_bytes = self._aligned_codes.shape[1]
+                row_bytes = self.data.shape[1] - self._first_loaded
                 form = Digits(values, quantizer.bits, self._skipped_bytes, row_bytes)
             queries.prepared = _Prepared(quantizer, products(values, quantizer.basis), form)
         prepared: _Prepared = queries.prepared

@@ -76,7 +76,7 @@ def norms_of(rows: Tensor) -> Tensor:
 
 def side_by_side(parts: list[Tensor]) -> Tensor:
     """It does not copy a single part, as `torch.cat` would."""
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
 def one_if_zero(norms: Tensor) -> Tensor:
