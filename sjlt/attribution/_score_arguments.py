@@ -64,7 +64,7 @@ def prepare_scoring(
         cache = curvature_table.curvatures[torch.is_inference_mode_enabled()]
 
     train_table = matching("train", train_table, "queries", query_table)
-    if curvature is None:
+    if curvature is None or curvature is train:
         curvature_table = train_table
     else:
         curvature_table = matching("curvature", curvature_table, "queries", query_table)

@@ -60,7 +60,7 @@ def test_code_products(device, bits, rows, width, queries, digit_count):
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "queries"), [(1024, 16, 1), (1093, 208, 7), (1030, 2224, 45)]
+    ("rows", "width", "queries"), [(1024, 16, 1), (1030, 4272, 1), (1093, 208, 7), (1030, 2224, 45)]
 )
 @pytest.mark.parametrize("has_large_query", [False, True])
 def test_products_by_tables(rows, width, queries, has_large_query):
@@ -159,3 +159,31 @@ def test_reading_cells(tmp_path, cell_bytes):
             read(np.array([1, 0]))
     with pytest.raises(OSError, match="Bad file descriptor"):
         _C._read_cells(-1, 1, 0, None, np.arange(1), np.zeros(1, "u1"))
+
+
+@pytest.mark.parametrize("bits", [1, 4])
+@pytest.mark.parametrize(
+    ("rows", "width", "directions", "queries"),
+    [(3, 16, 0, 1), (1100, 208, 37, 1), (1025, 4272, 256, 1), (1093, 2112, 8, 3)],
+)
+@pytest.mark.parametrize("has_large_query", [False, True])
+def test_products_with_whole_packed_rows(bits, rows, width, directions, queries, has_large_query):
+    """A large query does not fit the tables, so another kernel takes over."""
+    norms, scales = normal(rows, 1, dtype=torch.float64), normal(rows, 2)
+    weights = normal(rows, directions).bfloat16()
+    skipped = 2 * directions % 16
+    codes = torch.randint(256, (rows, width - skipped), dtype=torch.uint8)
+    fields = [each.view(torch.uint8) for each in (norms, scales, weights, codes) if each.numel()]
+    data = torch.cat(fields, 1)
+    unpacked = ((codes[..., None] >> torch.arange(0, 8, bits).byte()) % 2**bits).flatten(1)
+    entries = torch.randint(-(2**20), 2**20, (queries, unpacked.shape[1])).double()
+    entries[-1, -4:] += 2**22 * has_large_query
+    starts, factors = normal(2, queries, 1, dtype=torch.float64)
+    in_basis = normal(queries, directions, dtype=torch.float64) * 2**20
+    wanted = (entries @ unpacked.double().T + starts) * factors * scales[:, 0]
+    wanted += in_basis @ weights.double().T
+    for name in instruction_sets(data.device):
+        digits, _ = _C._to_digits(entries, torch.ones_like(starts), 3, bits, skipped, width)
+        found, found_norms = _C._packed_products(data, digits, starts, factors, in_basis)
+        assert torch.equal(found_norms, norms[:, 0]), name
+        assert (found - wanted).abs().max() < 2**-48 * wanted.abs().max(), name

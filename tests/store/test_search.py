@@ -12,7 +12,7 @@ from jobs import store_of
 from support import normal, peak_bytes
 from torch.nn.functional import normalize
 
-from sjlt.attribution import SketchStore, scores, self_scores
+from sjlt.attribution import Curvature, SketchStore, scores, self_scores
 from sjlt.attribution._scoring import influence, scorer, top
 from sjlt.attribution._store import products, reader, tables, writer
 
@@ -373,3 +373,76 @@ def test_bad_arguments(tmp_path, arguments, error, message):
     jobs.run(tmp_path)
     with pytest.raises(error, match=message):
         SketchStore(tmp_path).search(**{"queries": torch.ones(2, 4)} | arguments)
+
+
+@pytest.mark.parametrize("damping", [None, 0.1])
+@pytest.mark.parametrize("is_own", [True, False])
+def test_one_row_more_than_the_exact_h_allows(device, monkeypatch, damping, is_own):
+    monkeypatch.setattr(influence, "MAX_EXACT", 272)
+    monkeypatch.setattr(influence, "DIRECTIONS", 17)
+    spread = torch.arange(1, 16 * 272 + 1) ** -0.25
+    rows, others, queries = (normal(count, len(spread)) * spread for count in (273, 50, 20))
+    results = []
+    for source in (rows[:-1].to(device), rows.to(device)):
+        train = source if is_own else others
+        found = scores(queries.to(device), train, "influence", damping=damping, curvature=source)
+        results.append(found[:, :272].flatten())
+    assert abs(results[1].norm() / results[0].norm() - 1) < 0.15
+    assert torch.cosine_similarity(*results, 0) > 0.9
+
+
+@pytest.mark.parametrize("source", ["few rows", "repeated rows", "a Curvature"])
+def test_a_tiny_damping_is_right_or_an_error(device, source):
+    distinct, queries = normal(20, 64, dtype=torch.float64), normal(3, 64, dtype=torch.float64)
+    train = (distinct.repeat(5, 1) if source == "repeated rows" else distinct).to(device)
+    options = {"curvature": Curvature(train)} if source == "a Curvature" else {}
+    wanted = 20 * queries @ torch.linalg.pinv(distinct)  # the limit for no damping
+    refused = []
+    for exponent in (6, 8, 9, 10, 11, 12, 14, 16, 30, 300):
+        try:
+            found = scores(queries.to(device), train, "influence", damping=10**-exponent, **options)
+        except ValueError as error:
+            assert "is too small for this H" in str(error)
+            refused.append(exponent)
+        else:
+            assert (found[:, :20].cpu() - wanted).norm() < 1e-3 * wanted.norm()
+    assert 8 < min(refused) < 16
+
+
+def test_a_tiny_damping_with_an_h_that_has_an_inverse(device):
+    train, queries = normal(200, 16, device=device), normal(3, 16, device=device)
+    wanted = truth(queries, train, "influence", 1e-16).float()
+    torch.testing.assert_close(scores(queries, train, "influence", damping=1e-16).cpu(), wanted)
+
+
+def test_the_memory_to_fit_h_on_a_few_long_rows(monkeypatch):
+    """It is 1,100 rows of 65,536, with all sizes divided by 16."""
+    monkeypatch.setattr(influence, "NUMBERS_PER_PASS", influence.NUMBERS_PER_PASS // 16)
+    monkeypatch.setattr(products, "NUMBERS_AT_ONCE", products.NUMBERS_AT_ONCE // 16)
+    train = normal(275, 16_384)
+    assert peak_bytes(lambda: scores(train[0], train, "influence"), train.device) < 400e6 / 16
+
+
+def test_the_memory_to_search_a_small_store_by_itself(tmp_path, monkeypatch):
+    """In float64, its rows take 64 times their bytes in 1 bit."""
+    monkeypatch.setattr(scorer, "MIN_QUERY_NUMBERS", scorer.MIN_QUERY_NUMBERS // 64)
+    rows = normal(1500, 1024)
+    store = store_of(tmp_path, rows, bits=1)
+    assert peak_bytes(lambda: store.search(store), rows.device) < 2 * rows.nbytes
+
+
+@pytest.mark.parametrize(
+    "form", [{"dtype": torch.float16}, {"dtype": torch.bfloat16}, {"bits": 1}], ids=str
+)
+def test_float16_accumulation_changes_no_search(tmp_path, device, form):
+    if not hasattr(torch._C, "_get_cublas_allow_fp16_accumulation"):
+        pytest.skip("this PyTorch has no such setting")
+    store, queries = store_of(tmp_path, normal(300, 64), **form), normal(20, 64, device=device)
+    wanted = [store.search(queries, 5, kind) for kind in KINDS]
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        for searched in (SketchStore(tmp_path), store.to(device)):
+            found = [searched.search(queries, 5, kind) for kind in KINDS]
+            torch.testing.assert_close(found, wanted)
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False

@@ -9,6 +9,8 @@ from torch import Tensor
 DAMPING_IN_MEANS = 0.3
 DAMPING_IN_TYPICAL_VALUES = 8.0
 SMALLEST_SHARE = 0.01  # of the mean. It keeps eigenvalues of zero from ruling the typical one.
+# Of the terms of a difference to their result. float64 then leaves about four digits of a score.
+MAX_CANCELLATION = 2.0**40
 
 
 def shift_for(
@@ -27,3 +29,16 @@ def shift_for(
     base = DAMPING_IN_MEANS * mean * shifted / typical
     # The small eigenvalues are mostly noise if there are about as many rows as k.
     return base + DAMPING_IN_TYPICAL_VALUES * typical * rank / max(count, k)
+
+
+def is_tiny(damping: float | None, k: int) -> bool:
+    """Whether it could be too small for some H. No eigenvalue exceeds k times their mean."""
+    return damping is not None and k / damping > MAX_CANCELLATION
+
+
+def check_cancellation(damping: float | None, ratio: Tensor) -> None:
+    if not ratio <= MAX_CANCELLATION:
+        raise ValueError(
+            f"damping={damping:g} is too small for this H, which has eigenvalues of about zero: "
+            "the scores would be rounding noise. Pass a larger one, or None"
+        )

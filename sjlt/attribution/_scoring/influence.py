@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sjlt.attribution._scoring.damping import shift_for
+from sjlt.attribution._scoring.damping import check_cancellation, is_tiny, shift_for
 from sjlt.attribution._scoring.noise import (
     ByKey,
     SourceRows,
@@ -17,6 +17,7 @@ from sjlt.attribution._scoring.noise import (
 )
 from sjlt.attribution._scoring.spectrum import Solver, Spectrum
 from sjlt.attribution._scoring.spectrum_fit import DIRECTIONS, SpectraFit, check_count
+from sjlt.attribution._scoring.stand_in import StandIn
 from sjlt.attribution._store.pieces import Piece, Queries
 from sjlt.attribution._store.pinning import pinned
 from sjlt.attribution._store.tables import (
@@ -28,6 +29,7 @@ from sjlt.attribution._store.tables import (
     piece_size,
     row_count,
     values_of,
+    width_of,
 )
 
 MAX_EXACT = 2**14  # of k or the rows, whichever is less
@@ -99,6 +101,8 @@ class Moments:
             return 2 * factor.diagonal().log().mean()
 
         shift = shift_for(damping, moments.trace(), self.count, self._k, mean_log)
+        if is_tiny(damping, self._k):
+            check_cancellation(damping, _cancellation_in_pivots(shifted(shift)))
         damped = self._factored(shifted(shift), shift)
         kept = damped.factor.to(self._moments.device)
         if self.may_pin and device.type == "cuda":
@@ -108,6 +112,13 @@ class Moments:
 
     def _factored(self, matrix: Tensor, shift: Tensor) -> Damped:
         return Damped(torch.linalg.cholesky(matrix), shift)
+
+
+def _cancellation_in_pivots(matrix: Tensor) -> Tensor:
+    factor, failure = torch.linalg.cholesky_ex(matrix)
+    # A pivot can overstate the least eigenvalue by about as many times as there are pivots.
+    ratios: Tensor = len(matrix) * matrix.diagonal() / factor.diagonal() ** 2
+    return ratios.max().where(failure == 0, math.inf)
 
 
 class Gram(Moments):
@@ -120,9 +131,10 @@ class Gram(Moments):
         self._rows = rows
         numbers = torch.arange(count, device="cpu") if rows is None else rows
         products = torch.zeros(count, count, dtype=torch.float64, device=device)
-        step = max(1, 2 * NUMBERS_PER_PASS // k)
+        # Factoring will take as much memory as the second of these.
+        step = max(1, max(NUMBERS_PER_PASS // 4, 2 * count**2) // k)
         for first in range(0, count, step):
-            held = torch.cat([*values_of(table, device, numbers[first : first + step])])
+            held = _all_values(table, device, numbers[first : first + step])
             last = first + len(held)
             products[first:last, first:last] = held @ held.T
             if last < count:
@@ -130,7 +142,8 @@ class Gram(Moments):
                 later = torch.cat([piece @ held.T for piece in later_pieces])
                 products[last:, first:last] = later
                 products[first:last, last:] = later.T
-        super().__init__(products / count, count, k)
+            del held  # before the next ones are read
+        super().__init__(products.div_(count), count, k)
 
     def move_to(self, device: torch.device) -> None:
         if isinstance(self._table, InMemory) and self._rows is None:  # our own copy
@@ -153,6 +166,8 @@ class Gram(Moments):
 
     def solver(self, damping: float | None, device: torch.device) -> Solver:
         factor, shift, _ = self._damped(damping, device)
+        if is_tiny(damping, self._k):
+            check_cancellation(damping, self._moments.norm().to(device) / shift)
 
         def pieces() -> Iterator[Piece]:
             size = self._table.max_piece_rows(device, are_consecutive(self._rows))
@@ -179,6 +194,15 @@ class Gram(Moments):
         removed = removable_noise(matrix, shift, noise, self._k, limit)
         matrix.diagonal().sub_(removed)
         return Damped(torch.linalg.cholesky(matrix), shift, shift / (shift - removed))
+
+
+def _all_values(table: Table, device: torch.device, rows: Tensor) -> Tensor:
+    result = torch.empty(len(rows), width_of(table), dtype=torch.float64, device=device)
+    start = 0
+    for values in values_of(table, device, rows):
+        result[start : start + len(values)] = values
+        start += len(values)
+    return result
 
 
 LayerCurvature = Moments | Spectrum
@@ -214,7 +238,10 @@ def numbers_in_curvatures(table: Layered) -> list[int]:
 def fit(table: Table, device: torch.device, has_all_scored_rows: bool) -> Iterator[LayerCurvature]:
     """In the order of the layers. A sample that is not finite in some layer counts in none."""
     for curvature in _fit_layers(table, device):
-        if table.packed_folders and isinstance(curvature, Moments):
+        if isinstance(curvature, Spectrum):
+            yield StandIn(curvature, table.samples, has_all_scored_rows)
+            continue
+        if table.is_packed:
             curvature.packed_rows = SourceRows.of(table, device)
             curvature.has_all_scored_rows = has_all_scored_rows
         yield curvature
@@ -230,7 +257,7 @@ def _fit_layers(table: Table, device: torch.device) -> Iterator[LayerCurvature]:
         k = max(part.widths.values())
         if min(k, table.samples) > MAX_EXACT:
             yield _leading_directions(part, device)
-        elif table.samples < k and sizes[first] > NUMBERS_PER_PASS:
+        elif table.samples < k and sizes[first] > NUMBERS_PER_PASS // 2:
             finite_rows = _finite_rows(part, device) if rows is None else rows
             yield Gram(part, finite_rows, device)
         else:

@@ -37,7 +37,9 @@ from sjlt.attribution._store.tables import (
 KINDS = ("dot", "cosine", "influence")
 # Each block of queries takes one pass over the training sketches.
 MAX_QUERIES = 2**12
+MIN_QUERY_NUMBERS = 2**22
 MAX_QUERY_NUMBERS = 2**26
+TABLE_BYTES_PER_QUERY_NUMBER = 16
 # A large GPU takes larger blocks, of one number for every so many bytes of its memory.
 GPU_BYTES_PER_QUERY_NUMBER = 2**8
 # In one tile.
@@ -47,7 +49,7 @@ JOINED_SHARE = 3  # pieces are joined until they have a third of that
 FINGERPRINT_WIDTH = 8
 SMALL_DAMPING = 0.01
 
-# The latest H, by the layers that it is for, and whether it holds all the packed rows to score.
+# The latest H, by the layers that it is for, and whether it holds all the rows to score.
 CurvatureCache = dict[tuple[tuple[str, ...], bool], list[LayerCurvature]]
 
 
@@ -140,7 +142,7 @@ class Scorer:
 
     def _bound(self, queries: Table) -> float:
         """Of the scores' sizes, where the noise of packed rows could take them beyond it."""
-        is_packed = self._train.packed_folders or queries.packed_folders
+        is_packed = self._train.is_packed or queries.is_packed
         return 1.0 if self._kind == "cosine" and is_packed else math.inf
 
     def _best(self, block: Tensor, top: int, rows: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -151,7 +153,7 @@ class Scorer:
         return best.result()
 
     def _self_influence(self, layer: str, curvature: LayerCurvature) -> Tensor:
-        if self._train.packed_folders:
+        if self._train.is_packed:
             scoring = self._train, self._curvature, curvature
             return packed_self_influence(*scoring, self._damping, self._device)
         if isinstance(curvature, Gram) and self._curvature is self._train:
@@ -164,15 +166,17 @@ class Scorer:
 
     def _block_size(self, top: int) -> int:
         """The number of queries in a block, if each keeps `top` results."""
-        budget = MAX_QUERY_NUMBERS
+        # A pass over a small table is cheap, so more of them are better than a large block.
+        in_proportion = self._train.samples * self._train.row_bytes // TABLE_BYTES_PER_QUERY_NUMBER
+        budget = min(MAX_QUERY_NUMBERS, max(MIN_QUERY_NUMBERS, in_proportion))
         is_fitted = self._cache is not None or isinstance(self._curvature, Spectra)
         if self._kind == "influence" and not is_fitted:
             # A second block would need every layer's H cached, so a larger block can save memory.
             cache_numbers = sum(numbers_in_curvatures(self._curvature))
-            budget = max(budget, min(cache_numbers, 4 * budget))
+            budget = max(budget, min(cache_numbers, 4 * MAX_QUERY_NUMBERS))
         if self._device.type == "cuda":
             memory = torch.cuda.get_device_properties(self._device).total_memory
-            budget = max(budget, memory // GPU_BYTES_PER_QUERY_NUMBER)
+            budget = max(budget, MAX_QUERY_NUMBERS, memory // GPU_BYTES_PER_QUERY_NUMBER)
         numbers_per_query = max(width_of(self._train), 32 * top)
         return max(1, min(MAX_QUERIES, budget // numbers_per_query))
 
@@ -192,7 +196,7 @@ class Scorer:
                 _check_finite(block, start)
             block = _reordered(block, queries, list(self._train.widths))
             if self._kind == "cosine":
-                norms = piece.norms() if queries.packed_folders else block.norm(dim=1)
+                norms = piece.norms() if queries.is_packed else block.norm(dim=1)
                 block = block / one_if_zero(norms)[:, None]
             elif self._kind == "influence":
                 block = self._solved(block)
@@ -204,7 +208,7 @@ class Scorer:
         solved = []
         for curvature, layer in layers:
             solved.append(curvature.solver(self._damping, self._device)(layer))
-            if self._train.packed_folders and isinstance(curvature, Moments):
+            if self._train.is_packed and isinstance(curvature, Moments):
                 self._score_factors = curvature.score_factors(self._damping, self._device)
         return side_by_side(solved).contiguous()
 
@@ -278,8 +282,8 @@ class Scorer:
             for spectrum in source.layers.values():
                 spectrum.move_to(self._device)  # where it stays for the next call
             return (source.layers[layer] for layer in layers)
-        folders = self._train.packed_folders
-        has_all_rows = bool(folders) and folders <= source.packed_folders
+        folders = self._train.folder_ids
+        has_all_rows = source is self._train or bool(folders and folders <= source.folder_ids)
         curvatures = fit(source, self._device, has_all_rows)
         if self._cache is None and layers == tuple(source.widths):
             return curvatures

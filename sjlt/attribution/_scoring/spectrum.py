@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sjlt.attribution._scoring.damping import shift_for
+from sjlt.attribution._scoring.damping import check_cancellation, is_tiny, shift_for
 from sjlt.attribution._store.products import is_traced, products
 
 Solver = Callable[[Tensor], Tensor]
@@ -59,16 +59,25 @@ class Spectrum:
 
     def _inverse(self, damping: float | None) -> tuple[Tensor, Tensor]:
         """M and μ, for which (H + λI)⁻¹ = (I − VᵀMV) / μ by the Woodbury identity."""
-        k = self.directions.shape[1]
-        tail_mean = self.tail / max(1, k - len(self.values))
-        floor = tail_mean + self._shift(damping)
+        shift, tail_mean = self._shift_and_tail_value(damping)
+        floor = tail_mean + shift
+        if is_tiny(damping, self.directions.shape[1]):
+            check_cancellation(damping, self.values.norm() / floor)
         roots = ((self.values - tail_mean).clamp_min(0) / self.overlaps.diagonal()).sqrt()
         scales = roots.outer(roots)
         damped = self.overlaps * scales
         damped.diagonal().add_(floor)
         return torch.cholesky_inverse(torch.linalg.cholesky(damped)) * scales, floor
 
-    def _shift(self, damping: float | None) -> Tensor:
+    def _shift_and_tail_value(self, damping: float | None) -> tuple[Tensor, Tensor]:
+        """λ, and the eigenvalue that all other directions get."""
+        shift = self._plain_shift(damping)
+        if damping is None and self.tail > 0:
+            # A smaller λ would weigh the last direction kept far less than the first one left out.
+            shift = shift.maximum(self.values[-1])
+        return shift, self.tail / max(1, self.directions.shape[1] - len(self.values))
+
+    def _plain_shift(self, damping: float | None) -> Tensor:
         k = self.directions.shape[1]
         tail_count = min(self.count, k) - len(self.values)
         all_values = torch.cat([self.values, (self.tail / max(1, tail_count)).expand(tail_count)])
@@ -76,11 +85,7 @@ class Spectrum:
         def mean_log(shift: Tensor) -> Tensor:
             return (all_values + shift).log().mean()
 
-        shift = shift_for(damping, all_values.sum(), self.count, k, mean_log)
-        if damping is None and self.tail > 0:
-            # A smaller λ would weigh the last direction kept far less than the first one left out.
-            return shift.maximum(self.values[-1])
-        return shift
+        return shift_for(damping, all_values.sum(), self.count, k, mean_log)
 
 
 class Spectra:

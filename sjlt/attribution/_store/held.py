@@ -33,7 +33,9 @@ class Held:
         self.manifest = files.manifest
         self.samples = files.samples
         self.widths = files.widths
-        self.packed_folders = files.packed_folders
+        self.row_bytes = files.row_bytes
+        self.is_packed = files.is_packed
+        self.folder_ids = files.folder_ids
         self.like = torch.empty(0, dtype=files.like.dtype, device=device)
         self.curvatures: dict[bool, dict[Any, Any]] = {False: {}, True: {}}  # as in Reader
         self._folders = _read_folders(files, self.like.device, share)

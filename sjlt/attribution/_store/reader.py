@@ -48,8 +48,9 @@ class Reader:
         self.manifest = manifest = self._first_folder.manifest
         self.like = torch.empty(0, dtype=DTYPES[manifest.dtype], device="cpu")
         self.widths = dict.fromkeys(manifest.layers or [""], manifest.row_shape[1])
-        ids = (shards.manifest.id for shards, _ in self.folders)
-        self.packed_folders = frozenset(ids if manifest.bits else ())
+        self.row_bytes = len(self.widths) * manifest.cell_bytes
+        self.is_packed = manifest.bits is not None
+        self.folder_ids = frozenset(shards.manifest.id for shards, _ in self.folders)
         # Scoring caches H here. The key is whether inference mode is on, as autograd cannot use
         # tensors that were made in it.
         self.curvatures: dict[bool, dict[Any, Any]] = {False: {}, True: {}}

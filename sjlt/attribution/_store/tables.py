@@ -34,7 +34,9 @@ class Layered(Protocol):
 
 class Table(Layered, Protocol):
     like: Tensor  # has the rows' dtype and device. What is made from it is batched under vmap.
-    packed_folders: frozenset[str]  # their ids. It is empty unless the rows are packed.
+    row_bytes: int  # of all layers, as they are stored
+    is_packed: bool
+    folder_ids: frozenset[str]  # empty unless it is a store
 
     def pieces(
         self, size: int, device: torch.device, rows: Tensor | None = None
@@ -60,9 +62,11 @@ class InMemory:
                 )
         self._layers = layers
         self.like = first
-        self.packed_folders: frozenset[str] = frozenset()
+        self.is_packed = False
+        self.folder_ids: frozenset[str] = frozenset()
         self.samples = len(first)
         self.widths = {key: layer.shape[1] for key, layer in layers.items()}
+        self.row_bytes = width_of(self) * first.element_size()
 
     def pieces(
         self, size: int, device: torch.device, rows: Tensor | None = None
@@ -77,7 +81,7 @@ class InMemory:
     def max_piece_rows(self, device: torch.device, is_consecutive: bool) -> int:
         if is_consecutive and len(self._layers) == 1 and self.like.device == device:
             return self.samples
-        return copied_rows(width_of(self) * self.like.element_size(), device)
+        return copied_rows(self.row_bytes, device)
 
     def part(self, layers: list[str]) -> "InMemory":
         return InMemory("a part", {name: self._layers[name] for name in layers})
