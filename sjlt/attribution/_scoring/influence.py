@@ -1,14 +1,25 @@
 """H, the mean of g gᵀ over some sketches g, for each layer. A query q becomes q (H + λI)⁻¹."""
 
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sjlt.attribution._scoring.damping import shift_for
+from sjlt.attribution._scoring.damping import check_cancellation, is_tiny, shift_for
+from sjlt.attribution._scoring.noise import (
+    ByKey,
+    SourceRows,
+    mean_noise_score,
+    removable_noise,
+    score_factors,
+)
 from sjlt.attribution._scoring.spectrum import Solver, Spectrum
 from sjlt.attribution._scoring.spectrum_fit import DIRECTIONS, SpectraFit, check_count
+from sjlt.attribution._scoring.stand_in import StandIn
 from sjlt.attribution._store.pieces import Piece, Queries
+from sjlt.attribution._store.pinning import pinned
 from sjlt.attribution._store.tables import (
     InMemory,
     Layered,
@@ -18,6 +29,7 @@ from sjlt.attribution._store.tables import (
     piece_size,
     row_count,
     values_of,
+    width_of,
 )
 
 MAX_EXACT = 2**14  # of k or the rows, whichever is less
@@ -26,6 +38,15 @@ NUMBERS_PER_PASS = 2**26  # of H, or of rows, that one pass over the sketches ho
 MAX_DIRECTION_NUMBERS = 2**28  # in all the directions
 MAX_FITTED_ROWS = 2**15
 FITTED_RUN = 32  # consecutive rows
+# In multiples of λ. A row of another folder may share the noise of a row in H without being known
+# as that row. If more were removed, its scores would shrink to nothing, and then change their sign.
+MAX_REMOVED_FOR_OTHERS = 0.5
+
+
+class Damped(NamedTuple):
+    factor: Tensor  # the Cholesky factor of the damped moments
+    shift: Tensor  # λ
+    weights: Tensor | None = None  # of the rows in H, unless all are 1
 
 
 class Moments:
@@ -33,36 +54,71 @@ class Moments:
 
     def __init__(self, moments: Tensor, count: int, k: int) -> None:
         self._moments = moments
-        self._count = count  # of the rows
+        self.count = count  # of the rows
         self._k = k
-        self._factors: dict[float | None, tuple[Tensor, Tensor]] = {}  # for the latest damping
+        self.packed_rows: SourceRows | None = None  # if it was made from any
+        self.has_all_scored_rows = False
+        self.may_pin = False  # its factor, if that is kept on the CPU and used on a GPU
+        # Both are for the latest damping.
+        self._damped_by: dict[float | None, Damped] = {}
+        self._score_factors: dict[float | None, ByKey] = {}
 
     def move_to(self, device: torch.device) -> None:
         self._moments = self._moments.to(device)
 
     def solver(self, damping: float | None, device: torch.device) -> Solver:
-        factor, _ = self._factor(damping, device)
+        factor = self._damped(damping, device).factor
         return lambda queries: torch.cholesky_solve(queries.T, factor).T
 
-    def _factor(self, damping: float | None, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The Cholesky factor of the damped moments, and λ."""
-        if damping in self._factors:
-            factor, shift = self._factors[damping]
-            return factor.to(device), shift.to(device)
+    def row_weights(self, damping: float | None, device: torch.device) -> Tensor:
+        weights = self._damped(damping, device).weights
+        if weights is None:
+            return torch.ones(self.count, dtype=torch.float64, device=device)
+        return weights.to(device)
+
+    def score_factors(self, damping: float | None, device: torch.device) -> ByKey | None:
+        """For the scores of the packed rows that it was made from, if any."""
+        rows = self.packed_rows
+        if rows is not None and damping not in self._score_factors:
+            noise_score = mean_noise_score(self.solver(damping, device), self._k, None, device)
+            factors = score_factors(rows, self.row_weights(damping, device), noise_score)
+            self._score_factors = {damping: ByKey(rows.keys, factors)}
+        return self._score_factors.get(damping)
+
+    def _damped(self, damping: float | None, device: torch.device) -> Damped:
+        if damping in self._damped_by:
+            factor, shift, weights = self._damped_by[damping]
+            return Damped(factor.to(device), shift.to(device), weights)
         moments = self._moments.to(device)
 
-        def cholesky(shift: Tensor) -> Tensor:
-            damped = moments.clone()
-            damped.diagonal().add_(shift)
-            return torch.linalg.cholesky(damped)  # type: ignore[no-any-return]
+        def shifted(shift: Tensor) -> Tensor:
+            result = moments.clone()
+            result.diagonal().add_(shift)
+            return result
 
         def mean_log(shift: Tensor) -> Tensor:
-            return 2 * cholesky(shift).diagonal().log().mean()
+            factor: Tensor = torch.linalg.cholesky(shifted(shift))
+            return 2 * factor.diagonal().log().mean()
 
-        shift = shift_for(damping, moments.trace(), self._count, self._k, mean_log)
-        factor = cholesky(shift)
-        self._factors = {damping: (factor.to(self._moments.device), shift)}
-        return factor, shift
+        shift = shift_for(damping, moments.trace(), self.count, self._k, mean_log)
+        if is_tiny(damping, self._k):
+            check_cancellation(damping, _cancellation_in_pivots(shifted(shift)))
+        damped = self._factored(shifted(shift), shift)
+        kept = damped.factor.to(self._moments.device)
+        if self.may_pin and device.type == "cuda":
+            kept = pinned(kept)
+        self._damped_by = {damping: damped._replace(factor=kept)}
+        return damped
+
+    def _factored(self, matrix: Tensor, shift: Tensor) -> Damped:
+        return Damped(torch.linalg.cholesky(matrix), shift)
+
+
+def _cancellation_in_pivots(matrix: Tensor) -> Tensor:
+    factor, failure = torch.linalg.cholesky_ex(matrix)
+    # A pivot can overstate the least eigenvalue by about as many times as there are pivots.
+    ratios: Tensor = len(matrix) * matrix.diagonal() / factor.diagonal() ** 2
+    return ratios.max().where(failure == 0, math.inf)
 
 
 class Gram(Moments):
@@ -75,9 +131,10 @@ class Gram(Moments):
         self._rows = rows
         numbers = torch.arange(count, device="cpu") if rows is None else rows
         products = torch.zeros(count, count, dtype=torch.float64, device=device)
-        step = max(1, 2 * NUMBERS_PER_PASS // k)
+        # Factoring will take as much memory as the second of these.
+        step = max(1, max(NUMBERS_PER_PASS // 4, 2 * count**2) // k)
         for first in range(0, count, step):
-            held = torch.cat([*values_of(table, device, numbers[first : first + step])])
+            held = _all_values(table, device, numbers[first : first + step])
             last = first + len(held)
             products[first:last, first:last] = held @ held.T
             if last < count:
@@ -85,7 +142,8 @@ class Gram(Moments):
                 later = torch.cat([piece @ held.T for piece in later_pieces])
                 products[last:, first:last] = later
                 products[first:last, last:] = later.T
-        super().__init__(products / count, count, k)
+            del held  # before the next ones are read
+        super().__init__(products.div_(count), count, k)
 
     def move_to(self, device: torch.device) -> None:
         if isinstance(self._table, InMemory) and self._rows is None:  # our own copy
@@ -96,18 +154,20 @@ class Gram(Moments):
         """Each row's influence on itself, or NaN if it is not finite. None for a copy of rows."""
         if self._rows is None:
             return None
-        factor, _ = self._factor(damping, device)
-        step = piece_size(self._count, device)
+        factor = self._damped(damping, device).factor
+        step = piece_size(self.count, device)
         diagonals = []
-        for first in range(0, self._count, step):
+        for first in range(0, self.count, step):
             columns = self._moments[:, first : first + step].to(device)
             diagonals.append(torch.cholesky_solve(columns, factor).diagonal(-first).clone())
         result = factor.new_full((self._table.samples,), torch.nan)
-        result[self._rows] = self._count * torch.cat(diagonals)
+        result[self._rows] = self.count * torch.cat(diagonals)
         return result
 
     def solver(self, damping: float | None, device: torch.device) -> Solver:
-        factor, shift = self._factor(damping, device)
+        factor, shift, _ = self._damped(damping, device)
+        if is_tiny(damping, self._k):
+            check_cancellation(damping, self._moments.norm().to(device) / shift)
 
         def pieces() -> Iterator[Piece]:
             size = self._table.max_piece_rows(device, are_consecutive(self._rows))
@@ -117,13 +177,32 @@ class Gram(Moments):
             """By the Woodbury identity. Its subtraction would magnify any rounding of queries."""
             unrounded = Queries(queries, may_round=False)
             products = torch.cat([piece.products_and_norms(unrounded)[0] for piece in pieces()], 1)
-            weights = torch.cholesky_solve(products.T, factor).T / self._count
+            weights = torch.cholesky_solve(products.T, factor).T / self.count
             for piece in pieces():
                 queries = queries - piece.weighted_sums(weights[:, : len(piece)])
                 weights = weights[:, len(piece) :]
             return queries / shift
 
         return solve
+
+    def _factored(self, matrix: Tensor, shift: Tensor) -> Damped:
+        """With few rows, each weighs on its own direction, and its noise would lessen that."""
+        if self.packed_rows is None:
+            return super()._factored(matrix, shift)
+        noise = self.packed_rows.noise.to(matrix.device) / self.count
+        limit = math.inf if self.has_all_scored_rows else MAX_REMOVED_FOR_OTHERS
+        removed = removable_noise(matrix, shift, noise, self._k, limit)
+        matrix.diagonal().sub_(removed)
+        return Damped(torch.linalg.cholesky(matrix), shift, shift / (shift - removed))
+
+
+def _all_values(table: Table, device: torch.device, rows: Tensor) -> Tensor:
+    result = torch.empty(len(rows), width_of(table), dtype=torch.float64, device=device)
+    start = 0
+    for values in values_of(table, device, rows):
+        result[start : start + len(values)] = values
+        start += len(values)
+    return result
 
 
 LayerCurvature = Moments | Spectrum
@@ -156,8 +235,19 @@ def numbers_in_curvatures(table: Layered) -> list[int]:
     return [k * min(k, table.samples) for k in table.widths.values()]
 
 
-def fit(table: Table, device: torch.device) -> Iterator[LayerCurvature]:
+def fit(table: Table, device: torch.device, has_all_scored_rows: bool) -> Iterator[LayerCurvature]:
     """In the order of the layers. A sample that is not finite in some layer counts in none."""
+    for curvature in _fit_layers(table, device):
+        if isinstance(curvature, Spectrum):
+            yield StandIn(curvature, table.samples, has_all_scored_rows)
+            continue
+        if table.is_packed:
+            curvature.packed_rows = SourceRows.of(table, device)
+            curvature.has_all_scored_rows = has_all_scored_rows
+        yield curvature
+
+
+def _fit_layers(table: Table, device: torch.device) -> Iterator[LayerCurvature]:
     layers = list(table.widths)
     sizes = numbers_in_curvatures(table)
     at_once = max(1, NUMBERS_PER_PASS // max(1, *sizes))
@@ -167,7 +257,7 @@ def fit(table: Table, device: torch.device) -> Iterator[LayerCurvature]:
         k = max(part.widths.values())
         if min(k, table.samples) > MAX_EXACT:
             yield _leading_directions(part, device)
-        elif table.samples < k and sizes[first] > NUMBERS_PER_PASS:
+        elif table.samples < k and sizes[first] > NUMBERS_PER_PASS // 2:
             finite_rows = _finite_rows(part, device) if rows is None else rows
             yield Gram(part, finite_rows, device)
         else:

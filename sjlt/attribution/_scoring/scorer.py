@@ -15,9 +15,12 @@ from sjlt.attribution._scoring.influence import (
     MAX_EXACT,
     Gram,
     LayerCurvature,
+    Moments,
     fit,
     numbers_in_curvatures,
 )
+from sjlt.attribution._scoring.noise import ByKey
+from sjlt.attribution._scoring.packed_self import packed_self_influence
 from sjlt.attribution._scoring.spectrum import Spectra
 from sjlt.attribution._scoring.top import StreamingTopK
 from sjlt.attribution._store.pieces import Piece, Queries
@@ -34,17 +37,20 @@ from sjlt.attribution._store.tables import (
 KINDS = ("dot", "cosine", "influence")
 # Each block of queries takes one pass over the training sketches.
 MAX_QUERIES = 2**12
+MIN_QUERY_NUMBERS = 2**22
 MAX_QUERY_NUMBERS = 2**26
+TABLE_BYTES_PER_QUERY_NUMBER = 16
 # A large GPU takes larger blocks, of one number for every so many bytes of its memory.
 GPU_BYTES_PER_QUERY_NUMBER = 2**8
 # In one tile.
 SCORES_ON_CPU = 2**20
 SCORES_ON_GPU = 2**24
+JOINED_SHARE = 3  # pieces are joined until they have a third of that
 FINGERPRINT_WIDTH = 8
 SMALL_DAMPING = 0.01
 
-# The latest H, by the layers that it is for.
-CurvatureCache = dict[tuple[str, ...], list[LayerCurvature]]
+# The latest H, by the layers that it is for, and whether it holds all the rows to score.
+CurvatureCache = dict[tuple[tuple[str, ...], bool], list[LayerCurvature]]
 
 
 class Scorer:
@@ -68,6 +74,7 @@ class Scorer:
         self._curvature = curvature
         self._cache = cache
         self._is_cache_lasting = cache is not None
+        self._score_factors: ByKey | None = None  # of the packed rows that H was made from
         # Made from the input, as the result is, so that both are batched under vmap.
         self._is_finite = train.like.new_ones(train.samples, dtype=torch.bool, device=device)
 
@@ -75,8 +82,11 @@ class Scorer:
         """A training sketch that is not finite scores −∞."""
         shape = queries.samples, self._train.samples
         result = queries.like.new_empty(shape, dtype=_result_dtype(queries))
+        bound = self._bound(queries)
         for block_rows, block in self._blocks(queries, top=0, checks_finite=False):
             for columns, tile in self._tiles(block, None):
+                if bound < math.inf:
+                    tile = tile.clamp(-bound, bound).where(tile > -math.inf, tile)
                 result[block_rows, columns] = tile
         return result
 
@@ -110,7 +120,8 @@ class Scorer:
         found = searched - len(left_out)
         numbers = places if rows is None else rows.to(self._device)[places]
         result_like = torch.empty(0, dtype=_result_dtype(queries), device=result_device)
-        return Found(scores[:, :found], numbers[:, :found], left_out, fingerprints, result_like)
+        best = scores[:, :found], numbers[:, :found]
+        return Found(*best, left_out, fingerprints, result_like, self._bound(queries))
 
     def self_scores(self) -> Tensor:
         train = self._train
@@ -129,6 +140,11 @@ class Scorer:
         """The rows so far that were not finite."""
         return (~self._is_finite).nonzero()[:, 0]
 
+    def _bound(self, queries: Table) -> float:
+        """Of the scores' sizes, where the noise of packed rows could take them beyond it."""
+        is_packed = self._train.is_packed or queries.is_packed
+        return 1.0 if self._kind == "cosine" and is_packed else math.inf
+
     def _best(self, block: Tensor, top: int, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         """The highest scores, and their places among the chosen rows."""
         best = StreamingTopK(top)
@@ -137,6 +153,9 @@ class Scorer:
         return best.result()
 
     def _self_influence(self, layer: str, curvature: LayerCurvature) -> Tensor:
+        if self._train.is_packed:
+            scoring = self._train, self._curvature, curvature
+            return packed_self_influence(*scoring, self._damping, self._device)
         if isinstance(curvature, Gram) and self._curvature is self._train:
             own_scores = curvature.own_scores(self._damping, self._device)
             if own_scores is not None:
@@ -147,15 +166,17 @@ class Scorer:
 
     def _block_size(self, top: int) -> int:
         """The number of queries in a block, if each keeps `top` results."""
-        budget = MAX_QUERY_NUMBERS
+        # A pass over a small table is cheap, so more of them are better than a large block.
+        in_proportion = self._train.samples * self._train.row_bytes // TABLE_BYTES_PER_QUERY_NUMBER
+        budget = min(MAX_QUERY_NUMBERS, max(MIN_QUERY_NUMBERS, in_proportion))
         is_fitted = self._cache is not None or isinstance(self._curvature, Spectra)
         if self._kind == "influence" and not is_fitted:
             # A second block would need every layer's H cached, so a larger block can save memory.
             cache_numbers = sum(numbers_in_curvatures(self._curvature))
-            budget = max(budget, min(cache_numbers, 4 * budget))
+            budget = max(budget, min(cache_numbers, 4 * MAX_QUERY_NUMBERS))
         if self._device.type == "cuda":
             memory = torch.cuda.get_device_properties(self._device).total_memory
-            budget = max(budget, memory // GPU_BYTES_PER_QUERY_NUMBER)
+            budget = max(budget, MAX_QUERY_NUMBERS, memory // GPU_BYTES_PER_QUERY_NUMBER)
         numbers_per_query = max(width_of(self._train), 32 * top)
         return max(1, min(MAX_QUERIES, budget // numbers_per_query))
 
@@ -175,7 +196,8 @@ class Scorer:
                 _check_finite(block, start)
             block = _reordered(block, queries, list(self._train.widths))
             if self._kind == "cosine":
-                block = block / one_if_zero(block.norm(dim=1, keepdim=True))
+                norms = piece.norms() if queries.is_packed else block.norm(dim=1)
+                block = block / one_if_zero(norms)[:, None]
             elif self._kind == "influence":
                 block = self._solved(block)
             yield slice(start, start + len(piece)), block
@@ -183,22 +205,51 @@ class Scorer:
 
     def _solved(self, block: Tensor) -> Tensor:
         layers = zip(self._curvatures(), by_layer(block, self._train), strict=True)
-        solved = [
-            curvature.solver(self._damping, self._device)(layer) for curvature, layer in layers
-        ]
+        solved = []
+        for curvature, layer in layers:
+            solved.append(curvature.solver(self._damping, self._device)(layer))
+            if self._train.is_packed and isinstance(curvature, Moments):
+                self._score_factors = curvature.score_factors(self._damping, self._device)
         return side_by_side(solved).contiguous()
 
     def _tiles(self, block: Tensor, rows: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
         """Scores, with their places among the chosen rows. It notes which rows are finite."""
-        queries = Queries(block, may_round=not self._may_cancel())
         numbers = None if rows is None else rows.to(self._device)
-        for places, piece in self._pieces(len(block), rows):
-            tile, norms = piece.products_and_norms(queries)
+        for places, tile, norms in self._products(block, rows):
             is_finite = norms < math.inf
             self._is_finite[places if numbers is None else numbers[places]] = is_finite
             if self._kind == "cosine":
                 tile /= one_if_zero(norms)
             yield places, tile.masked_fill_(~is_finite, -math.inf)
+
+    def _products(
+        self, block: Tensor, rows: Tensor | None
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Places, products and norms. Those of small pieces are joined.
+
+        Each later step takes many calls, and each call queues for the GIL with the files' readers.
+        """
+        queries = Queries(block, may_round=not self._may_cancel())
+        total = row_count(self._train, rows)
+        start = 0
+        tiles = []
+        norms = []
+        for places, piece in self._pieces(len(block), rows):
+            tile, piece_norms = piece.products_and_norms(queries)
+            if self._score_factors is not None:
+                tile *= self._score_factors.get(piece.keys(), 1)
+            tiles.append(tile)
+            norms.append(piece_norms)
+            is_large = (places.stop - start) * len(block) >= self._max_scores() // JOINED_SHARE
+            if is_large or places.stop == total:
+                joined = side_by_side(tiles), side_by_side(norms)
+                tiles = []
+                norms = []
+                yield slice(start, places.stop), *joined
+                start = places.stop
+
+    def _max_scores(self) -> int:
+        return SCORES_ON_CPU if self._device.type == "cpu" else SCORES_ON_GPU
 
     def _may_cancel(self) -> bool:
         """Whether the scores may be far smaller than the solved query's norm suggests.
@@ -217,8 +268,7 @@ class Scorer:
     def _pieces(self, query_count: int, rows: Tensor | None) -> Iterator[tuple[slice, Piece]]:
         """Each with its place among the chosen rows."""
         max_rows = self._train.max_piece_rows(self._device, are_consecutive(rows))
-        max_scores = SCORES_ON_CPU if self._device.type == "cpu" else SCORES_ON_GPU
-        size = max(1, min(max_rows, max_scores // query_count))
+        size = max(1, min(max_rows, self._max_scores() // query_count))
         start = 0
         for piece in self._train.pieces(size, self._device, rows):
             yield slice(start, start + len(piece)), piece
@@ -232,19 +282,25 @@ class Scorer:
             for spectrum in source.layers.values():
                 spectrum.move_to(self._device)  # where it stays for the next call
             return (source.layers[layer] for layer in layers)
+        folders = self._train.folder_ids
+        has_all_rows = source is self._train or bool(folders and folders <= source.folder_ids)
+        curvatures = fit(source, self._device, has_all_rows)
         if self._cache is None and layers == tuple(source.widths):
-            return fit(source, self._device)
+            return curvatures
         cache = {} if self._cache is None else self._cache
-        if layers not in cache:
+        key = layers, has_all_rows
+        if key not in cache:
             cache.clear()
             # A store keeps its H beside its rows.
             home = source.like.device if self._is_cache_lasting else torch.device("cpu")
             fitted = {}
-            for layer, curvature in zip(source.widths, fit(source, self._device), strict=True):
+            for layer, curvature in zip(source.widths, curvatures, strict=True):
                 curvature.move_to(home)
+                if isinstance(curvature, Moments):
+                    curvature.may_pin = self._is_cache_lasting and len(layers) == 1
                 fitted[layer] = curvature
-            cache[layers] = [fitted[layer] for layer in layers]
-        return iter(cache[layers])
+            cache[key] = [fitted[layer] for layer in layers]
+        return iter(cache[key])
 
 
 def _has_tail(source: Table | Spectra) -> bool:
