@@ -4,6 +4,7 @@ from sjlt.attribution import _old_pickles
 from sjlt.attribution._curvature import Curvature
 from sjlt.attribution._dataset import sketch_dataset
 from sjlt.attribution._explanation import Explanation
+from sjlt.attribution._index.index import Index
 from sjlt.attribution._losses import next_token_losses
 from sjlt.attribution._scores import scores, self_scores
 from sjlt.attribution._sketch_store import SketchStore
@@ -15,6 +16,7 @@ __all__ = [
     "Curvature",
     "Explanation",
     "GradientSketcher",
+    "Index",
     "SketchStore",
     "TRAKProjector",
     "next_token_losses",

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sjlt.attribution._methods.plan import Plan
+from sjlt.attribution._model import trainable
 from sjlt.attribution._ranks.sharding import whole
 from sjlt.attribution._store import differences
 from sjlt.attribution._store.checksums import checksum
@@ -54,11 +55,11 @@ def origin_now(model: nn.Module, plan: Plan, in_training: bool = False) -> Origi
     """It does not wait for the GPU. Under FSDP2, all ranks must call it."""
     name_of = names_without_wrappers(model)
     if in_training:
-        trainable = dict(zip(map(name_of, plan.names), plan.parameters, strict=True))
-        weights = some_weights(trainable)
+        named = dict(zip(map(name_of, plan.names), plan.parameters, strict=True))
+        weights = some_weights(named)
     else:
         weights = all_weights(model)
-    return Origin(_settings(plan), _parameters(plan, name_of), *weights, in_training)
+    return Origin(settings_of(plan), _parameters(plan, name_of), *weights, in_training)
 
 
 @contextlib.contextmanager
@@ -152,7 +153,7 @@ def describe(
         id=uuid.uuid4().hex,
         samples=samples,
         dtype=str(dtype).removeprefix("torch."),
-        settings=_settings(plan),
+        settings=settings_of(plan),
         layers=plan.layer_names if plan.settings.per_layer else None,
         parameters=_parameters(plan, names_without_wrappers(model)),
         weights=dict(weights.checksums),
@@ -170,7 +171,7 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
-def _settings(plan: Plan) -> dict[str, Any]:
+def settings_of(plan: Plan) -> dict[str, Any]:
     matrix, method, per_layer, mask_size, rescale, factors = plan.settings
     is_masked = method in ("grass", "factgrass")
     return {
@@ -189,6 +190,12 @@ def _settings(plan: Plan) -> dict[str, Any]:
 def _parameters(plan: Plan, name_of: Callable[[str], str]) -> list[Any]:
     named = zip(plan.names, plan.parameters, strict=True)
     return [[name_of(name), list(parameter.shape)] for name, parameter in named]
+
+
+def named_shapes(model: nn.Module) -> list[Any]:
+    """Of the trainable parameters, as a store lists them."""
+    name_of = names_without_wrappers(model)
+    return [[name_of(name), list(parameter.shape)] for name, parameter in trainable(model).items()]
 
 
 def _optimizer_checksum(plan: Plan) -> str | None:

@@ -10,7 +10,6 @@ from torch import Tensor
 from sjlt.attribution._capture.purpose import PLAIN, Purpose
 from sjlt.attribution._capture.tap import NeedsSlowPath
 from sjlt.attribution._dataset import checked_state
-from sjlt.attribution._description import names_without_wrappers
 from sjlt.attribution._engine import errors
 from sjlt.attribution._engine.forward import Loss
 from sjlt.attribution._engine.passes import OwnPass
@@ -25,6 +24,7 @@ from sjlt.attribution._ranks.torch_private import ddp_without_collectives
 from sjlt.attribution._sketcher import GradientSketcher
 from sjlt.attribution._sketching.history import History
 from sjlt.attribution._sketching.replay import Replay
+from sjlt.attribution._weights import names_without_wrappers
 
 
 def explain(sketcher: GradientSketcher, direction: Tensor, batch: Any, loss: Loss) -> Explanation:

@@ -73,7 +73,7 @@ class SketchStore:
         factors = manifest.settings.get("factors")
         shown = {
             "rows": len(self),
-            **manifest.settings,
+            **{name: value for name, value in manifest.settings.items() if name != "side_factors"},
             "factors": factors and f"from {min(factors):.3g} to {max(factors):.3g}",
             "dtype": manifest.dtype,
             "bits": manifest.bits,

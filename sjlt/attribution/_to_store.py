@@ -13,7 +13,6 @@ from typing import Any, SupportsIndex
 import numpy
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset
 
 from sjlt import _checks
 from sjlt.attribution._batch import tensors_of
@@ -23,7 +22,7 @@ from sjlt.attribution._engine.rounding import tolerance
 from sjlt.attribution._job import alone, stale
 from sjlt.attribution._job.batching import Batching, spread
 from sjlt.attribution._job.comparison import Limits, Replayed, limits_for
-from sjlt.attribution._job.samples import Loaded, Samples
+from sjlt.attribution._job.samples import Loaded, Samples, check_count, length_of
 from sjlt.attribution._model import copy_to_host
 from sjlt.attribution._randomness import preserved_randomness
 from sjlt.attribution._ranks.group import Ranks
@@ -35,7 +34,7 @@ from sjlt.attribution._state import State
 from sjlt.attribution._store import differences
 from sjlt.attribution._store import folder as store_folder
 from sjlt.attribution._store.files import local_path
-from sjlt.attribution._store.manifest import DTYPES, MAX_SAMPLES, NAME, Manifest
+from sjlt.attribution._store.manifest import DTYPES, NAME, Manifest
 from sjlt.attribution._store.packed import FITTED_ROWS, STEPS, Quantizer, leading_directions
 from sjlt.attribution._store.shards import RECORD, Array, Shards, cover
 from sjlt.attribution._store.writer import Writer
@@ -86,10 +85,10 @@ def sketch_to_store(
     """
     state = checked_state(sketcher)
     folder = local_path(path)
-    count = _length(dataset)
+    count = length_of(dataset)
     batching = Batching(count, batch_size, lengths, max_tokens)
     num_workers = _checks.in_range("num_workers", num_workers, 0)
-    bits = _checked_bits(bits, dtype, state)
+    bits = checked_bits(bits, dtype, state)
     state.check_parameters()
     with Ranks() as ranks, contextlib.ExitStack() as held:
         if ranks.count > 1:
@@ -218,7 +217,7 @@ class _Job:
         def sketch(loaded: Loaded) -> Tensor:
             self.samples.reseed("loss", loaded.rows[0], self.state.plan.devices)
             sketches = self._sketch(sketching, loaded).transpose(0, 1)
-            _check_count(loaded.rows, len(sketches))
+            check_count(loaded.rows, len(sketches))
             records = numpy.empty(len(sketches), RECORD)
             records["digest"] = loaded.digests
             records["outline"] = loaded.outlines
@@ -271,17 +270,7 @@ def _changed_tensors(state: State, before: Manifest) -> list[str]:
     return differences.changed_values(now, before.model_weights, names)
 
 
-def _length(dataset: Any) -> int:
-    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if not is_indexed or isinstance(dataset, IterableDataset):
-        raise TypeError(
-            "dataset must have a length and give a sample for each index, but is a "
-            f"{type(dataset).__name__}. Cut a stream into lists, and give each its own folder"
-        )
-    return _checks.in_range("the length of dataset", len(dataset), 1, MAX_SAMPLES)
-
-
-def _checked_bits(bits: SupportsIndex | None, dtype: torch.dtype, state: State) -> int | None:
+def checked_bits(bits: SupportsIndex | None, dtype: torch.dtype, state: State) -> int | None:
     if dtype not in DTYPES.values():
         raise TypeError(f"dtype must be torch.float32, bfloat16 or float16, but is {dtype!r}")
     if bits is None:
@@ -304,15 +293,6 @@ def _check_independent(state: State) -> None:
                     f"{name} is sharded, and not by FSDP2 alone, so the processes cannot take "
                     "different samples"
                 )
-
-
-def _check_count(rows: list[int], sketches: int) -> None:
-    if sketches != len(rows):
-        raise ValueError(
-            f"the batch that starts with sample {rows[0]} must give {len(rows)} sketches, but gave "
-            f"{sketches}: collate_fn must keep every sample, and loss should return one value for "
-            "each"
-        )
 
 
 def _check_alike(ranks: Ranks, manifest: Manifest, samples: Samples) -> None:

@@ -58,8 +58,8 @@ def test_the_other_eigenvalues_become_their_mean(device, is_half, monkeypatch):
     curvature = Curvature(rows.to(device), directions=4)
     vectors = torch.linalg.eigh(rows.T @ rows).eigenvectors.flip(1)
     kept = torch.tensor(values[:4] + [0.015] * 56).double()
-    # Automatically, λ is at least the last eigenvalue kept.
-    for damping, shift in ((None, 200), (0.1, 0.1 * sum(values) / 60)):
+    # Automatically, λ is at least half the last eigenvalue kept.
+    for damping, shift in ((None, 100), (0.1, 0.1 * sum(values) / 60)):
         wanted = queries @ vectors / (kept + shift) @ vectors.T @ rows.T
         found = scores(queries, rows, "influence", damping=damping, curvature=curvature)
         # A direction's error grows by the root of the condition number. Streaming forgets a tail.

@@ -23,7 +23,7 @@ MAX_PADDING = 0.08  # of a batch's tokens
 class Batching:
     def __init__(self, samples: int, batch_size: Any, lengths: Any, max_tokens: Any) -> None:
         self.size = _checks.in_range("batch_size", batch_size, 1)
-        self._given_lengths = None if lengths is None else _checked_lengths(lengths, samples)
+        self._given_lengths = None if lengths is None else checked_lengths(lengths, samples)
         self._lengths = None if lengths is None else numpy.maximum(self._given_lengths, 1)
         self._max_tokens = 2**62
         if max_tokens is not None:
@@ -123,7 +123,7 @@ def _cut(stretches: list[range], size: int) -> Iterator[range]:
             yield rows[first : first + size]
 
 
-def _checked_lengths(lengths: Any, samples: int) -> Array:
+def checked_lengths(lengths: Any, samples: int) -> Array:
     values = numpy.asarray(lengths.cpu() if isinstance(lengths, Tensor) else lengths)
     if values.dtype.kind not in "iu" or values.shape != (samples,):
         raise ValueError(

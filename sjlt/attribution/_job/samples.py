@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 from zlib_ng.zlib_ng import crc32
 
+from sjlt import _checks
 from sjlt.attribution._copies import copied
 from sjlt.attribution._job.batching import spread
 from sjlt.attribution._job.digests import PARTS, digest_of
 from sjlt.attribution._job.order import reorders
 from sjlt.attribution._job.outlines import differ_by_rounding, outlines_of
+from sjlt.attribution._store.manifest import MAX_SAMPLES
 from sjlt.attribution._store.shards import OUTLINE, Array
 
 # A part of the samples counts as not random once this many reads, and samples, leave it the same.
@@ -172,6 +174,25 @@ class Samples:
             )
         self._collated += 1
         return loaded._replace(batch=batch, is_random=is_random)
+
+
+def length_of(dataset: Any) -> int:
+    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not is_indexed or isinstance(dataset, IterableDataset):
+        raise TypeError(
+            "dataset must have a length and give a sample for each index, but is a "
+            f"{type(dataset).__name__}. Cut a stream into lists, and give each its own folder"
+        )
+    return _checks.in_range("the length of dataset", len(dataset), 1, MAX_SAMPLES)
+
+
+def check_count(rows: list[int], sketches: int) -> None:
+    if sketches != len(rows):
+        raise ValueError(
+            f"the batch that starts with sample {rows[0]} must give {len(rows)} sketches, but gave "
+            f"{sketches}: collate_fn must keep every sample, and loss should return one value for "
+            "each"
+        )
 
 
 def _copied(samples: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 # One process may finish its share long before another. A dead one is noticed without this wait.
 TIMEOUT = datetime.timedelta(days=7)
@@ -58,6 +58,15 @@ class Ranks:
         """Rank 0 does the work, and all get its result or its error."""
         result: Any = self.each(work if self.rank == 0 else lambda: None)[0]
         return result  # type: ignore[no-any-return]
+
+    def gather(self, tensor: Tensor | None) -> list[Tensor]:
+        """Rank 0 gets the tensor of each rank that has one, and the others get nothing."""
+        tensors = [tensor] * self.count
+        if self._group is not None:
+            own = None if tensor is None else tensor.cpu()
+            with _reporting_dead_peer():
+                distributed.gather_object(own, None if self.rank else tensors, 0, self._group)
+        return [] if self.rank else [each for each in tensors if each is not None]
 
     def exchange(self, number: int) -> list[int]:
         """Each rank's number."""

@@ -8,6 +8,9 @@ from torch import Tensor
 from sjlt.attribution._scoring.damping import check_cancellation, is_tiny, shift_for
 from sjlt.attribution._store.products import is_traced, products
 
+# In the last eigenvalue kept. A smaller λ would weigh that direction far less than the next one.
+LEAST_SHIFT = 0.5
+
 Solver = Callable[[Tensor], Tensor]
 
 
@@ -73,8 +76,7 @@ class Spectrum:
         """λ, and the eigenvalue that all other directions get."""
         shift = self._plain_shift(damping)
         if damping is None and self.tail > 0:
-            # A smaller λ would weigh the last direction kept far less than the first one left out.
-            shift = shift.maximum(self.values[-1])
+            shift = shift.maximum(LEAST_SHIFT * self.values[-1])
         return shift, self.tail / max(1, self.directions.shape[1] - len(self.values))
 
     def _plain_shift(self, damping: float | None) -> Tensor:

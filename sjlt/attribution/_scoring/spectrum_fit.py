@@ -15,6 +15,10 @@ NEGLIGIBLE = 1e-12  # an eigenvalue below this share of the largest is rounding 
 # Directions with more numbers than this are kept in float16, scaled to use its whole range.
 MAX_FLOAT32_NUMBERS = 2**24
 HALF_SCALE = 2.0**15
+# Compact ones go on to 8 bits if they have less than this share of H. The error in a stronger one
+# would leak too much of it into the scores.
+MAX_FLOAT8_SHARE = 2.0**-8
+FLOAT8_SCALE = 2.0**8
 KEYS_PER_DIRECTION = 16  # a smaller row has little say in any direction
 
 
@@ -48,21 +52,46 @@ class SpectraFit:
                 self._squares[name] += norms.square().sum()
                 self._largest[name].add(norms, Piece(layer).keys())
 
-    def finish(self) -> Spectra:
+    def state(self) -> dict[str, Tensor]:
+        """All that `restore` needs. It copies nothing."""
+        state = {"count": torch.tensor(self.count, device="cpu")}
+        for number, name in enumerate(self.widths):
+            state[f"{number}.squares"] = self._squares[name]
+            for part in (self._layers[name], self._largest[name]):
+                state |= {f"{number}.{key}": tensor for key, tensor in part.state().items()}
+        return state
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self.count = int(state["count"])
+        for number, name in enumerate(self.widths):
+            prefix = f"{number}."
+            of_layer = {key.removeprefix(prefix): tensor for key, tensor in state.items()}
+            self._squares[name].copy_(of_layer["squares"])
+            self._layers[name].restore(of_layer)
+            self._largest[name].restore(of_layer, self._device)
+
+    def finish(self, is_compact: bool = False) -> Spectra:
+        """Compact directions are rounded more, which only the automatic damping is sure to hide."""
         check_count(self.count)
         with torch.inference_mode(False):
-            return Spectra({name: self._finish_layer(name) for name in self.widths})
+            return Spectra({name: self._finish_layer(name, is_compact) for name in self.widths})
 
-    def _finish_layer(self, name: str) -> Spectrum:
+    def _finish_layer(self, name: str, is_compact: bool) -> Spectrum:
         # One more than is kept shows whether any is left out.
         values, directions = self._layers.pop(name).leading(self._directions + 1)
         is_cut = len(values) > self._directions
         values = values[: self._directions]
         directions = directions[: self._directions]
         tail = (self._squares[name] - values.sum()).clamp_min(0) * is_cut
-        if is_cut and directions.numel() > MAX_FLOAT32_NUMBERS:
+        is_large = directions.numel() > MAX_FLOAT32_NUMBERS
+        if is_large and is_compact:
+            strong = int((values > MAX_FLOAT8_SHARE * self._squares[name]).sum())
+            rounded = directions.mul_(FLOAT8_SCALE).half()
+            # The kernels take float16, so only the file is smaller.
+            rounded[strong:] = rounded[strong:].to(torch.float8_e4m3fn)
+        elif is_large and is_cut:
             rounded = directions.mul_(HALF_SCALE).half()
-        elif is_cut:
+        elif is_cut or is_compact:
             rounded = directions.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         else:  # there is no tail to hide a rounding, which a small damping would magnify
             rounded = directions
@@ -86,6 +115,13 @@ class _LargestRows:
     def keys(self) -> Tensor:
         return self._keys[0].sort().values.cpu()
 
+    def state(self) -> dict[str, Tensor]:
+        return {"norms": self._norms[0], "keys": self._keys[0]}
+
+    def restore(self, state: dict[str, Tensor], device: torch.device) -> None:
+        self._norms = [state["norms"].to(device, copy=True)]
+        self._keys = [state["keys"].to(device, copy=True)]
+
 
 class _WholeSum:
     """The sum of g gᵀ, as its k × k entries."""
@@ -95,6 +131,12 @@ class _WholeSum:
 
     def add(self, rows: Tensor) -> None:
         self._total.addmm_(rows.T, rows)
+
+    def state(self) -> dict[str, Tensor]:
+        return {"total": self._total}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self._total.copy_(state["total"])
 
     def leading(self, count: int) -> tuple[Tensor, Tensor]:
         values, vectors = _leading_pairs(self._total, count)
@@ -127,6 +169,14 @@ class _LeadingSum:
             self._units[places] = taken / self._scales[places, None]
             self._used += len(taken)
             rows = rows[len(taken) :]
+
+    def state(self) -> dict[str, Tensor]:
+        return {"units": self._units[: self._used], "scales": self._scales[: self._used]}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self._used = len(state["scales"])
+        self._units[: self._used] = state["units"]
+        self._scales[: self._used] = state["scales"]
 
     def leading(self, count: int) -> tuple[Tensor, Tensor]:
         """If H has fewer than `count` directions, they come in float64."""

@@ -34,6 +34,8 @@ def of_settings(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[str]:
             continue
         if key == "factors":  # which are too many to show
             yield "the parameters' factors differ"
+        elif key == "side_factors":
+            yield "the rows' and columns' factors differ"
         else:
             yield f"{key} is {ours.get(key)!r}, not {theirs.get(key)!r}"
 

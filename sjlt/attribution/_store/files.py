@@ -15,7 +15,7 @@ from typing import Any
 from sjlt._integers import round_up
 
 PARTIAL = ".sjlt-{}.partial"
-TYPE_BYTES = {"F64": 8, "F32": 4, "I32": 4, "BF16": 2, "F16": 2, "U8": 1, "I64": 8}
+TYPE_BYTES = {"F64": 8, "I64": 8, "F32": 4, "I32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "U8": 1}
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:

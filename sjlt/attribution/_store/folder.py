@@ -37,7 +37,7 @@ def begin(
             _, stored = open_complete(folder)
             return found, stored
     folder.mkdir(parents=True, exist_ok=True)
-    held.enter_context(_locked(folder))
+    held.enter_context(locked(folder))
     # Look again, as another job may have written here before we took the lock.
     found = _matching_manifest(folder, wanted)
     if found:
@@ -147,7 +147,7 @@ def _checked_cover(shards: Shards) -> tuple[list[range], list[range]]:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """The system releases the lock when its process dies."""
     import filelock  # it takes long to import, and most users write no store
 

@@ -1,0 +1,54 @@
+"""Turns the samples that a user asks about into batches."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from sjlt.attribution._index.data import Collate
+from sjlt.attribution._job.samples import Samples
+
+ADVICE = "For one sample, pass [sample]. For tensors x and y, pass list(zip(x, y))"
+
+
+def as_sequence(samples: Any) -> Any:
+    """Something with a length that gives a sample for each index."""
+    is_scalar = isinstance(samples, Tensor) and samples.dim() == 0
+    is_table = hasattr(samples, "columns") and hasattr(samples, "iloc")  # it gives its columns
+    is_indexed = hasattr(samples, "__len__") and hasattr(samples, "__getitem__")
+    is_wrong = isinstance(samples, (str, bytes, Mapping, DataLoader)) or is_scalar or is_table
+    if is_wrong or not (is_indexed or isinstance(samples, Iterable)):
+        raise TypeError(
+            "samples must be a sequence of samples, as the data set was, but is a "
+            f"{type(samples).__name__}. {ADVICE}"
+        )
+    is_indexed_by_label = hasattr(samples, "iloc")
+    if is_indexed_by_label or isinstance(samples, IterableDataset) or not is_indexed:
+        samples = list(samples)
+    if not len(samples):
+        raise ValueError("samples must hold at least one sample, but is empty")
+    return samples
+
+
+def batches_of(samples: Any, rows: range, size: int, collate_fn: Collate | None) -> Iterator[Any]:
+    """It checks that `collate_fn` keeps their order."""
+    batches = (list(rows[first : first + size]) for first in range(0, len(rows), size))
+    loader = Samples(samples, collate_fn, 0, None).loader(batches, True, has_outlines=False)
+    try:
+        for loaded in loader:
+            yield loaded.batch
+    except (TypeError, RuntimeError) as error:
+        if collate_fn is not None:
+            raise
+        raise ValueError(
+            f"cannot make a batch of these samples ({error}). If the index was built with a "
+            f"collate_fn, pass that to Index too. {ADVICE}"
+        ) from error
+
+
+def check_sketch_count(samples: int, sketches: int) -> None:
+    if sketches != samples:
+        raise ValueError(
+            f"loss must give one value for each sample, but gave {sketches} for {samples}. {ADVICE}"
+        )
