@@ -1,15 +1,22 @@
 """The peers' scores: BM25, bergson 2.5.1, and EK-FAC by kronfluence 1.0.1."""
 
+import functools
 import importlib.util
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from benchmarks.quality.recipes import Result, with_dampings
+from benchmarks.quality.recipes import Result, batches_for_curvature
 from benchmarks.quality.tasks import DEVICE, Language, Task
 from benchmarks.workloads.attribution_peers import bergson
+
+EKFAC = "EK-FAC"
+BERGSON_SIDES = 26, 64  # the first takes about the bytes of an index's row
+DAMPINGS = 0.03, 0.1, 0.3, 1, 3, 10  # in means of H's eigenvalues
+QUERY_BATCH = 32  # kronfluence holds six such batches of whole gradients
 
 
 def bm25(task: Task) -> Result:
@@ -20,19 +27,36 @@ def bm25(task: Task) -> Result:
         for ids in (task.queries, task.train)
     )
     rarity = ((len(train) + 1) / ((train > 0).sum(0) + 0.5)).log()
-    return "BM25", 0, 0, queries * rarity @ (2.5 * train / (train + 1.5)).T
+    return Result("BM25", 0, 0, 0, [queries * rarity @ (2.5 * train / (train + 1.5)).T])
 
 
-def of_bergson(task: Task, side: int) -> Iterator[Result]:
-    """Its sketches of the blocks' linear layers in 16 bits, scored with an H for each layer."""
-    with bergson(task.model, task.losses, side=side) as step:
+def of_bergson(task: Task, side: int) -> Result:
+    """Its sketches of the blocks' linear layers in 16 bits, scored with an H for each layer.
 
-        def sketches(rows: Tensor) -> dict[str, Tensor]:
-            parts = [step(batch) for batch in rows.split(task.batch_size)]
-            return {a: torch.cat([x[a].flatten(1) for x in parts]).bfloat16() for a in parts[0]}
+    H comes from as many rows of sampled labels as an index takes, and the best damping counts.
+    """
 
-        queries, train = sketches(task.queries), sketches(task.train)
-    yield from with_dampings("bergson", side**2, 2 * side**2 * len(train), queries, train)
+    def sketches(batches: tuple[Tensor, ...], sample: bool) -> dict[str, Tensor]:
+        with bergson(task.model, functools.partial(task.losses, sample=sample), side=side) as step:
+            parts: list[Any] = [step(batch) for batch in batches]
+        return {name: torch.cat([part[name].flatten(1) for part in parts]) for name in parts[0]}
+
+    queries = sketches(task.queries.split(task.batch_size), sample=False)
+    train = sketches(task.train.split(task.batch_size), sample=False)
+    sampled = sketches(batches_for_curvature(task), sample=True)
+    k = side**2
+    found = [0] * len(DAMPINGS)
+    for name, rows in sampled.items():
+        moments = rows.double().T @ rows.double()
+        stored = train[name].bfloat16().double()
+        for number, damping in enumerate(DAMPINGS):
+            damped = moments + damping * moments.trace() / k * torch.eye(k, device=moments.device)
+            solved = torch.cholesky_solve(queries[name].double().T, torch.linalg.cholesky(damped))
+            found[number] += solved.T @ stored.T
+    row_bytes = 2 * k * len(train)
+    # Half of each symmetric H, in 16 bits.
+    total_bytes = row_bytes * len(task.train) + k**2 * len(train)
+    return Result("bergson", k, row_bytes, total_bytes, found)
 
 
 def ekfac(task: Task) -> Result:
@@ -78,15 +102,21 @@ def ekfac(task: Task) -> Result:
         )
         analyzer.fit_all_factors("factors", train, size, factor_args=factors)
         analyzer.compute_pairwise_scores(
-            "scores", "factors", list(task.queries), train, size, size, score_args=options
+            "scores",
+            "factors",
+            list(task.queries),
+            train,
+            QUERY_BATCH if is_language else size,
+            size,
+            score_args=options,
         )
-        return "EK-FAC", 0, 0, analyzer.load_pairwise_scores("scores")["all_modules"]
+        return Result(EKFAC, 0, 0, 0, [analyzer.load_pairwise_scores("scores")["all_modules"]])
 
 
 def installed_peers(task: Task) -> Iterator[Result]:
     if isinstance(task, Language):
         yield bm25(task)
-        for side in (16, 32, 64) if importlib.util.find_spec("bergson") else ():
-            yield from of_bergson(task, side)
+        for side in BERGSON_SIDES if importlib.util.find_spec("bergson") else ():
+            yield of_bergson(task, side)
     if importlib.util.find_spec("kronfluence"):
         yield ekfac(task)

@@ -1,129 +1,81 @@
-"""sjlt's ways to score. Each gives its name, its k, its bytes a sample, and (queries, samples)."""
+"""sjlt's ways to score: an index, and a store by itself."""
 
 import functools
 import tempfile
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from benchmarks.quality.tasks import DEVICE, Task, Weights
-from sjlt.attribution import GradientSketcher, SketchStore, scores, sketch_dataset, sketch_to_store
-from sjlt.attribution._scoring import influence
+from benchmarks.quality.tasks import DEVICE, Task
+from sjlt.attribution import GradientSketcher, Index, scores, sketch_dataset, sketch_to_store
 
-# In means of H's nonzero eigenvalues, so that one list suits every k.
-DAMPINGS = 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30
-MIN_SAMPLED_ROWS = 3500
-
-Result = tuple[str, int, float, Tensor]
+SAMPLED_ROWS = 16_384  # for H, as many as an index takes
 
 
-class Sketches:
-    def __init__(self, task: Task, k: int, folder: str, per_layer: bool = False) -> None:
-        self._task, self._folder = task, folder
-        self._sketcher = GradientSketcher(
-            task.model, k, seed=0, method="twosided", per_layer=per_layer
-        )
-        self.queries = self.in_memory(task.queries)
-
-    def in_memory(self, rows: Tensor | None = None) -> Any:
-        """Without rows, those for H."""
-        data, loss = self._job(rows)
-        found = sketch_dataset(
-            self._sketcher, data.split(self._task.batch_size), loss, progress=False
-        )
-        is_whole = isinstance(found, Tensor)
-        return found.to(DEVICE) if is_whole else {a: b.to(DEVICE) for a, b in found.items()}
-
-    def stored(self, bits: int | None, rows: Tensor | None = None) -> SketchStore:
-        options: Any = {"batch_size": self._task.batch_size, "bits": bits, "progress": False}
-        path = Path(self._folder, uuid.uuid4().hex)
-        return sketch_to_store(self._sketcher, *self._job(rows), path, **options)
-
-    def _job(self, rows: Tensor | None) -> tuple[Tensor, Any]:
-        if rows is not None:
-            return rows, self._task.losses
-        train = self._task.train
-        repeated = train.repeat(-(MIN_SAMPLED_ROWS // -len(train)), 1)
-        return repeated, functools.partial(self._task.losses, sample=True)
+class Result(NamedTuple):
+    name: str
+    k: int
+    row_bytes: int
+    total_bytes: int  # of all that a search needs, beside the model
+    scores: list[Tensor]  # each is (queries, samples), and the best counts
 
 
-def bytes_a_row(store: SketchStore) -> float:
-    return sum(each.stat().st_size for each in store.path.glob("0*")) / len(store)
+def bytes_in(folder: Path, pattern: str = "*") -> int:
+    return sum(each.stat().st_size for each in folder.rglob(pattern) if each.is_file())
 
 
-def with_dampings(
-    name: str, k: int, size: float, queries: Any, train: Any, curvature: Any = None
-) -> Iterator[Result]:
-    """With the automatic damping, and with each of a range."""
-    yield name, k, size, scores(queries, train, "influence", curvature=curvature)
-    rows = train if curvature is None else curvature
-    rank = min(k, len(next(iter(rows.values())) if isinstance(rows, dict) else rows))
-    for each in DAMPINGS:
-        found = scores(queries, train, "influence", damping=each * k / rank, curvature=curvature)
-        yield f"{name} @ {each}", k, size, found
+def sizes_of(folder: Path, samples: int) -> tuple[int, int]:
+    """The bytes of a row, with its record and checksum, and those of the whole folder."""
+    return round(bytes_in(folder, "0*-0*") / samples), bytes_in(folder)
 
 
-def at_one_size(task: Task, k: int, folder: str) -> Iterator[Result]:
-    sketches = Sketches(task, k, folder)
-    # Stores keep their H, so each damping does not fit it again.
-    queries, train, sampled = (
-        sketches.queries,
-        sketches.stored(None, task.train),
-        sketches.stored(None),
-    )
-    yield from ((kind, k, 4 * k, scores(queries, train, kind)) for kind in ("dot", "cosine"))
-    yield from with_dampings("influence", k, 4 * k, queries, train)
-    yield from with_dampings("sampled labels", k, 4 * k, queries, train, sampled)
-    for bits in (4, 2, 1):
-        store = sketches.stored(bits, task.train)
-        size, name = bytes_a_row(store), f"{bits} bits" if bits > 1 else "1 bit"
-        yield f"influence, {name}", k, size, scores(queries, store, "influence")
-        found = scores(queries, store, "influence", curvature=sampled)
-        yield f"sampled labels, {name}", k, size, found
-    found = scores(queries, store, "influence", curvature=sketches.stored(1))
-    yield "sampled labels, 1 bit for H too", k, size, found
-    if k >= 4096:
-        with mock.patch.object(influence, "MAX_EXACT", 0):  # as if H were too large
-            for name, rows in (("influence", train), ("sampled labels", sampled)):
-                found = scores(queries, train, "influence", curvature=SketchStore(rows.path))
-                yield f"{name}, H's leading directions", k, 4 * k, found
+def batches_for_curvature(task: Task) -> tuple[Tensor, ...]:
+    passes = 1 + SAMPLED_ROWS // len(task.train)
+    return task.train.repeat(passes, 1)[:SAMPLED_ROWS].split(task.batch_size)
 
 
-def with_more_rows(task: Task, k: int, folder: str) -> Result:
-    sketches = Sketches(task, k, folder)
-    store, rows = sketches.stored(1, task.train), [sketches.in_memory() for _ in range(2)]
-    found = scores(sketches.queries, store, "influence", curvature=torch.cat(rows))
-    return "sampled labels, 1 bit, twice the rows in H", k, bytes_a_row(store), found
-
-
-def over_checkpoints(task: Task, k: int, folder: str, checkpoints: list[Weights]) -> Result:
-    total: Any = 0
-    for weights in checkpoints:
-        task.model.load_state_dict(weights)
-        sketches = Sketches(task, k, folder)
-        store = sketches.stored(1, task.train)
-        total += scores(sketches.queries, store, "influence", curvature=sketches.in_memory())
-    count = len(checkpoints)
-    return f"sampled labels, 1 bit, {count} checkpoints", k, count * bytes_a_row(store), total
-
-
-def by_layer(task: Task, k: int) -> Result:
-    own = Sketches(task, k, "", per_layer=True)
-    found = scores(own.queries, own.in_memory(task.train), "influence", curvature=own.in_memory())
-    return "sampled labels, an H for each layer", k, 4 * k * len(own.queries), found
-
-
-def all_recipes(task: Task, checkpoints: list[Weights], tries_more: bool) -> Iterator[Result]:
+def of_index(task: Task, name: str, **options: Any) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        for k in task.sizes:
-            yield from at_one_size(task, k, folder)
-        if tries_more:
-            for k in task.sizes[1:]:
-                yield with_more_rows(task, k, folder)
-                yield over_checkpoints(task, k, folder, checkpoints)
-            yield by_layer(task, task.sizes[0])
+        index = Index.build(
+            folder,
+            task.model,
+            task.train,
+            task.losses,
+            batch_size=task.batch_size,
+            progress=False,
+            **options,
+        )
+        sizes = sizes_of(Path(folder), len(task.train))
+        return Result(name, index.sketcher.proj_dim, *sizes, [index.scores(task.queries)])
+
+
+def of_store(task: Task, k: int, bits: int | None) -> Iterator[Result]:
+    """With no factors, and the exact H."""
+    sketcher = GradientSketcher(task.model, k, seed=0, method="twosided")
+    sketch = functools.partial(sketch_dataset, sketcher, progress=False)
+    queries = sketch(task.queries.split(task.batch_size), task.losses).to(DEVICE)
+    name = f"A store in {bits or 32} bit{'' if bits == 1 else 's'}"
+    with tempfile.TemporaryDirectory() as folder:
+        options: Any = {"batch_size": task.batch_size, "bits": bits, "progress": False}
+        store = sketch_to_store(sketcher, task.train, task.losses, folder, **options)
+        row_bytes, total_bytes = sizes_of(Path(folder), len(task.train))
+        for kind in ("cosine", "influence"):
+            found = scores(queries, store, kind)
+            yield Result(f"{name}, by {kind}", k, row_bytes, total_bytes, [found])
+        if k <= SAMPLED_ROWS:  # beyond that, these rows would take many gigabytes
+            rows = sketch(batches_for_curvature(task), functools.partial(task.losses, sample=True))
+            found = scores(queries, store, "influence", curvature=rows)
+            total_bytes += rows.nbytes
+            yield Result(f"{name}, H from sampled labels", k, row_bytes, total_bytes, [found])
+
+
+def all_recipes(task: Task) -> Iterator[Result]:
+    sampled = functools.partial(task.losses, sample=True)
+    yield of_index(task, "Index", curvature_loss=sampled)
+    for k in task.smaller_indices:
+        yield of_index(task, "Index", curvature_loss=sampled, proj_dim=k, bits=1)
+    yield of_index(task, "Index without curvature_loss")
+    for k, bits in task.stores:
+        yield from of_store(task, k, bits)

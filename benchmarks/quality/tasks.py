@@ -11,13 +11,13 @@ from torch.nn import functional
 from sjlt.attribution import next_token_losses
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-CHECKPOINTS = 3
-
-Weights = dict[str, Tensor]
 
 
 class Task:
-    sizes: tuple[int, ...]  # of k
+    stores: tuple[
+        tuple[int, int | None], ...
+    ]  # the k and bits of those that an index is set beside
+    smaller_indices: tuple[int, ...] = ()  # the k of each
     epochs: int
     training_batch: int
     batch_size: int  # for sketching
@@ -43,22 +43,19 @@ class Task:
     def optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.model.parameters(), weight_decay=self.decay, fused=True)
 
-    def fit(self, rows: Tensor, seed: int) -> list[Weights]:
-        """Trains from the start on these rows, and returns evenly spaced checkpoints."""
+    def fit(self, rows: Tensor, seed: int) -> None:
+        """Trains from the start on these rows."""
         self.model.load_state_dict(self._start)
         optimizer, generator = self.optimizer(), torch.Generator().manual_seed(seed)
         order = [rows[torch.randperm(len(rows), generator=generator)] for _ in range(self.epochs)]
         batches = torch.cat(order).to(DEVICE).split(self.training_batch)
-        train, checkpoints = self.train.to(DEVICE), []
+        train = self.train.to(DEVICE)
         for step, batch in enumerate(batches):
             share = min((step + 1) / 10, 1 - step / len(batches))
             optimizer.param_groups[0]["lr"] = self.rate * share
             (self.losses(train[batch]).sum() / self.training_batch).backward()
             optimizer.step()
             optimizer.zero_grad()
-            if (step + 1) * CHECKPOINTS // len(batches) > len(checkpoints):
-                checkpoints.append(copy.deepcopy(self.model.state_dict()))
-        return checkpoints
 
     def half(self, number: int) -> Tensor:
         generator = torch.Generator().manual_seed(1000 + number)
@@ -80,7 +77,7 @@ class Task:
 class Digits(Task):
     """scikit-learn's 8 × 8 digits, and a network with 9,610 parameters."""
 
-    sizes = 512, 4096, 16_384
+    stores = (1024, None), (8192, 4), (16_384, 2)
     epochs, training_batch, batch_size, rate, decay = 200, 1400, 256, 2e-2, 1e-3
 
     def __init__(self, split: int) -> None:
@@ -92,15 +89,15 @@ class Digits(Task):
         model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
         super().__init__(model, rows[:1400], rows[1400:])
 
-    def fit(self, rows: Tensor, seed: int) -> list[Weights]:
+    def fit(self, rows: Tensor, seed: int) -> None:
         self.training_batch = len(rows)
-        return super().fit(rows, seed)
+        super().fit(rows, seed)
 
 
 class Letters(Task):
     """Predicts a text's next letter from the six before it, with many more samples than k."""
 
-    sizes = 512, 4096
+    stores = (2048, None), (16_384, 4)
     epochs, training_batch, batch_size, rate, decay, repeats = 8, 256, 1024, 1e-2, 1e-4, 2
     CONTEXT, KINDS, SAMPLES, QUERIES = 6, 32, 48_000, 400
 
@@ -121,7 +118,8 @@ class Letters(Task):
 class Language(Task):
     """Fine-tunes a causal model on six sevenths of some articles. The others give the queries."""
 
-    sizes = 4096, 65_536, 262_144
+    stores = ((262_144, 1),)
+    smaller_indices = (65_536,)
     epochs, training_batch, batch_size, rate = 3, 16, 32, 5e-5
     TOKENS = 256
 
