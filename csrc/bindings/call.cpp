@@ -1,6 +1,8 @@
 #include "bindings/call.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/WrapDimMinimal.h>
 
 #include <numeric>
@@ -77,6 +79,13 @@ void copy_in_words(const at::Tensor& target, const at::Tensor& source) {
 }
 
 }  // namespace
+
+bool is_plain_memory(const at::Tensor& tensor) {
+  const bool differentiated =
+      (tensor.requires_grad() && at::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
+  return !at::isTensorSubclassLike(tensor) && tensor.numel() > 0 && !differentiated &&
+         !tensor.is_neg() && !tensor._is_zerotensor();
+}
 
 DType dtype_of(const at::Tensor& tensor) {
   switch (tensor.scalar_type()) {

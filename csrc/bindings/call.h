@@ -25,6 +25,9 @@ struct MatrixArguments {
   int64_t offset;
 };
 
+// Whether it has elements, and a kernel may use its memory without autograd or a transform knowing.
+bool is_plain_memory(const at::Tensor& tensor);
+
 DType dtype_of(const at::Tensor& tensor);
 // The dtype that a tensor's sums are kept in.
 at::ScalarType sum_type(const at::Tensor& tensor);

@@ -1,13 +1,16 @@
 // What the CPU back end offers to the bindings. Results never depend on the number of threads, and
-// only those of sample_product and float_products depend on the instruction set.
+// only those of sample_product, float_products, add_outer and the cross-entropy depend on the
+// instruction set.
 #pragma once
 
 #include <functional>
 #include <string>
 #include <vector>
 
+#include "core/cross_entropy.h"
 #include "core/job.h"
 #include "core/matrix.h"
+#include "core/outer.h"
 #include "core/scoring.h"
 #include "core/sparse.h"
 
@@ -53,6 +56,12 @@ void transpose(const Job& job, const Seed& seed, const Threads& threads);
 // These throw std::out_of_range for a row outside [0, k).
 void project(const Job& job, const Tables& tables, const Threads& threads);
 void transpose(const Job& job, const Tables& tables, const Threads& threads);
+
+void add_outer(const OuterJob& job, const Seed& seed, const Threads& threads);
+
+// It throws std::out_of_range for a label that is neither a class nor ignored.
+void cross_entropies(const CrossEntropyJob& job, const Threads& threads);
+void cross_entropy_gradients(const CrossEntropyJob& job, const Threads& threads);
 
 // Writes the seeded matrix as (d, c) tables.
 void write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs,

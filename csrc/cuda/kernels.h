@@ -6,11 +6,13 @@
 #include <functional>
 #include <vector>
 
+#include "core/cross_entropy.h"
 #include "core/depthwise.h"
 #include "core/factored.h"
 #include "core/scoring.h"
 #include "cuda/plan/factored.h"
 #include "cuda/plan/list.h"
+#include "cuda/plan/outer.h"
 #include "cuda/plan/plans.h"
 #include "cuda/plan/sparse.h"
 
@@ -68,6 +70,13 @@ cudaError_t gather_columns(const std::vector<Piece>& pieces, const int64_t* colu
 cudaError_t token_sums(const View& terms, const std::optional<View>& factors, int64_t samples,
                        int64_t tokens, int64_t features, DType dtype, void* out,
                        const Queue& queue);
+
+cudaError_t add_outer(const OuterJob& job, const Seed& seed, const OuterPlan& plan, void* scratch,
+                      const Queue& queue);
+
+// A label that is neither a class nor ignored fails an assertion.
+cudaError_t cross_entropies(const CrossEntropyJob& job, const Queue& queue);
+cudaError_t cross_entropy_gradients(const CrossEntropyJob& job, const Queue& queue);
 
 cudaError_t depthwise_sums(const DepthwiseJob& job, DType dtype, const Queue& queue);
 

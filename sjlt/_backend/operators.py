@@ -20,6 +20,11 @@ class Operators(Protocol):
 
 project_list: Callable[..., Tensor] = torch.ops.sjlt.project_list.default
 write_tables: Callable[..., tuple[Tensor, Tensor]] = torch.ops.sjlt.tables.default
+# These two have no derivatives of their own. sjlt/_core/cross_entropy.py joins them.
+losses_and_normalisers: Callable[..., tuple[Tensor, Tensor]] = (
+    torch.ops.sjlt.cross_entropies.default
+)
+cross_entropy_gradients: Callable[..., Tensor] = torch.ops.sjlt.cross_entropy_gradients.default
 
 
 def route(tensor: Tensor) -> Operators:

@@ -31,6 +31,15 @@ def _fake_tables(seed_tensor: Tensor, d: int, k: int, c: int) -> tuple[Tensor, T
     return indices, signs
 
 
+def _fake_cross_entropies(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    losses = logits.new_empty(labels.shape, dtype=result_dtype(logits, unrounded=True))
+    return losses, losses.new_empty((*labels.shape, 2))
+
+
+def _fake_cross_entropy_gradients(logits: Tensor, *others: Tensor) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
 def _batched(
     operator: Callable[..., Tensor], info: Any, in_dims: tuple[int | None, ...], *arguments: Any
 ) -> tuple[Tensor, int]:
@@ -59,6 +68,8 @@ def _member_arguments(
 
 def register() -> None:
     torch.library.register_fake("sjlt::tables", _fake_tables)
+    torch.library.register_fake("sjlt::cross_entropies", _fake_cross_entropies)
+    torch.library.register_fake("sjlt::cross_entropy_gradients", _fake_cross_entropy_gradients)
     for name in _PRODUCTS:
         operator = getattr(torch.ops.sjlt, name).default
         torch.library.register_fake(operator, _fake_result)

@@ -18,7 +18,10 @@ target = sys.argv.pop()
 cpp_extension._get_cuda_arch_flags = lambda *_: [target]
 runpy.run_path("setup.py")
 """
-CHOSEN = "(one_plan_of_each_kind or random_cases or sampled or code_products) and not cpu"
+CHOSEN = (
+    "(one_plan_of_each_kind or random_cases or sampled or code_products or test_outer"
+    " or any_vocabulary) and not cpu"
+)
 
 
 @needs_cuda

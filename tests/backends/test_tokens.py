@@ -8,7 +8,9 @@ from support import integers, needs_cuda, normal
 from sjlt._core.tokens import depthwise_sums, project_tokens, token_sums
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 8), (3, 129, 72), (2, 300, 200), (5, 33, 7)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 8), (3, 129, 72), (2, 300, 200), (5, 33, 7), (3, 2, 4104), (2, 21, 600)]
+)
 @pytest.mark.parametrize("margin", [0, 1, 8])
 def test_sums_of_small_integers_are_exact(device, dtype, shape, margin):
     samples, tokens, features = shape

@@ -28,6 +28,14 @@ struct CpuBackend {
   // The kernels check each row that they use.
   static void check_rows(const at::Tensor& /*indices*/, int64_t /*k*/) {}
 
+  static void add_outer(const OuterJob& job, const Seed& seed) {
+    cpu::add_outer(job, seed, threads());
+  }
+  static void cross_entropies(const CrossEntropyJob& job) { cpu::cross_entropies(job, threads()); }
+  static void cross_entropy_gradients(const CrossEntropyJob& job) {
+    cpu::cross_entropy_gradients(job, threads());
+  }
+
   static void to_digits(const DigitJob& job) { cpu::to_digits(job, threads()); }
   static void code_products(const CodeJob& job) { cpu::code_products(job, threads()); }
   static void packed_products(const cpu::PackedJob& job) { cpu::packed_products(job, threads()); }

@@ -6,8 +6,10 @@
 
 #include <functional>
 
+#include "core/cross_entropy.h"
 #include "core/depthwise.h"
 #include "core/factored.h"
+#include "core/outer.h"
 #include "core/scoring.h"
 #include "core/sparse.h"
 #include "cuda/plan/plans.h"
@@ -38,6 +40,9 @@ struct CudaBackend {
   static void token_sums(const at::Tensor& terms, const std::optional<at::Tensor>& factors,
                          const at::Tensor& out);
   static void depthwise_sums(const DepthwiseJob& job, DType dtype);
+  static void add_outer(const OuterJob& job, const Seed& seed);
+  static void cross_entropies(const CrossEntropyJob& job);
+  static void cross_entropy_gradients(const CrossEntropyJob& job);
 
   static void to_digits(const DigitJob& job);
   static void code_products(const CodeJob& job);

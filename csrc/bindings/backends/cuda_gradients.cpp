@@ -1,4 +1,4 @@
-// The kernels for masks and for sums over tokens, which GraSS and the sketcher use.
+// The kernels for masks, sums over tokens and losses, which GraSS and the sketcher use.
 #include "bindings/backends/cuda_backend.h"
 #include "bindings/backends/cuda_launch.h"
 #include "bindings/call.h"
@@ -30,6 +30,21 @@ void CudaBackend::depthwise_sums(const DepthwiseJob& job, DType dtype) {
 void CudaBackend::project_factored(const Job& job, const FactoredJob& factors, const Seed& seed) {
   const Gpu& device = current_device();
   launch(job, device, cuda::plan_factored(job, factors.tokens, device), factors, seed);
+}
+
+void CudaBackend::add_outer(const OuterJob& job, const Seed& seed) {
+  const Gpu& device = current_device();
+  const cuda::OuterPlan plan = cuda::plan_outer(job, device);
+  const c10::DataPtr scratch = scratch_space(plan.scratch_bytes);
+  check_launch(cuda::add_outer(job, seed, plan, scratch.get(), device.queue()));
+}
+
+void CudaBackend::cross_entropies(const CrossEntropyJob& job) {
+  check_launch(cuda::cross_entropies(job, current_device().queue()));
+}
+
+void CudaBackend::cross_entropy_gradients(const CrossEntropyJob& job) {
+  check_launch(cuda::cross_entropy_gradients(job, current_device().queue()));
 }
 
 }  // namespace sjlt::bindings

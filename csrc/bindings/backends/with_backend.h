@@ -8,6 +8,13 @@
 
 namespace sjlt::bindings {
 
+inline bool has_backend(const at::Tensor& input) {
+#ifdef SJLT_WITH_CUDA
+  if (input.is_cuda()) return true;
+#endif
+  return input.is_cpu();
+}
+
 template <class Body>
 auto with_backend(const at::Tensor& input, const Body& body) {
   const c10::DeviceGuard guard(input.device());

@@ -1,9 +1,7 @@
 #include "bindings/gradients/gradients.h"
 
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/GradMode.h>
 
 #include "bindings/backends/cuda_backend.h"
 #include "cuda/plan/factored.h"
@@ -13,10 +11,7 @@ namespace {
 
 // Whether a kernel may simply read the tensor's memory, on the device of `like`.
 bool is_plain(const at::Tensor& tensor, const at::Tensor& like) {
-  const bool differentiated =
-      (tensor.requires_grad() && at::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
-  return tensor.is_cuda() && tensor.device() == like.device() && tensor.numel() > 0 &&
-         !differentiated && !at::isTensorSubclassLike(tensor) && !tensor.is_neg();
+  return tensor.is_cuda() && tensor.device() == like.device() && is_plain_memory(tensor);
 }
 
 bool is_plain_mask(const at::Tensor& mask, const at::Tensor& like) {

@@ -2,6 +2,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/gradients/gradients.h"
+#include "bindings/gradients/outer.h"
 #include "bindings/python/cells.h"
 #include "bindings/python/legacy.h"
 #include "bindings/python/test_hooks.h"
@@ -68,6 +69,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("_scatter_entries", wrap_pybind_function_no_gil(scatter_entries));
   module.def("_sample_product", wrap_pybind_function_no_gil(sample_product));
   module.def("_sample_to_csr", wrap_pybind_function_no_gil(sample_to_csr));
+
+  module.def("_can_add_outer", can_add_outer);
+  module.def("_can_hold_outer", can_hold_outer);
+  module.def("_add_outer", wrap_pybind_function_no_gil(add_outer));
 
   module.def("_to_digits", wrap_pybind_function_no_gil(to_digits));
   module.def("_add_code_products", wrap_pybind_function_no_gil(add_code_products));

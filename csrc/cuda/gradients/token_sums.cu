@@ -4,16 +4,21 @@
 namespace sjlt::cuda {
 namespace {
 
+constexpr int kThreads = 512;
 // A block takes one cache line of each of a sample's tokens, so that small batches fill the GPU.
-constexpr int kLanes = 8;
-constexpr int kTeams = 64;
+constexpr int kNarrowLanes = 8;
+// Few tokens would leave most of those teams idle, so they get fewer and wider ones.
+constexpr int kWideLanes = 64;
+constexpr int kFewTokens = 64;
 constexpr int kTokensInFlight = 4;
 
-template <class T, bool kHasFactors>
-__global__ void __launch_bounds__(kLanes* kTeams, 2)
+template <class T, bool kHasFactors, int kLanes>
+__global__ void __launch_bounds__(kThreads, 2)
     token_sums_kernel(const View terms, const View factors, int64_t tokens, int64_t features,
                       Sum<T>* out) {
   constexpr int kCount = kWordBytes / sizeof(T);
+  constexpr int kTeams = kThreads / kLanes;
+  static_assert(kLanes * kCount <= kThreads, "a thread adds up each feature");
   using Word = Held<Pack<T, kCount>>;
   __shared__ Sum<T> partial[kTeams][kLanes * kCount];
   wait_for_earlier_kernels();
@@ -55,6 +60,15 @@ __global__ void __launch_bounds__(kLanes* kTeams, 2)
   out[sample * features + first + threadIdx.x] = total;
 }
 
+template <class T, int kLanes>
+cudaError_t launch(const View& terms, const std::optional<View>& factors, int64_t samples,
+                   int64_t tokens, int64_t features, void* out, const Queue& queue) {
+  const int64_t blocks = samples * ceil_div(features, kLanes * kWordBytes / sizeof(T));
+  return enqueue(factors ? token_sums_kernel<T, true, kLanes> : token_sums_kernel<T, false, kLanes>,
+                 blocks, kThreads, 0, queue, terms, factors.value_or(terms), tokens, features,
+                 static_cast<Sum<T>*>(out));
+}
+
 }  // namespace
 
 cudaError_t token_sums(const View& terms, const std::optional<View>& factors, int64_t samples,
@@ -62,10 +76,8 @@ cudaError_t token_sums(const View& terms, const std::optional<View>& factors, in
                        const Queue& queue) {
   return with_dtype(dtype, [&](auto element) {
     using T = decltype(element);
-    const int64_t blocks = samples * ceil_div(features, kLanes * kWordBytes / sizeof(T));
-    return enqueue(factors ? token_sums_kernel<T, true> : token_sums_kernel<T, false>, blocks,
-                   kLanes * kTeams, 0, queue, terms, factors.value_or(terms), tokens, features,
-                   static_cast<Sum<T>*>(out));
+    const auto chosen = tokens <= kFewTokens ? launch<T, kWideLanes> : launch<T, kNarrowLanes>;
+    return chosen(terms, factors, samples, tokens, features, out, queue);
   });
 }
 

@@ -7,7 +7,7 @@
 
 namespace sjlt::cuda {
 
-// What a thread of token_sums.cu or short_rows.cu reads at once.
+// What a thread of a kernel in gradients/ reads at once.
 constexpr int kWordBytes = 16;
 constexpr int kShortRowThreads = 128;
 
