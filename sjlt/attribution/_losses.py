@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from sjlt import _checks
 from sjlt._backend.operators import result_dtype
+from sjlt._core.cross_entropy import IGNORED, cross_entropies
 from sjlt.attribution._engine.errors import OF_PACKED_TEXTS
 
-IGNORED = -100
 NO_POSITION = 2**52
 
 UNMASKED_PADDING = (
@@ -59,22 +59,26 @@ def next_token_losses(
         labels = labels.where(~packing.starts, IGNORED)
 
     # Shifting the labels saves a copy of the logits.
-    targets = _of_next_token(labels, is_real).flatten()
-    rows = logits.flatten(0, 1).to(result_dtype(logits, True))
+    targets = _of_next_token(labels, is_real)
     if sample:
-        drawn = torch.multinomial(rows.detach().softmax(1).nan_to_num_(1), 1)[:, 0]
-        targets = drawn.where(targets != IGNORED, IGNORED)
-    losses = functional.cross_entropy(rows, targets, ignore_index=IGNORED, reduction="none")
+        targets = _drawn(logits.detach()).where(targets != IGNORED, IGNORED)
+    losses = cross_entropies(logits, targets)
 
     def text_sums(values: Tensor) -> Tensor:
         if packing is None:
-            return values.view(labels.shape).sum(1)
-        return packing.text_sums(values)
+            return values.sum(1)
+        return packing.text_sums(values.flatten())
 
     if reduction == "sum":
         return text_sums(losses)
     counts = text_sums((targets != IGNORED).long())
     return text_sums(losses) / counts.clamp_min(1)
+
+
+def _drawn(logits: Tensor) -> Tensor:
+    """Stored jobs resume with these labels. A softmax that rounds otherwise would change a few."""
+    probabilities = logits.flatten(0, 1).to(result_dtype(logits, True)).softmax(1)
+    return torch.multinomial(probabilities.nan_to_num_(1), 1).view(logits.shape[:2])
 
 
 class _Packing:

@@ -6,8 +6,18 @@ import families
 import pytest
 import torch
 from support import normal
-from truth import assert_rows_close, collected, expected_sketch, gradients_of, path, sketched
+from torch import nn
+from truth import (
+    assert_rows_close,
+    collected,
+    expected_sketch,
+    gradients_of,
+    one_at_a_time,
+    path,
+    sketched,
+)
 
+from sjlt._core.cross_entropy import SjltCrossEntropy
 from sjlt.attribution import next_token_losses
 
 # Each row has (start, stop) for its texts. The rest is padding.
@@ -161,3 +171,47 @@ def test_packed_texts_that_attend_to_each_other(way):
 def test_more_logits_than_labels():
     with pytest.raises(ValueError, match=r"4 virtual tokens.*logits\[:, 4:\]"):
         next_token_losses(normal(3, 9, 7), torch.ones(3, 5).long())
+
+
+@pytest.mark.parametrize("words", [9, 5001])
+def test_a_seed_draws_the_labels_that_stored_jobs_have(device, dtype, words):
+    logits = normal(4, 9, words, dtype=dtype, device=device)[:, 2:].requires_grad_()
+    labels = torch.zeros(4, 7, dtype=torch.int64, device=device)
+    labels[1, 3] = -100
+    torch.manual_seed(1)
+    losses = next_token_losses(logits, labels, sample=True)
+    next_draw = torch.rand(1, device=device)
+    torch.manual_seed(1)
+    rows = logits.detach().flatten(0, 1).to(losses.dtype)
+    drawn = torch.multinomial(rows.softmax(1), 1).view(4, 7).roll(1, 1)
+    assert torch.rand(1, device=device).equal(next_draw)
+    assert losses.equal(next_token_losses(logits, drawn.where(labels == 0, -100)))
+
+
+@pytest.mark.parametrize("audit", ["never", "always"])
+@pytest.mark.parametrize("kind", ["plain", "tokens first", "prompt", "autocast"])
+def test_the_loss_costs_the_sketcher_no_extra_pass(device, kind, audit, monkeypatch):
+    model = nn.Sequential(nn.Embedding(11, 6), nn.Tanh(), nn.Linear(6, 11)).to(device)
+    ids = torch.randint(11, (5, 5), device=device)
+
+    def losses(ids):
+        if kind == "tokens first":
+            return next_token_losses(model(ids.T).transpose(0, 1), ids)
+        if kind == "prompt":
+            return next_token_losses(model(ids)[:, 2:], ids[:, 2:], reduction="mean")
+        with torch.autocast(device.type, torch.bfloat16, enabled=kind == "autocast"):
+            return next_token_losses(model(ids), ids)
+
+    expected = expected_sketch(model, one_at_a_time(model, losses, ids))
+    passes = []
+    backward = SjltCrossEntropy.backward
+
+    def counted(*arguments):
+        passes.append(None)
+        return backward(*arguments)
+
+    monkeypatch.setattr(SjltCrossEntropy, "backward", counted)
+    with path():
+        result = sketched(model, losses, ids, audit=audit)
+    assert_rows_close(result, expected, torch.bfloat16 if kind == "autocast" else torch.float32)
+    assert len(passes) == (1 if audit == "never" else 2)

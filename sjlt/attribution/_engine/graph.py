@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from sjlt._core.cross_entropy import SjltCrossEntropy
 from sjlt.attribution import _torch_private as private
 from sjlt.attribution._capture.trainable import Trainable
 from sjlt.attribution._engine import errors
@@ -19,6 +20,8 @@ Inputs = list[tuple[Edge, int]]  # of a node, with their layouts
 
 # The nodes that the sketcher adds to a graph. Each has the attribute `trainable`.
 OWN_NODES = "TapBackward", "ForkBackward", "RootBackward"
+# That of `next_token_losses`. It is a custom Function, but behaves as PyTorch's operations do.
+LOSS_NODE = f"{SjltCrossEntropy.__name__}Backward"
 
 
 class Graph:
@@ -94,13 +97,13 @@ class Graph:
         node = edge[0]
         name = type(node).__name__
         self.names.add(name)
-        if isinstance(node, BackwardCFunction):
+        if isinstance(node, BackwardCFunction) and name != LOSS_NODE:
             return self._through_function(edge, name, layout)
         if name == "AccumulateGrad":
             self._note_leaf(node.variable)
             return []
         inputs = node.next_functions
-        if name == "ToCopyBackward0":  # for the dtypes, which the walk may not need otherwise
+        if name in ("ToCopyBackward0", LOSS_NODE):  # for dtypes that the walk may not see otherwise
             self._shape(edge)
             self._shape(inputs[0])
         kind = kind_of(name)

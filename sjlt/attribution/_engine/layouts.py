@@ -31,6 +31,7 @@ _OPERATIONS = {
     "along": "(Log|Safe)?Softmax|Cat|Gather|IndexSelect|Scatter(Add)?|Cumsum|Sort|Topk|Flip|Roll",
     "resize": "Slice|(Unsafe)?Split(WithSizes)?|Glu",
     "reduce": "Sum|Mean|Amax|Amin|Max|Min|Var|Std|VarMean|Logsumexp|LinalgVectorNorm|Select|Unbind",
+    "reduce last": "SjltCrossEntropy",
     "stack": "Stack",
     "transpose": "T|Transpose",
     "permute": "Permute",
@@ -48,7 +49,7 @@ _OPERATIONS = {
 @functools.cache
 def kind_of(name: str) -> str | None:
     for kind, pattern in _OPERATIONS.items():
-        if re.fullmatch(rf"({pattern})Backward\d", name):
+        if re.fullmatch(rf"({pattern})Backward\d?", name):
             return kind
     return None
 
@@ -99,6 +100,8 @@ def _input_dim(node: Any, dim: int, slot: int, rank: int, input_rank: int) -> in
             removed = _dims(node, "dim", input_rank)
             remaining = [each for each in range(input_rank) if each not in removed]
             return remaining[dim] if removed else None
+        case "reduce last" if slot == 0:
+            return dim
         case "stack":
             (new_dim,) = _dims(node, "dim", rank)
             if dim == new_dim:
