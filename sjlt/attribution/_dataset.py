@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sjlt.attribution._description import mark, origin_meanwhile
+from sjlt.attribution._host_rows import HostRows
 from sjlt.attribution._job import alone
 from sjlt.attribution._loaders import check_order
 from sjlt.attribution._model import copy_to_host
@@ -59,12 +60,12 @@ def sketch_dataset(
         state.sketching_batches(loss) as sketching,
     ):
         shown = tqdm(batches, "Sketching", disable=not progress, unit="batch")
-        rows = _Rows(int(shown.total or 1))
-        for piece in sketched(
-            state, sketching.sketch, _trying_padding(state, sketching, loss, shown)
-        ):
-            rows.append(piece)
-            del piece
+        tried = _trying_padding(state, sketching, loss, shown)
+        # A GPU leaves the host's cores free to copy.
+        with HostRows(int(shown.total or 1), state.plan.parameters[0].is_cuda) as rows:
+            for piece in sketched(state, sketching.sketch, tried):
+                rows.append(piece)
+                del piece
     return mark(state.plan.as_sketch(rows.result()), origin)
 
 
@@ -113,29 +114,3 @@ def sketched(state: State, sketch: Any, batches: Iterable[Any]) -> Iterator[Tens
             yield copies.pop(0)()
     if copies:
         yield copies.pop()()
-
-
-class _Rows:
-    """Copies each (layers, samples, k) piece on arrival, so that copying overlaps a GPU's work."""
-
-    def __init__(self, expected_pieces: int) -> None:
-        self._expected_pieces = expected_pieces
-        self._count = 0
-        self._layers: list[Tensor] = []
-
-    def append(self, piece: Tensor) -> None:
-        _, samples, k = piece.shape
-        if not self._layers:
-            self._layers = [piece.new_empty(samples * self._expected_pieces, k) for _ in piece]
-        first = self._count
-        self._count += samples
-        for rows, new_rows in zip(self._layers, piece, strict=True):
-            if len(rows) < self._count:
-                rows.resize_(2 * self._count, k)
-            rows[first : self._count] = new_rows
-
-    def result(self) -> list[Tensor]:
-        if not self._layers:
-            raise ValueError("batches must hold at least one batch, but is empty")
-        count = self._count
-        return [rows if len(rows) == count else rows[:count].clone() for rows in self._layers]

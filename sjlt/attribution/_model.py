@@ -1,11 +1,15 @@
 """Small helpers for a model and its tensors."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+# A copy of this size takes long enough for the GPU's later work to gain by running beside it.
+MIN_OVERLAPPED_BYTES = 2**22
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:
@@ -13,16 +17,33 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
 
 
 def copy_to_host(tensor: Tensor) -> Callable[[], Tensor]:
-    """Starts the copy. The function waits for it, and not for the GPU's later work."""
-    copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
-    done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+    """Starts the copy. The function waits for it, and not for the GPU's later work.
+
+    Nothing may write to the tensor until then.
+    """
+    if not tensor.is_cuda:
+        copy = tensor.cpu()
+        return lambda: copy
+    stream = torch.cuda.current_stream(tensor.device)
+    if tensor.nbytes >= MIN_OVERLAPPED_BYTES:
+        own_stream = _copy_stream(tensor.device)
+        own_stream.wait_stream(stream)
+        tensor.record_stream(own_stream)
+        stream = own_stream
+    with torch.cuda.stream(stream):
+        copy = tensor.to("cpu", non_blocking=True)
+    done = stream.record_event()
 
     def wait() -> Tensor:
-        if done:
-            done.synchronize()
+        done.synchronize()
         return copy
 
     return wait
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 @contextlib.contextmanager

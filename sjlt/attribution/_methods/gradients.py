@@ -14,6 +14,7 @@ from torch import Tensor
 
 from sjlt._backend.operators import result_dtype
 from sjlt._core.matrix import Matrix
+from sjlt._core.outer import can_project_outer
 from sjlt._integers import ceil_div, round_up
 from sjlt._sparse.pattern import Pattern
 from sjlt._sparse.projection import project_rows
@@ -23,6 +24,15 @@ from sjlt.attribution._methods.sums import LayerSum, as_rows
 # An embedding with this few rows, such as a relative position bias, is quicker as a product.
 MAX_ONE_HOT_ROWS = 64
 MAX_COMPARED = 2**24
+
+# The costs that decide whether a product is formed, as measured on an H100 and an AMD EPYC.
+FORMING_COST_PER_BYTE = 5  # up to float32, as float64 slows both ways alike
+TERM_COST = 24  # for each of the k sums that a formed piece gives
+TILE_COST = 128  # in entries, to start a tile
+LINE_COST = 64  # in entries, for the CPU to start a row of the product
+SAMPLES_AT_ONCE = 4  # on CUDA
+MAX_STAGED_FEATURES = 12_288  # of all tokens, if the factors are to fit in shared memory
+UNSTAGED_COST = 2
 
 
 class Selection:
@@ -78,15 +88,12 @@ class Outer(NamedTuple):
     columns: Tensor  # (samples, tokens, its width)
 
     def project(self, matrix: Matrix, total: LayerSum) -> None:
-        samples, _, width = self.columns.shape
-        # Pieces may be as large as the factors, which the backward pass holds anyway.
-        max_bytes = max(total.max_bytes, 2 * (self.rows.nbytes + self.columns.nbytes))
-        height = self.rows.shape[2]
-        step = _even_size(height, max_bytes // (samples * width * self.columns.element_size()))
-        if step > 128:  # whole tiles for the matrix product
-            step = round_up(step, 128)
-        elif step > 8:  # or at least aligned views
-            step = round_up(step, 8)
+        step = self._formed_height(total.max_bytes)
+        pieces = ceil_div(self.rows.shape[2], step)
+        if self._is_quicker_unformed(matrix, pieces) and can_project_outer(matrix, *self):
+            total.add_outer(matrix, *self)
+            return
+        width = self.columns.shape[2]
         for number, rows in enumerate(split(self.rows, step, 2)):
             total.add_projection(matrix.shifted(number * step * width), rows.mT.bmm(self.columns))
 
@@ -99,6 +106,34 @@ class Outer(NamedTuple):
 
     def of_samples(self, span: slice) -> "Outer":
         return Outer(self.rows[span], self.columns[span])
+
+    def _formed_height(self, max_bytes: int) -> int:
+        """How many of the product's rows are formed at once."""
+        samples, _, width = self.columns.shape
+        # Pieces may be as large as the factors, which the backward pass holds anyway.
+        max_bytes = max(max_bytes, 2 * (self.rows.nbytes + self.columns.nbytes))
+        height = self.rows.shape[2]
+        step = _even_size(height, max_bytes // (samples * width * self.columns.element_size()))
+        if step > 128:  # whole tiles for the matrix product
+            return round_up(step, 128)
+        if step > 8:  # or at least aligned views
+            return round_up(step, 8)
+        return step
+
+    def _is_quicker_unformed(self, matrix: Matrix, pieces: int) -> bool:
+        """Costs are for one entry of the product. The unit is the kernel's time for one token."""
+        samples, tokens, height = self.rows.shape
+        width = self.columns.shape[2]
+        if self.rows.is_cuda:
+            token_cost = round_up(samples, SAMPLES_AT_ONCE) / samples
+            if tokens * (height + width) > MAX_STAGED_FEATURES:
+                token_cost *= UNSTAGED_COST
+        else:
+            token_cost = 1 + LINE_COST / width
+        unformed = matrix.c * (tokens + 1) * token_cost * (1 + TILE_COST * matrix.c / matrix.k)
+        further_terms = (pieces - 1) * matrix.k / (height * width)
+        forming = FORMING_COST_PER_BYTE * min(self.rows.element_size(), 4)
+        return unformed < forming + TERM_COST * further_terms
 
 
 class Lookup(NamedTuple):

@@ -119,4 +119,6 @@ def _stacked(plan: Plan, samples: int, layers: list[LayerSum]) -> Tensor:
         if result is None:
             result = zero.expand(samples, plan.settings.matrix.k)
         results.append(result.to(first.device))
+    if len(results) == 1:  # stacking would copy it
+        return results[0].detach().contiguous()[None]
     return torch.stack(results)

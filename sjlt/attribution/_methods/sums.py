@@ -5,6 +5,7 @@ from torch import Tensor
 
 from sjlt._backend.operators import result_dtype
 from sjlt._core.matrix import Matrix
+from sjlt._core.outer import project_outer
 
 # Terms wait until they hold this share of a formed piece, so that one launch handles many of them.
 WAITING_SHARE = 1 / 12
@@ -20,7 +21,7 @@ def scaled(values: Tensor, scale: float) -> Tensor:
 
 
 class LayerSum:
-    """Adds each term as it comes."""
+    """Adds each term as it comes. A sum owns its terms, and may write to them."""
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes  # of a gradient that is formed at once
@@ -36,11 +37,21 @@ class LayerSum:
         """Adds the projection of (samples, ...) values, flattened."""
         self.add(matrix.project(as_rows(values), 1, True))
 
+    def add_outer(self, matrix: Matrix, rows: Tensor, columns: Tensor, factor: float = 1) -> None:
+        """Adds the projection of a product for which `can_project_outer` holds."""
+        latest = self._latest_term()
+        sums = project_outer(matrix, rows, columns, factor, latest)
+        if sums is not latest:
+            self.add(sums)
+
     def times(self, factor: float) -> "LayerSum":
         """Takes terms for this sum that count `factor` times."""
         return self if factor == 1 else ScaledSum(self, factor)
 
     def result(self) -> Tensor | None:
+        return self._total
+
+    def _latest_term(self) -> Tensor | None:
         return self._total
 
 
@@ -60,6 +71,9 @@ class ScaledSum(LayerSum):
             super().add_projection(matrix, values)
         else:
             self._target.add_projection(matrix, scaled(values, self._factor))
+
+    def add_outer(self, matrix: Matrix, rows: Tensor, columns: Tensor, factor: float = 1) -> None:
+        self._target.add_outer(matrix, rows, columns, factor * self._factor)
 
 
 class WaitingSum(LayerSum):
@@ -97,6 +111,9 @@ class WaitingSum(LayerSum):
         self._project_pieces()
         self._add_terms()
         return self._terms[0] if self._terms else None
+
+    def _latest_term(self) -> Tensor | None:
+        return self._terms[-1] if self._terms else None
 
     def _project_pieces(self) -> None:
         if not self._pieces:

@@ -1,0 +1,84 @@
+"""Gathers the sketches of a data set on the host."""
+
+import collections
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sjlt._integers import ceil_div
+
+# A thread copies about this much at once. Less takes longer to hand over than to copy.
+PART_BYTES = 2**23
+# The thread that drives the GPU, and the driver's own, need cores too.
+SHARE_OF_CORES = 3 / 4
+PIECES_IN_FLIGHT = 2
+
+
+class HostRows:
+    """Copies each (layers, samples, k) piece on arrival, so that copying overlaps a GPU's work.
+
+    Much of a copy's time goes to touching new pages. So the rows lie in NumPy's memory, for which
+    it asks Linux for huge pages. Spare rows are never touched, and thus cost nothing.
+    """
+
+    def __init__(self, expected_pieces: int, in_background: bool) -> None:
+        self._expected_pieces = expected_pieces
+        self._in_background = in_background
+        self._count = 0
+        self._layers: list[NDArray[Any]] = []
+        # PyTorch's own copy would take all cores, and then wait for the one that it has to share.
+        threads = max(1, int(torch.get_num_threads() * SHARE_OF_CORES))
+        self._pool = ThreadPoolExecutor(threads, "sjlt-rows")  # tasks start its threads
+        self._in_flight: collections.deque[list[Future[None]]] = collections.deque()
+
+    def __enter__(self) -> "HostRows":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._pool.shutdown()
+
+    def append(self, piece: Tensor) -> None:
+        _, samples, k = piece.shape
+        if not self._layers:
+            dtype = piece.numpy().dtype
+            self._layers = [numpy.empty((samples * self._expected_pieces, k), dtype) for _ in piece]
+        first = self._count
+        self._count += samples
+        if len(self._layers[0]) < self._count:
+            self._grow(first)
+        self._wait(PIECES_IN_FLIGHT - 1)
+        copies = []
+        for rows, new_rows in zip(self._layers, piece, strict=True):
+            copies += self._start_copy(rows[first : self._count], new_rows)
+        self._in_flight.append(copies)
+
+    def result(self) -> list[Tensor]:
+        self._wait()
+        if not self._layers:
+            raise ValueError("batches must hold at least one batch, but is empty")
+        return [torch.from_numpy(rows[: self._count]) for rows in self._layers]
+
+    def _start_copy(self, target: NDArray[Any], source: Tensor) -> list[Future[None]]:
+        if not self._in_background or source.nbytes < PART_BYTES:
+            torch.from_numpy(target).copy_(source)
+            return []
+        values = source.numpy()
+        step = ceil_div(len(values), source.nbytes // PART_BYTES)
+        parts = [slice(first, first + step) for first in range(0, len(values), step)]
+        return [self._pool.submit(numpy.copyto, target[part], values[part]) for part in parts]
+
+    def _wait(self, pieces_left: int = 0) -> None:
+        while len(self._in_flight) > pieces_left:
+            for copy in self._in_flight.popleft():
+                copy.result()
+
+    def _grow(self, filled: int) -> None:
+        self._wait()
+        for layer, rows in enumerate(self._layers):
+            grown = numpy.empty((2 * self._count, rows.shape[1]), rows.dtype)
+            torch.from_numpy(grown[:filled]).copy_(torch.from_numpy(rows[:filled]))
+            self._layers[layer] = grown
