@@ -26,10 +26,10 @@ from sjlt.attribution._store.tables import (
     Table,
     are_consecutive,
     by_layer,
+    joined,
     piece_size,
     row_count,
     values_of,
-    width_of,
 )
 
 MAX_EXACT = 2**14  # of k or the rows, whichever is less
@@ -134,12 +134,11 @@ class Gram(Moments):
         # Factoring will take as much memory as the second of these.
         step = max(1, max(NUMBERS_PER_PASS // 4, 2 * count**2) // k)
         for first in range(0, count, step):
-            held = _all_values(table, device, numbers[first : first + step])
-            last = first + len(held)
+            last = min(first + step, count)
+            held = joined(values_of(table, device, numbers[first:last]), last - first)
             products[first:last, first:last] = held @ held.T
             if last < count:
-                later_pieces = values_of(table, device, numbers[last:])
-                later = torch.cat([piece @ held.T for piece in later_pieces])
+                later = _products_with(held, table, numbers[last:])
                 products[last:, first:last] = later
                 products[first:last, last:] = later.T
             del held  # before the next ones are read
@@ -196,13 +195,9 @@ class Gram(Moments):
         return Damped(torch.linalg.cholesky(matrix), shift, shift / (shift - removed))
 
 
-def _all_values(table: Table, device: torch.device, rows: Tensor) -> Tensor:
-    result = torch.empty(len(rows), width_of(table), dtype=torch.float64, device=device)
-    start = 0
-    for values in values_of(table, device, rows):
-        result[start : start + len(values)] = values
-        start += len(values)
-    return result
+def _products_with(held: Tensor, table: Table, rows: Tensor) -> Tensor:
+    pieces = values_of(table, held.device, rows)
+    return joined((piece @ held.T for piece in pieces), len(rows))
 
 
 LayerCurvature = Moments | Spectrum
@@ -265,7 +260,7 @@ def _fit_layers(table: Table, device: torch.device) -> Iterator[LayerCurvature]:
 
 
 def _finite_rows(table: Table, device: torch.device) -> Tensor:
-    sums = torch.cat([piece.sum(1) for piece in values_of(table, device)])
+    sums = joined((piece.sum(1) for piece in values_of(table, device)), table.samples)
     rows = sums.isfinite().nonzero()[:, 0].cpu()
     check_count(len(rows))
     return rows

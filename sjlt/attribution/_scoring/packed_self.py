@@ -1,5 +1,7 @@
 """The influence of packed rows on themselves, without that of their noise. See `noise.py`."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -23,7 +25,8 @@ def packed_self_influence(
     curvature: LayerCurvature,
     damping: float | None,
     device: torch.device,
-) -> Tensor:
+) -> Iterator[Tensor]:
+    """A piece at a time."""
     k = width_of(train)
     solve = curvature.solver(damping, device)
     if isinstance(curvature, Moments):
@@ -31,7 +34,6 @@ def packed_self_influence(
         # Floats may be the very rows, as `store[:]` gives them.
         rows_in_h = curvature.packed_rows or SourceRows.of(source, device)
         weights = ByKey(rows_in_h.keys, curvature.row_weights(damping, device))
-    results = []
     quantizer = None
     for piece in train.pieces(piece_size(k, device), device):
         assert isinstance(piece, PackedPiece)
@@ -39,14 +41,13 @@ def packed_self_influence(
             quantizer = piece.quantizer
             noise_score = mean_noise_score(solve, k, piece, device)
         if isinstance(curvature, Spectrum):
-            results.append(_with_spectrum(piece, curvature, solve, noise_score))
+            yield _with_spectrum(piece, curvature, solve, noise_score)
             continue
         rows = piece.values()
         keys = (piece if curvature.packed_rows else Piece(rows)).keys()
         scores = (solve(rows) * rows).sum(1)
         noise = piece.noise() * noise_score
-        results.append(self_scores_with_exact(scores, noise, weights.get(keys, 0), curvature.count))
-    return torch.cat(results)
+        yield self_scores_with_exact(scores, noise, weights.get(keys, 0), curvature.count)
 
 
 def _with_spectrum(piece: Piece, spectrum: Spectrum, solve: Solver, noise_score: Tensor) -> Tensor:

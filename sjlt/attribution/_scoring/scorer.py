@@ -29,6 +29,7 @@ from sjlt.attribution._store.tables import (
     Table,
     are_consecutive,
     by_layer,
+    joined,
     row_count,
     values_of,
     width_of,
@@ -45,7 +46,7 @@ GPU_BYTES_PER_QUERY_NUMBER = 2**8
 # In one tile.
 SCORES_ON_CPU = 2**20
 SCORES_ON_GPU = 2**24
-JOINED_SHARE = 3  # pieces are joined until they have a third of that
+MAX_JOINED_PIECES = 4
 FINGERPRINT_WIDTH = 8
 SMALL_DAMPING = 0.01
 
@@ -155,14 +156,16 @@ class Scorer:
     def _self_influence(self, layer: str, curvature: LayerCurvature) -> Tensor:
         if self._train.is_packed:
             scoring = self._train, self._curvature, curvature
-            return packed_self_influence(*scoring, self._damping, self._device)
+            parts = packed_self_influence(*scoring, self._damping, self._device)
+            return joined(parts, self._train.samples)
         if isinstance(curvature, Gram) and self._curvature is self._train:
             own_scores = curvature.own_scores(self._damping, self._device)
             if own_scores is not None:
                 return own_scores
         solve = curvature.solver(self._damping, self._device)
-        pieces = values_of(self._train.part([layer]), self._device)
-        return torch.cat([(solve(rows) * rows).sum(1) for rows in pieces])
+        part = self._train.part([layer])
+        results = ((solve(rows) * rows).sum(1) for rows in values_of(part, self._device))
+        return joined(results, part.samples)
 
     def _block_size(self, top: int) -> int:
         """The number of queries in a block, if each keeps `top` results."""
@@ -231,6 +234,7 @@ class Scorer:
         """
         queries = Queries(block, may_round=not self._may_cancel())
         total = row_count(self._train, rows)
+        tile_rows = self._tile_rows(len(block))
         start = 0
         tiles = []
         norms = []
@@ -240,16 +244,17 @@ class Scorer:
                 tile *= self._score_factors.get(piece.keys(), 1)
             tiles.append(tile)
             norms.append(piece_norms)
-            is_large = (places.stop - start) * len(block) >= self._max_scores() // JOINED_SHARE
-            if is_large or places.stop == total:
-                joined = side_by_side(tiles), side_by_side(norms)
+            is_full = places.stop - start >= tile_rows or len(tiles) == MAX_JOINED_PIECES
+            if is_full or places.stop == total:
+                whole = side_by_side(tiles), side_by_side(norms)
                 tiles = []
                 norms = []
-                yield slice(start, places.stop), *joined
+                yield slice(start, places.stop), *whole
                 start = places.stop
 
-    def _max_scores(self) -> int:
-        return SCORES_ON_CPU if self._device.type == "cpu" else SCORES_ON_GPU
+    def _tile_rows(self, query_count: int) -> int:
+        max_scores = SCORES_ON_CPU if self._device.type == "cpu" else SCORES_ON_GPU
+        return max_scores // query_count
 
     def _may_cancel(self) -> bool:
         """Whether the scores may be far smaller than the solved query's norm suggests.
@@ -268,7 +273,7 @@ class Scorer:
     def _pieces(self, query_count: int, rows: Tensor | None) -> Iterator[tuple[slice, Piece]]:
         """Each with its place among the chosen rows."""
         max_rows = self._train.max_piece_rows(self._device, are_consecutive(rows))
-        size = max(1, min(max_rows, self._max_scores() // query_count))
+        size = max(1, min(max_rows, self._tile_rows(query_count)))
         start = 0
         for piece in self._train.pieces(size, self._device, rows):
             yield slice(start, start + len(piece)), piece

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,8 +22,9 @@ from sjlt.attribution._store.shards import Array, Shards
 from sjlt.attribution._store.tables import copied_rows, values_of
 
 # One thread copies from the page cache at a fraction of the speed of the bus to a GPU.
-MAX_THREADS = 14  # a host with 16 cores then has some left to drive the GPU
+MAX_THREADS = 12  # a host with 16 cores then has some left to drive the GPU
 PIECES_AHEAD = 4
+PIECES_ON_GPU = 2  # whose work may be queued when the next is copied
 # Each read opens its file in Python, so more and smaller ones queue for the GIL.
 READS_PER_PIECE = 8
 MIN_READ_BYTES = 2**22
@@ -185,24 +187,22 @@ def _usable_cores() -> int:
 
 
 def _copied_to_gpu(pieces: Iterator[RawPiece], device: torch.device) -> Iterator[RawPiece]:
-    """Copies each pinned piece on a second stream, while the GPU works on the one before."""
+    """Copies each pinned piece on a second stream, while the GPU works on the ones before."""
     working = torch.cuda.current_stream(device)
-    copying = torch.cuda.Stream(device)
-
-    def start_copy(piece: RawPiece) -> tuple[RawPiece, torch.cuda.Event]:
-        data = torch.empty(piece.data.shape, dtype=torch.uint8, device=device)
-        copying.wait_stream(working)  # earlier work may still use this memory
+    copying = _copying_stream(device)
+    in_use: collections.deque[torch.cuda.Event] = collections.deque()
+    for shards, on_host in pieces:
         with torch.cuda.stream(copying):
-            data.copy_(piece.data, non_blocking=True)
-        return RawPiece(piece.shards, data), copying.record_event()
+            data = on_host.to(device, non_blocking=True)
+        working.wait_stream(copying)
+        data.record_stream(working)
+        yield RawPiece(shards, data)
+        in_use.append(working.record_event())
+        if len(in_use) > PIECES_ON_GPU:
+            in_use.popleft().synchronize()
 
-    try:
-        copies = map(start_copy, pieces)
-        upcoming = next(copies, None)
-        while upcoming is not None:
-            piece, copied = upcoming
-            upcoming = next(copies, None)
-            copied.synchronize()  # which also keeps the host from running far ahead
-            yield piece
-    finally:
-        copying.synchronize()
+
+@functools.cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, as PyTorch caches memory for each stream."""
+    return torch.cuda.Stream(device)

@@ -1,6 +1,6 @@
 """Tables: sketches as rows, with their layers side by side, in memory or in a store."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol, TypeVar
 
 import torch
@@ -129,6 +129,23 @@ def values_of(table: Table, device: torch.device, rows: Tensor | None = None) ->
     """The rows in float64, a piece at a time."""
     size = piece_size(width_of(table), device)
     return (piece.values() for piece in table.pieces(size, device, rows))
+
+
+def joined(parts: Iterable[Tensor], count: int) -> Tensor:
+    """As `torch.cat`, for `count` rows in all.
+
+    It keeps no part. Small ones that lie between large freed blocks keep a CPU's allocator from
+    using those again.
+    """
+    result = None
+    start = 0
+    for part in parts:
+        if result is None:
+            result = part.new_empty(count, *part.shape[1:])
+        result[start : start + len(part)] = part
+        start += len(part)
+    assert result is not None and start == count
+    return result
 
 
 def matching(name: str, table: Kind, other_name: str, other: Table) -> Kind:
