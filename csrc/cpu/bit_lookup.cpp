@@ -23,7 +23,9 @@ constexpr int kLanes = 16;
 constexpr int kPlanes = 3;
 constexpr int kGroups = 4;  // of kLanes rows, which share each load of a table
 constexpr int kBlockRows = kGroups * kLanes;
-constexpr int kTaskRows = 16 * kBlockRows;
+// Tasks are long, as nothing prefetches the first block of each.
+constexpr int kMinTaskRows = 16 * kBlockRows;
+constexpr int kTasksPerThread = 8;
 constexpr int kWindowSteps = 32;  // so that two windows of a block's rows stay in L2
 // A step has a lookup for the low and for the high halves of the bytes of each word.
 constexpr int kLookupsPerStep = 2 * kLanes;
@@ -110,7 +112,7 @@ struct Stretch {
   int64_t spacing;
 
   void ask_for_part() {
-    __builtin_prefetch(next, 0, 2);
+    asm volatile("prefetcht1 (%0)" : : "r"(next));  // GCC would gather the builtins into bursts
     next += spacing;
   }
 };
@@ -208,7 +210,9 @@ class Prefetcher {
 #pragma GCC unroll 32
     for (int i = 0; i < kLookupsPerStep; ++i) {
       stretch.ask_for_part();
-      if (i % kGroups < kPlanes) __builtin_prefetch(later[i / kGroups].planes[i % kGroups]);
+      if (i % kGroups < kPlanes) {
+        asm volatile("prefetcht0 %0" : : "m"(later[i / kGroups].planes[i % kGroups][0][0]));
+      }
       const auto indices = __m512i(index_of(words, i));
 #pragma GCC unroll 3
       for (int plane = 0; plane < kPlanes; ++plane) {
@@ -310,6 +314,9 @@ int64_t look_up_bit_products(const CodeJob& job, const RowVisitor& visitor,
   // The last step's worth is only ever prefetched.
   const std::unique_ptr<Table[]> tables(new Table[at_once * tables_per_query + kLookupsPerStep]);
 
+  const int64_t share = ceil_div(job.rows, int64_t{kTasksPerThread} * threads.count);
+  const int64_t task_rows = std::max<int64_t>(kMinTaskRows, round_up(share, kBlockRows));
+
   for (int64_t first = 0; first < job.queries; first += at_once) {
     const int64_t queries = std::min(at_once, job.queries - first);
     std::atomic<bool> do_all_fit{true};
@@ -320,9 +327,9 @@ int64_t look_up_bit_products(const CodeJob& job, const RowVisitor& visitor,
       }
     });
     if (!do_all_fit) return first;
-    threads.run(ceil_div(job.rows, kTaskRows), [&](int64_t task) {
-      const int64_t last_row = std::min((task + 1) * kTaskRows, job.rows);
-      for (int64_t row = task * kTaskRows; row < last_row; row += kBlockRows) {
+    threads.run(ceil_div(job.rows, task_rows), [&](int64_t task) {
+      const int64_t last_row = std::min((task + 1) * task_rows, job.rows);
+      for (int64_t row = task * task_rows; row < last_row; row += kBlockRows) {
         look_up_rows(job, visitor, tables.get(), first, queries, row);
       }
     });

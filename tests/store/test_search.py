@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import strategies
 from jobs import store_of
-from support import normal, peak_bytes
+from support import DEVICES, normal, peak_bytes
 from torch.nn.functional import normalize
 
 from sjlt.attribution import Curvature, SketchStore, scores, self_scores
@@ -92,9 +92,10 @@ def test_search_and_scores(tmp_path, device, stored, samples, layers):
         torch.testing.assert_close(result, wanted.to(device, torch.float32))
 
 
+@pytest.mark.parametrize("where", DEVICES)
 @hypothesis.given(strategies.data())
 @hypothesis.settings(max_examples=60)
-def test_the_highest_of_any_tiles_with_ties(data):
+def test_the_highest_of_any_tiles_with_ties(where, data):
     width = data.draw(strategies.sampled_from([1, 7, 64, 256, 333, 1500]))
     samples, count, levels = (data.draw(strategies.integers(1, high)) for high in (2000, 9, 300))
     whole = torch.randint(-levels, levels, (3, samples)).double()
@@ -102,7 +103,7 @@ def test_the_highest_of_any_tiles_with_ties(data):
     # Noise of the size that the order of a sum makes
     noisy = whole * (1 + 2**-50 * torch.randn_like(whole))
     for tile, rows in zip(noisy.split(width, 1), torch.arange(samples).split(width), strict=True):
-        best.add(tile, rows)
+        best.add(tile.to(where), rows.to(where))
     values, indices = best.result()
     check((values.float(), indices), whole, count)
 
@@ -446,3 +447,16 @@ def test_float16_accumulation_changes_no_search(tmp_path, device, form):
             torch.testing.assert_close(found, wanted)
     finally:
         torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+@pytest.mark.parametrize("count", [1, 5, 700])
+def test_each_way_to_choose_the_highest_gives_the_same(count):
+    """Without a GPU, this is the only test of the ways that it takes."""
+    values = torch.tensor([-math.inf, -1e300, -1, -0.0, 0, 1e-320, 1, 1 + 2**-30, 2], dtype=float)
+    tile = values[torch.randint(9, (4, 700))]
+    tile[0] = -math.inf
+    tile[1] = torch.arange(700)
+    wanted = top._keys(tile).topk(count).indices
+    assert torch.equal(top._best_places(tile, count), wanted)
+    kept = top._places_in_best_groups(tile, min(count, 21))
+    assert (wanted[..., None] == kept[:, None]).any(2).all()

@@ -9,6 +9,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/packed_products.h"
+#include "cpu/top.h"
 
 namespace sjlt::bindings {
 
@@ -31,6 +32,7 @@ struct CpuBackend {
   static void to_digits(const DigitJob& job) { cpu::to_digits(job, threads()); }
   static void code_products(const CodeJob& job) { cpu::code_products(job, threads()); }
   static void packed_products(const cpu::PackedJob& job) { cpu::packed_products(job, threads()); }
+  static void top_places(const cpu::TopJob& job) { cpu::top_places(job, threads()); }
   static void float_products(const FloatJob& job) { cpu::float_products(job, threads()); }
 
   static bool with_checked(const Pattern& pattern, const std::function<void()>& work,

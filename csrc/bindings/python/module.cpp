@@ -73,6 +73,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("_add_code_products", wrap_pybind_function_no_gil(add_code_products));
   module.def("_packed_products", wrap_pybind_function_no_gil(packed_products));
   module.def("_float_products", wrap_pybind_function_no_gil(float_products));
+  module.def("_top_places", wrap_pybind_function_no_gil(top_places));
   module.def("_read_cells", read_cells);
 
 #ifdef SJLT_WITH_CUDA

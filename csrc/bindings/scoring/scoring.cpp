@@ -133,4 +133,16 @@ at::Tensor float_products(const at::Tensor& rows, const at::Tensor& queries) {
   return job.segments() == 1 ? sums[0] : sums.sum(0);
 }
 
+at::Tensor top_places(const at::Tensor& scores, int64_t top) {
+  TORCH_CHECK_VALUE(scores.is_cpu() && scores.dim() == 2, "scores must be a matrix on the CPU");
+  check_dense("scores", scores, at::kDouble, scores.sizes(), scores);
+  const int64_t width = scores.size(1);
+  TORCH_CHECK_VALUE(width <= int64_t{1} << cpu::kSpareBits, "there are too many scores");
+  TORCH_CHECK_VALUE(top >= 1 && top <= width, "top must be from 1 to ", width);
+  const at::Tensor places = at::empty({scores.size(0), top}, scores.options().dtype(at::kLong));
+  CpuBackend::top_places(
+      {scores.const_data_ptr<double>(), scores.size(0), width, top, places.data_ptr<int64_t>()});
+  return places;
+}
+
 }  // namespace sjlt::bindings

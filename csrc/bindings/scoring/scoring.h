@@ -26,4 +26,8 @@ std::pair<at::Tensor, at::Tensor> packed_products(const at::Tensor& rows, const 
 // of products for each query, and then a row of squared norms.
 at::Tensor float_products(const at::Tensor& rows, const at::Tensor& queries);
 
+// Only on a CPU. Takes (queries, width) scores in float64, and gives the (queries, top) places of
+// the highest, the best first.
+at::Tensor top_places(const at::Tensor& scores, int64_t top);
+
 }  // namespace sjlt::bindings

@@ -24,7 +24,7 @@ from sjlt.attribution._scoring.packed_self import packed_self_influence
 from sjlt.attribution._scoring.spectrum import Spectra
 from sjlt.attribution._scoring.top import StreamingTopK
 from sjlt.attribution._store.pieces import Piece, Queries
-from sjlt.attribution._store.products import one_if_zero, side_by_side
+from sjlt.attribution._store.products import one_if_zero, side_by_side, suits_kernels
 from sjlt.attribution._store.tables import (
     Table,
     are_consecutive,
@@ -219,11 +219,14 @@ class Scorer:
         """Scores, with their places among the chosen rows. It notes which rows are finite."""
         numbers = None if rows is None else rows.to(self._device)
         for places, tile, norms in self._products(block, rows):
-            is_finite = norms < math.inf
-            self._is_finite[places if numbers is None else numbers[places]] = is_finite
             if self._kind == "cosine":
                 tile /= one_if_zero(norms)
-            yield places, tile.masked_fill_(~is_finite, -math.inf)
+            # One look is quicker than a mask, but a GPU would have to be waited for.
+            if not (norms.is_cpu and suits_kernels(norms) and math.isfinite(norms.sum())):
+                is_finite = norms < math.inf
+                self._is_finite[places if numbers is None else numbers[places]] = is_finite
+                tile.masked_fill_(~is_finite, -math.inf)
+            yield places, tile
 
     def _products(
         self, block: Tensor, rows: Tensor | None

@@ -7,9 +7,12 @@ That hides how the order of a sum moves it, so equal rows come in order. Nothing
 import torch
 from torch import Tensor
 
+from sjlt._backend.extension import native
+from sjlt.attribution._store.products import suits_kernels
+
 # The bits of a float64 that float32 lacks. In a key, they hold the score's position instead.
 SPARE_BITS = 29
-# A wide tile is first cut down to the groups of this many rows that have the highest maxima.
+# On a GPU, a wide tile is first cut down to the groups of this many rows with the highest maxima.
 GROUP_ROWS = 32
 MIN_GROUPS_PER_RESULT = 4
 
@@ -26,7 +29,8 @@ class StreamingTopK:
         """Takes float64 scores with no NaN, and their row numbers, which broadcast to them."""
         rows = rows.expand_as(scores)
         if scores.shape[1] >= MIN_GROUPS_PER_RESULT * GROUP_ROWS * self._top:
-            places = _places_in_best_groups(scores, self._top)
+            choose = _best_places if scores.is_cpu else _places_in_best_groups
+            places = choose(scores, self._top)
             scores = scores.gather(1, places)
             rows = rows.gather(1, places)
         self._scores.append(scores)
@@ -44,10 +48,18 @@ class StreamingTopK:
 
     def _merge(self) -> None:
         scores = torch.cat(self._scores, 1)
-        places = _keys(scores).topk(min(self._top, scores.shape[1])).indices
+        places = _best_places(scores, min(self._top, scores.shape[1]))
         self._scores = [scores.gather(1, places)]
         self._rows = [torch.cat(self._rows, 1).gather(1, places)]
         self._is_merged = True
+
+
+def _best_places(scores: Tensor, top: int) -> Tensor:
+    """The best first."""
+    if scores.is_cpu and top and suits_kernels(scores):
+        places: Tensor = native._top_places(scores.contiguous(), top)
+        return places
+    return _keys(scores).topk(top).indices
 
 
 def _keys(scores: Tensor) -> Tensor:

@@ -25,8 +25,9 @@ class Digits:
     """For rows whose codes start `skipped_bytes` into the `row_bytes` that the kernel reads."""
 
     def __init__(self, queries: Tensor, bits: int, skipped_bytes: int, row_bytes: int) -> None:
-        sizes = [torch.linalg.vector_norm(queries, order, dim=1) for order in (math.inf, 2)]
-        peaks, norms = torch.stack(sizes).cpu().numpy()
+        sizes = queries.amin(1), queries.amax(1), torch.linalg.vector_norm(queries, dim=1)
+        lowest, highest, norms = torch.stack(sizes).cpu().numpy()
+        peaks = numpy.maximum(-lowest, highest)
         has_overflowed = ~numpy.isfinite(norms)  # in its squares
         norms[has_overflowed] = peaks[has_overflowed]
         coarse_units = peaks / MAX_OF_TWO_DIGITS
