@@ -61,6 +61,8 @@ def test_scores_are_those_of_the_stored_rows(tmp_path, device, bits, k):
         torch.testing.assert_close(wanted.gather(1, found).float(), wanted.topk(4).values.float())
     torch.testing.assert_close(self_scores(store, "dot"), (norms**2).float())
     assert (self_scores(store, "cosine") == 1).all()
+    own = truth(sketches, sketches, "influence", curvature=others).diag()
+    assert abs(self_scores(store, curvature=others).sum() / own.sum() - 1) < 0.05
 
 
 @pytest.mark.usefixtures("_small_pieces", "_products")

@@ -20,7 +20,7 @@ from sjlt.attribution._store.pieces import Piece
 from sjlt.attribution._store.products import products
 from sjlt.attribution._store.tables import Table
 
-PROBES = 64  # their mean has an eighth of the error that one row's own noise leaves
+PROBES = 64  # one for each bit of a word. They leave an eighth of the error of a row's own noise.
 # Rows that are nearly equal share their noise, so not all of it is their own to remove. It is cut
 # to this share of what sets them apart, and in no direction may it exceed the second share.
 MAX_SHARE_OF_ROW = 0.6
@@ -64,8 +64,10 @@ def mean_noise_score(solve: Solver, k: int, piece: Piece | None, device: torch.d
         probes = torch.eye(k, dtype=torch.float64, device=device)
     else:
         generator = torch.Generator("cpu").manual_seed(0)
-        bits = torch.randint(2, (PROBES, k), generator=generator, dtype=torch.int8, device="cpu")
-        probes = (2 * bits.to(device) - 1).double()
+        words = torch.empty(k, dtype=torch.int64, device="cpu")
+        words.random_(-(2**63), None, generator=generator)
+        bits = words.to(device) >> torch.arange(PROBES, device=device)[:, None] & 1
+        probes = bits.double().mul_(2).sub_(1)
     if piece is not None:
         probes = piece.outside_basis(probes)
     return (solve(probes) * probes).sum() / probes.square().sum()
