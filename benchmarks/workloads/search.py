@@ -107,7 +107,9 @@ def check_search(store: SketchStore, queries: Tensor) -> None:
     values, found = store.search(queries, TOP)
     others = torch.arange(0, len(store), len(store) // 100)
     rows = torch.cat([found[-1].cpu(), others]).unique()
-    cosines = normalize(store[rows].to(queries.device).double()) @ normalize(queries.double())[-1]
+    # A packed row keeps the norm that it had before it was rounded.
+    norms = self_scores(store, "dot", device=queries.device)[rows].sqrt()
+    cosines = store[rows].to(queries.device).double() @ normalize(queries.double())[-1] / norms
     check("the scores", values[-1], cosines.topk(TOP).values, 1e-5)
 
 
