@@ -14,7 +14,6 @@ from benchmarks.quality.tasks import DEVICE, Language, Task
 from benchmarks.workloads.attribution_peers import bergson
 
 EKFAC = "EK-FAC"
-BERGSON_SIDES = 26, 64  # the first takes about the bytes of an index's row
 DAMPINGS = 0.03, 0.1, 0.3, 1, 3, 10  # in means of H's eigenvalues
 QUERY_BATCH = 32  # kronfluence holds six such batches of whole gradients
 
@@ -116,7 +115,7 @@ def ekfac(task: Task) -> Result:
 def installed_peers(task: Task) -> Iterator[Result]:
     if isinstance(task, Language):
         yield bm25(task)
-        for side in BERGSON_SIDES if importlib.util.find_spec("bergson") else ():
+        for side in task.bergson_sides if importlib.util.find_spec("bergson") else ():
             yield of_bergson(task, side)
     if importlib.util.find_spec("kronfluence"):
         yield ekfac(task)

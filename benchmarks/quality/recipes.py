@@ -74,8 +74,6 @@ def of_store(task: Task, k: int, bits: int | None) -> Iterator[Result]:
 def all_recipes(task: Task) -> Iterator[Result]:
     sampled = functools.partial(task.losses, sample=True)
     yield of_index(task, "Index", curvature_loss=sampled)
-    for k in task.smaller_indices:
-        yield of_index(task, "Index", curvature_loss=sampled, proj_dim=k, bits=1)
     yield of_index(task, "Index without curvature_loss")
     for k, bits in task.stores:
         yield from of_store(task, k, bits)

@@ -17,7 +17,6 @@ class Task:
     stores: tuple[
         tuple[int, int | None], ...
     ]  # the k and bits of those that an index is set beside
-    smaller_indices: tuple[int, ...] = ()  # the k of each
     epochs: int
     training_batch: int
     batch_size: int  # for sketching
@@ -119,7 +118,7 @@ class Language(Task):
     """Fine-tunes a causal model on six sevenths of some articles. The others give the queries."""
 
     stores = ((262_144, 1),)
-    smaller_indices = (65_536,)
+    bergson_sides: tuple[int, ...] = 26, 64  # the first takes about the bytes of an index's row
     epochs, training_batch, batch_size, rate = 3, 16, 32, 5e-5
     TOKENS = 256
 
@@ -162,6 +161,7 @@ class ShortTexts(Language):
     """The same articles in texts half as long, with four times the batch and the learning rate."""
 
     training_batch, batch_size, rate = 64, 64, 2e-4
+    bergson_sides = (26,)
     TOKENS = 128
 
 

@@ -19,6 +19,7 @@ from sjlt.attribution._index.stage import Work
 from sjlt.attribution._job.samples import check_count
 from sjlt.attribution._ranks.torch_private import ddp_without_collectives
 from sjlt.attribution._state import State
+from sjlt.attribution._store.products import numbers_at_once
 
 
 class Moments(NamedTuple):
@@ -93,9 +94,13 @@ def _sides(shape: torch.Size) -> tuple[int, int]:
 def _squares(gradient: Tensor) -> Tensor:
     """Their sums in each row, and then in each column, in float64."""
     dtype = torch.promote_types(gradient.dtype, torch.float32)
-    if gradient.dim() == 2:
-        sides = [torch.linalg.vector_norm(gradient, dim=dim, dtype=dtype) for dim in (1, 0)]
-        norms = torch.cat(sides)
-    else:
-        norms = torch.linalg.vector_norm(gradient, dtype=dtype).expand(2)
-    return norms.double().square()
+    if gradient.dim() != 2 or not gradient.numel():
+        total = torch.linalg.vector_norm(gradient, dtype=dtype).double().square()
+        return total.expand(sum(_sides(gradient.shape)))
+    rows = []
+    columns = gradient.new_zeros(gradient.shape[1], dtype=dtype)
+    for part in gradient.split(max(1, numbers_at_once(gradient.device) // len(columns))):
+        squares = part.to(dtype).square()
+        rows.append(squares.sum(1))
+        columns += squares.sum(0)
+    return torch.cat([*rows, columns]).double()
