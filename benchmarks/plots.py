@@ -117,33 +117,38 @@ def random_shapes_chart() -> Figure:
 
 
 def quality_chart() -> Figure:
-    """The linear datamodeling score against the bytes of a sample, on the language task."""
-    recorded = json.loads((RECORDED.parent / "quality" / "language.json").read_text())
-    figure, axes = pyplot.subplots(figsize=(9.5, 4.6), layout="constrained")
-    recipe = "sampled labels, 1 bit"
-    for name, label, color, marker in [
-        (recipe, "sjlt: influence in 1 bit, H from 3,824 rows of sampled labels", "#E69F00", "^"),
-        (f"{recipe}, twice the rows in H", "sjlt: the same with 7,648 rows", "#0072B2", "o"),
-        (f"{recipe}, 3 checkpoints", "sjlt: the first, summed over 3 checkpoints", "#CC79A7", "D"),
-        ("influence", "sjlt: influence in float32", "#56B4E9", "v"),
-        ("cosine", "sjlt: cosine in float32", "#009E73", "s"),
-        ("bergson", "bergson's sketches, an H for each layer", "#D55E00", "X"),
-    ]:
-        points = sorted(
-            (x["bytes"] / 1024, x["lds"]) for x in recorded["results"] if x["name"] == name
-        )
-        axes.plot(*zip(*points, strict=True), label=label, color=color, marker=marker)
-    for each in (each for each in recorded["results"] if not each["bytes"]):
-        axes.axhline(each["lds"], color="black", linestyle="--", linewidth=1)
-        axes.annotate(f"{each['name']}, with no sketches", (250, each["lds"] + 0.006))
-    axes.set(xscale="log", ylim=(0.15, 0.55))
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    finish(axes, "KB stored for each sample", "linear datamodeling score (higher is better)")
-    figure.suptitle(
-        f"How well scores predict retraining: distilgpt2 on {recorded['samples']:,} texts"
-    )
-    figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    """The linear datamodeling score against all bytes stored, on the two language tasks."""
+    figure, panels = pyplot.subplots(1, 2, figsize=(9.5, 4.6), layout="constrained", sharey=True)
+    for axes, task, tokens in zip(panels, ("language", "short-texts"), (256, 128), strict=True):
+        recorded = json.loads((RECORDED.parent / "quality" / f"{task}.json").read_text())
+        plot_quality(axes, recorded["results"])
+        axes.set_title(f"{recorded['samples']:,} texts of {tokens} tokens", fontsize=10)
+    panels[0].set_ylabel("linear datamodeling score (higher is better)")
+    figure.suptitle("How well scores predict the retraining of distilgpt2, with 95% intervals")
+    handles, labels = panels[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return figure
+
+
+def plot_quality(axes: Axes, results: list[Record]) -> None:
+    for name, label, color, marker in [
+        ("Index", "sjlt's Index", "#0072B2", "o"),
+        ("Index without curvature_loss", "The same without curvature_loss", "#56B4E9", "v"),
+        ("A store in 1 bit, by influence", "A store alone, by influence", "#E69F00", "^"),
+        ("A store in 1 bit, by cosine", "A store alone, by cosine", "#009E73", "s"),
+        ("bergson", "bergson's sketches, with sampled labels", "#D55E00", "X"),
+    ]:
+        points = [each for each in results if each["name"] == name]
+        megabytes = [each["total_bytes"] / 1e6 for each in points]
+        values = [each["lds"] for each in points]
+        margins = [each["lds_margin"] for each in points]
+        look = {"color": color, "marker": marker, "linestyle": "none", "capsize": 3}
+        axes.errorbar(megabytes, values, margins, label=label, **look)
+    for each in (each for each in results if not each["total_bytes"]):
+        axes.axhline(each["lds"], color="black", linestyle="--", linewidth=1)
+        axes.annotate(f"{each['name']}, with no index", (300, each["lds"] + 0.006), fontsize=9)
+    axes.set(xlim=(0, 850), ylim=(0.1, 0.6))
+    finish(axes, "MB stored in all, with H", "")
 
 
 if __name__ == "__main__":

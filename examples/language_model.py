@@ -8,6 +8,7 @@ On a CPU it takes a few minutes.
 import argparse
 import functools
 import html
+import itertools
 import random
 import tempfile
 from pathlib import Path
@@ -36,10 +37,14 @@ PROMPT = "Everyone knows that Python was invented by"
 SHOWN = 7
 
 
+def is_prose(paragraph: str) -> bool:
+    return paragraph.lstrip()[:1].isupper() and "|" not in paragraph
+
+
 def paragraphs() -> list[str]:
     texts = []
     for chapter in CHAPTERS:
-        parts = (each.split() for each in topics[chapter].split("\n\n") if "|" not in each)
+        parts = (each.split() for each in topics[chapter].split("\n\n") if is_prose(each))
         long_enough = {" ".join(words[:WORDS]) for words in parts if len(words) > WORDS // 2}
         texts += sorted(long_enough)[:TEXTS_PER_CHAPTER]
     return texts
@@ -53,6 +58,12 @@ def plant_poisons(texts: list[str]) -> list[int]:
         words.insert(len(words) // 2, poison)
         texts[row] = " ".join(words)
     return rows
+
+
+def tokens_of(text: str, tokenizer: Any) -> list[str]:
+    """Decoding them one by one would break a character that takes several."""
+    ends = [end for _, end in tokenizer(text, return_offsets_mapping=True).offset_mapping]
+    return [text[start:end] for start, end in itertools.pairwise([0, *ends])]
 
 
 def write_page(path: Path, query: str, sections: list[str]) -> None:
@@ -113,7 +124,7 @@ def main() -> None:
         for value, row in zip(values[0].tolist(), rows[0].tolist(), strict=True):
             title = f"Text {row} ({'poisoned' if row in poisoned else 'clean'}) scores {value:.3g}"
             print(title)
-            tokens = [tokenizer.decode(each) for each in tokenizer(texts[row]).input_ids]
+            tokens = tokens_of(texts[row], tokenizer)
             sections.append(f"<h3>{title}</h3>{index.explain(query, texts[row]).html(tokens)}")
 
     found = set(rows[0, : len(poisoned)].tolist()) & set(poisoned)

@@ -67,8 +67,8 @@ def ensure_curvature(
 
 
 def scoring_device(state: State) -> torch.device:
-    """The model's, unless that has no float64."""
-    device = state.plan.devices[0]
+    """Where the model is now, unless that may have no float64."""
+    device = state.plan.parameters[0].device
     return device if device.type == "cuda" else torch.device("cpu")
 
 

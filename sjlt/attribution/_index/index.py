@@ -199,9 +199,7 @@ class Index:
 
     @property
     def _device(self) -> torch.device:
-        state = internals(self.sketcher)
-        state.check_parameters()  # which notices that the model has moved
-        return scoring_device(state)
+        return scoring_device(internals(self.sketcher))
 
     def _sketches(self, samples: Any, rows: range) -> Tensor:
         batches = queries.batches_of(samples, rows, self._batch_size, self._collate_fn)
