@@ -76,7 +76,7 @@ class Task:
 class Digits(Task):
     """scikit-learn's 8 × 8 digits, and a network with 9,610 parameters."""
 
-    stores = (1024, None), (8192, 4), (16_384, 2)
+    stores = (1280, None), (9216, 4), (16_384, 2)
     epochs, training_batch, batch_size, rate, decay = 200, 1400, 256, 2e-2, 1e-3
 
     def __init__(self, split: int) -> None:
@@ -96,7 +96,7 @@ class Digits(Task):
 class Letters(Task):
     """Predicts a text's next letter from the six before it, with many more samples than k."""
 
-    stores = (2048, None), (16_384, 4)
+    stores = (3584, None), (16_384, 4), (28_672, 4)
     epochs, training_batch, batch_size, rate, decay, repeats = 8, 256, 1024, 1e-2, 1e-4, 2
     CONTEXT, KINDS, SAMPLES, QUERIES = 6, 32, 48_000, 400
 

@@ -137,8 +137,8 @@ def test_building_repeats_and_leaves_the_model_and_the_generators_alone(tmp_path
     [
         (1, 1, None),
         (1203, 1203, None),
-        (8191, 4096, None),
-        (9610, 8192, 4),
+        (5000, 4096, None),
+        (9610, 9216, 4),
         (100_000, 65_536, 4),
         (200_000, 131_072, 2),
         (10**10, 262_144, 1),

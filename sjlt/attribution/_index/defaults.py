@@ -3,6 +3,7 @@
 FULL_PROJ_DIM = 2**18  # which is also the most bits that a row takes
 MAX_FLOAT_PROJ_DIM = 2**12
 MAX_BITS = 4
+PROJ_DIM_STEP = 1024  # which keeps the rotation of packed rows quick
 MAX_DIRECTIONS = 1536
 MIN_DIRECTIONS = 512
 ENTRIES_PER_DIRECTION = 16  # more directions would make a small model slow, and gain little
@@ -14,6 +15,9 @@ def proj_dim(entries: int) -> int:
     """For a gradient with so many entries."""
     if entries <= MAX_FLOAT_PROJ_DIM:
         return max(1, entries)
+    if entries * MAX_BITS <= FULL_PROJ_DIM:
+        return entries - entries % PROJ_DIM_STEP
+    # A shorter sketch leaves room for more bits.
     return min(FULL_PROJ_DIM, 1 << (entries.bit_length() - 1))
 
 
