@@ -189,7 +189,10 @@ def test_failures_are_reported(device, route, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"A": torch.ones(5, 9)}, ValueError, r"m ≥ n ≥ 1, but has shape \[5, 9\]"),
+        ({"A": torch.ones(5, 9)}, ValueError, "9 columns but only 5 rows.*give a ridge"),
+        ({"A": torch.ones(5, 0)}, ValueError, r"n ≥ 1, but has shape \[5, 0\]"),
+        ({"A": torch.full((5, 9), torch.inf), "ridge": 1}, ValueError, "must be finite"),
+        ({"A": torch.full((5, 9), torch.nan), "ridge": 1}, ValueError, "must be finite"),
         ({"b": torch.ones(4)}, ValueError, r"b must be \(5,\)"),
         ({"b": torch.ones(5).double()}, TypeError, "torch.float32 and torch.float64"),
         ({"b": torch.full((5,), torch.nan)}, ValueError, "must be finite"),
