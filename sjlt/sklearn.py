@@ -10,6 +10,7 @@ import scipy.linalg
 import scipy.sparse
 import torch
 from numpy.typing import NDArray
+from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import DataDimensionalityWarning
 from sklearn.random_projection import johnson_lindenstrauss_min_dim
@@ -193,7 +194,7 @@ class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
 
     def _matrix(self, dtype: torch.dtype) -> Any:
         S = self._projection("cpu").to_sparse(dtype)
-        return scipy.sparse.csr_matrix((S.values().numpy(), S.indices().numpy()), shape=S.shape)
+        return _csr_class()((S.values().numpy(), S.indices().numpy()), shape=S.shape)
 
     def _pseudo_inverse(self) -> Any:
         return scipy.linalg.pinv(self._matrix(torch.float64).toarray(), check_finite=False)
@@ -219,8 +220,16 @@ class SJLTRandomProjection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         data = values.numpy(force=True)
         indices = y.col_indices().numpy(force=True)
         indptr = y.crow_indices().numpy(force=True)
-        kind = scipy.sparse.csr_matrix if scipy.sparse.isspmatrix(X) else scipy.sparse.csr_array
-        return kind((data, indices, indptr), shape=tuple(y.shape))
+        return _csr_class(X)((data, indices, indptr), shape=tuple(y.shape))
+
+
+def _csr_class(X: Any = None) -> Any:
+    """The class of a sparse result. If scikit-learn is too old for the setting, X decides."""
+    default = "spmatrix" if X is None or scipy.sparse.isspmatrix(X) else "sparray"
+    interface = get_config().get("sparse_interface", default)
+    if interface not in ("sparray", "spmatrix"):
+        raise ValueError(f"sparse_interface must be 'sparray' or 'spmatrix', but is {interface!r}")
+    return scipy.sparse.csr_array if interface == "sparray" else scipy.sparse.csr_matrix
 
 
 def _project_dense(projection: SJLTProjection, x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import sklearn
 import torch
 from reference import Matrix
 from sklearn.datasets import load_digits
@@ -81,10 +82,29 @@ def test_it_takes_and_returns_what_scikit_learn_does(device, name):
         for y in (own.fit_transform(X), own.fit(X).transform(X)):
             if scipy.sparse.issparse(peer):
                 assert y.format == "csr"
-                assert not scipy.sparse.issparse(X) or type(y) is type(X.tocsr())
+                assert not scipy.sparse.issparse(X) or type(y) is type(peer.tocsr())
                 y = y.toarray()
             assert (type(y), y.dtype) == (np.ndarray, peer.dtype)
             np.testing.assert_allclose(y, expected.value, rtol=4 * np.finfo(y.dtype).eps)
+
+
+@pytest.mark.skipif("sparse_interface" not in sklearn.get_config(), reason="an older scikit-learn")
+@pytest.mark.parametrize("interface", ["sparray", "spmatrix"])
+@pytest.mark.parametrize("name", ["csr_matrix", "csr_array", "sparse frame"])
+def test_it_follows_the_sparse_interface_setting(device, name, interface):
+    X = INPUTS[name]
+    own, peer = SJLTRandomProjection(16, 3, 7, device), SparseRandomProjection(16)
+    restored = own.inverse_transform(own.fit_transform(X))
+    with sklearn.config_context(sparse_interface=interface):
+        for y in (own.transform(X), own.fit_transform(X)):
+            assert type(y) is type(peer.fit_transform(X))
+        assert type(own.components_) is type(peer.components_)
+        np.testing.assert_array_equal(own.inverse_transform(y), restored)
+    with (
+        sklearn.config_context(sparse_interface="array"),
+        pytest.raises(ValueError, match="sparse_interface must be"),
+    ):
+        own.transform(X)
 
 
 def test_integers_in_many_blocks(device):
