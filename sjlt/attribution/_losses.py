@@ -15,9 +15,9 @@ NO_POSITION = 2**52
 
 UNMASKED_PADDING = (
     "a packed row seems to hold padding, which would count as more texts: it has a stretch with "
-    "positions that start again, and no labels. Pass attention_mask, with 0 for padding. For a row "
-    "that ends in positions of 0, as TRL pads it, that is "
-    "(position_ids > 0).flip(1).cumsum(1).flip(1) > 0. If there is no padding, pass a mask of ones"
+    "positions that start again, and no labels. Pass attention_mask, with 0 for padding. For "
+    "rows that are padded on the right, as by TRL, make it in collate_fn from their true lengths: "
+    "torch.arange(labels.shape[1]) < lengths[:, None]. If there is no padding, pass a mask of ones"
 )
 
 

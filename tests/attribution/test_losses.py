@@ -140,13 +140,15 @@ def test_packed_rows_with_padding_and_no_mask(positions, real):
     assert len(next_token_losses(logits, labels, position_ids=positions, attention_mask=mask)) == 2
 
 
-def test_the_mask_that_the_error_gives_for_trl():
-    position_ids, logits = torch.tensor([[0, 1, 2, 0, 1, 0, 0]]), normal(1, 7, 9)
-    labels = torch.randint(9, (1, 7)).where(position_ids > 0, -100)
+@pytest.mark.parametrize("padding", [[0, 0], [0, 1]])
+def test_the_mask_that_the_error_gives_for_trl(padding):
+    positions, logits = torch.tensor([[0, 1, 2, 0, 1, *padding]]), normal(1, 7, 9)
+    labels = torch.tensor([[-100, 5, 3, -100, 7, -100, -100]])
     with pytest.raises(ValueError, match="TRL") as caught:
-        next_token_losses(logits, labels, position_ids=position_ids)
-    mask = eval(re.search(r"that is (.*? > 0)\. If", str(caught.value))[1])
-    assert mask.tolist() == [[True] * 5 + [False] * 2]
+        next_token_losses(logits, labels, position_ids=positions)
+    advice = re.search(r"lengths: (.*)\. If", str(caught.value))[1]
+    mask = eval(advice, {"torch": torch, "labels": labels, "lengths": torch.tensor([5])})
+    assert len(next_token_losses(logits, labels, position_ids=positions, attention_mask=mask)) == 2
 
 
 def test_packed_texts_without_labels_inside_a_row_keep_their_places():
