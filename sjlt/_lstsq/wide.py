@@ -1,5 +1,7 @@
 """Turns a ridge problem with more columns than rows into one with no more columns than rows."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -28,11 +30,12 @@ class Narrowed:
         self._columns = self._columns[order]
         self._stored = self._stored[:, order]
         rotation = _random_rotation(len(A), seed, A.device)
-        self._basis, R = torch.linalg.qr((rotation @ self._stored).T)
-        # Dependent rows of A leave rows of noise in R, which a small ridge would let x fit.
-        noise = 4 * len(A) * EPS64 * (sizes @ self._basis.abs())
-        is_noise = R.abs().amax(1) <= noise
-        self.A = R.masked_fill(is_noise[:, None], 0).T
+        self._basis, R = _factored((rotation @ self._stored).T)
+        independent = _independent_equations(R, sizes @ self._basis.abs())
+        if independent is not None:
+            rotation = _random_rotation(len(independent), seed, A.device) @ independent @ rotation
+            self._basis, R = _factored((rotation @ self._stored).T)
+        self.A = R.T
         self.b = rotation @ b.double()
 
     def widened(self, z: Tensor) -> Tensor:
@@ -59,6 +62,29 @@ def _stored_columns(A: Tensor) -> tuple[Tensor, Tensor]:
     shape = len(A), len(numbers)
     compact = coo_tensor(torch.stack([rows, places]), entries.values(), shape, coalesced=True)
     return numbers, compact.to_dense()
+
+
+def _factored(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Q and R. It writes over the matrix."""
+    Q, R = torch.linalg.qr(matrix)
+    # Long sums of like terms can err by enough to hide that a row of A depends on the others.
+    remainder = matrix.addmm_(Q, R, alpha=-1)
+    return Q, R + Q.T @ remainder
+
+
+def _independent_equations(R: Tensor, term_sizes: Tensor) -> Tensor | None:
+    """Orthonormal mixtures of the equations that are more than rounding, or None if all are.
+
+    Dependent rows of A leave noise in R, which a small ridge would let x fit. `term_sizes` has the
+    size of what was added up for each row of R.
+    """
+    scaled_R = R / power_of_two(term_sizes)[:, None]
+    tolerance = 16 * EPS64 * math.sqrt(R.shape[1])
+    rank = max(1, int((torch.linalg.svdvals(scaled_R) > tolerance).sum()))
+    if rank == len(R):
+        return None
+    directions: Tensor = torch.linalg.svd(scaled_R, full_matrices=False).Vh
+    return directions[:rank]
 
 
 def _random_rotation(size: int, seed: int, device: torch.device) -> Tensor:

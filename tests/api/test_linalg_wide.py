@@ -68,6 +68,25 @@ def test_it_keeps_the_digits_of_each_column(device, route, kind, ridge):
         assert (weights * error).norm() <= 4096 * EPS64 * (weights * expected).norm()
 
 
+@pytest.mark.parametrize("m", [3, 20])
+def test_a_tiny_ridge_does_not_fit_the_rounding_of_repeated_rows(device, m):
+    for seed in range(40):
+        distinct = normal(m - 1, 50, dtype=torch.float64)
+        A, b = torch.cat([distinct, distinct[:1]]), normal(m, dtype=torch.float64)
+        x = lstsq(A.to(device), b.to(device), ridge=1e-30, seed=seed).solution
+        expected = torch.linalg.pinv(A, rtol=1e-10) @ b
+        assert (x.cpu() - expected).norm() <= 4096 * EPS64 * expected.norm()
+
+
+@pytest.mark.parametrize("shape", [(3, 100_000), (100, 150)], ids=str)
+def test_a_matrix_whose_sums_all_round_one_way(device, shape):
+    A = torch.full(shape, 0.1, dtype=torch.float64, device=device)
+    b = torch.rand(shape[0], dtype=torch.float64, device=device)
+    expected = A[0] * b.mean() / (0.01 * shape[1])
+    error = lstsq(A, b, ridge=1e-30).solution - expected
+    assert error.norm() <= A.numel() * EPS64 * expected.norm()
+
+
 @pytest.mark.parametrize("entries", [0, 3])
 def test_a_sparse_matrix_takes_no_room_for_its_empty_columns(device, entries):
     m, n = 300, 2**22  # which would take 10 GB
