@@ -21,6 +21,8 @@ NUMBERS_PER_COPY = 2**24
 # Ranks compare only this much of their tables, since reading all could outlast the projection.
 COMPARED_COLUMNS = 4096
 _FINGERPRINT_BITS = 64
+# How far the ranks' plain tensors may lie from their mean, as each may have rounded in its own way.
+_MOST_SPREAD = 0.02
 
 
 class _Placed(NamedTuple):
@@ -44,7 +46,11 @@ def project(pieces: Pieces, matrix: Matrix) -> Tensor:
     if meshes_are_stages:
         _check_stages(list(by_mesh))
 
-    total = _Sums(pieces, matrix, device)
+    plain = _Sums(pieces, matrix, device)
+    for tensor, start in plain_tensors:
+        plain.add(tensor, start)
+    total = plain.result()
+    compared = total if plain_tensors else total[:, :0]
     for mesh, placed in by_mesh.items():
         if mesh.get_coordinate() is None:
             continue
@@ -61,34 +67,49 @@ def project(pieces: Pieces, matrix: Matrix) -> Tensor:
         # Offloaded shards are on the CPU, where the mesh's back end may be unable to add them.
         if sums.device.type != mesh.device_type:
             sums = sums.to(mesh.device_type)
-        total.sums += _add_over_ranks(sums, groups, matrix).to(device)
-    for tensor, start in plain_tensors:
-        total.add(tensor, start)
-    return total.result()
+        total = total + _add_over_ranks(sums, groups, matrix, compared.to(sums.device)).to(device)
+    return total
 
 
 def _local_device(tensor: Tensor) -> torch.device:
     return tensor.to_local().device if isinstance(tensor, DTensor) else tensor.device
 
 
-def _add_over_ranks(sums: Tensor, groups: list[Any], matrix: Matrix) -> Tensor:
-    """The matrix's fingerprint travels with the sums, since FSDP2 leaves each rank its own seed."""
+def _add_over_ranks(sums: Tensor, groups: list[Any], matrix: Matrix, plain_sums: Tensor) -> Tensor:
+    """What must be the same on all ranks travels with the sums, to be compared.
+
+    FSDP2 leaves each rank its own seed, and its own gradient of a parameter that it ignores.
+    """
     if not groups:
         return sums
     fingerprint = _fingerprint(matrix, sums.device)
     shifts = torch.arange(_FINGERPRINT_BITS, device=sums.device)
     bits = ((fingerprint >> shifts) & 1).to(sums.dtype)
-    message = torch.cat([sums.flatten(), bits])
+    parts = [sums.flatten(), bits, plain_sums.flatten(), plain_sums.square().sum(1)]
+    message = torch.cat(parts)
     for group in groups:
         distributed.all_reduce(message, group=group)
     ranks = math.prod(distributed.get_world_size(group) for group in groups)
-    total_sums = message[:-_FINGERPRINT_BITS]
-    total_bits = message[-_FINGERPRINT_BITS:]
+    sizes = [len(part) for part in parts]
+    total_sums, total_bits, total_plain, total_squares = torch.split(message, sizes)
     assert_async(
         (total_bits == ranks * bits).all(),
         "sjlt: the ranks have different matrices. Give them all the same seed or tables.",
     )
+    if plain_sums.numel():
+        _check_spread(total_plain.view(plain_sums.shape) / ranks, total_squares / ranks)
     return total_sums.view(sums.shape)
+
+
+def _check_spread(means: Tensor, mean_squares: Tensor) -> None:
+    """Both are means over the ranks, so that all of them fail or none does."""
+    variances = mean_squares - means.square().sum(1)
+    underflow = means.shape[1] * torch.finfo(means.dtype).tiny
+    assert_async(
+        ~(variances > _MOST_SPREAD**2 * mean_squares + underflow).any(),  # a NaN shows nothing
+        "sjlt: the plain tensors beside the DTensors differ between the ranks. All-reduce them "
+        "first, or make them DTensors.",
+    )
 
 
 def _fingerprint(matrix: Matrix, device: torch.device) -> Tensor:

@@ -137,6 +137,19 @@ def check_different_matrices(rank, mesh):
             call(grads)
 
 
+def check_different_plain_tensors(rank, mesh):
+    whole, plain = integers(2, 30), normal(2, 40)
+    shard = placed(whole, mesh, *[Shard(1)] * mesh.ndim)
+    own = plain.clone()
+    own[1] *= 2 if rank == 1 else 1
+    with pytest.raises(RuntimeError, match=r"plain tensors .* differ between the ranks"):
+        sjlt.project([shard, own], 8, seed=0)
+    rounded = plain.bfloat16().float() if rank == 1 else plain
+    for same in (rounded, plain * 1e-23, plain * 1e30, plain * torch.nan):
+        y, expected = (sjlt.project([each, same], 8, seed=0) for each in (shard, whole))
+        torch.testing.assert_close(y, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
 def project_on_one_rank(rank, store, shape):
     join(rank, store, torch.Size(shape).numel())
     torch.manual_seed(0)
@@ -151,6 +164,7 @@ def project_on_one_rank(rank, store, shape):
         check_placements(mesh, device)
         check_other_placements(mesh, device)
     check_different_matrices(rank, init_device_mesh("cpu", shape))
+    check_different_plain_tensors(rank, init_device_mesh("cpu", shape))
     if len(shape) == 2:
         check_two_meshes(init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")))
     leave()
