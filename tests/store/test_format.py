@@ -16,7 +16,15 @@ from jobs import contents, run
 from reference import Matrix
 from torch import nn
 
-from sjlt.attribution import GradientSketcher, SketchStore, sketch_to_store
+from sjlt.attribution import (
+    GradientSketcher,
+    Index,
+    SketchStore,
+    scores,
+    self_scores,
+    sketch_dataset,
+    sketch_to_store,
+)
 from sjlt.attribution._store import writer
 from sjlt.attribution._store.checksums import Checksums, checksum
 
@@ -71,14 +79,60 @@ SECOND = {"layers": {"dtype": torch.bfloat16}} | {f"bits{n}": {"bits": n} for n 
 
 
 @pytest.mark.parametrize("name", SECOND)
-def test_the_frozen_stores_of_format_2(tmp_path, device, name):
-    frozen = FROZEN.with_name("store_format2")
+@pytest.mark.parametrize("number", [2, 3])
+def test_the_frozen_stores_of_later_formats(tmp_path, device, number, name):
+    frozen = FROZEN.with_name(f"store_format{number}")
     wanted = safetensors.torch.load_file(frozen / "rows.safetensors")[name]
     wanted = {"": wanted} if name == "layers" else wanted
     torch.testing.assert_close(SketchStore(frozen / name)[:], wanted)
     copy = shutil.copytree(frozen / name, tmp_path / name)
     min(copy.glob("0*.safetensors")).unlink()
     torch.testing.assert_close(frozen_job(copy, device, **SECOND[name])[:], wanted)
+
+
+def frozen_index_job(device="cpu"):
+    """A model whose table shrinks, its texts and its loss."""
+    model = nn.Sequential(nn.Embedding(600, 4), nn.Linear(4, 3), nn.Tanh(), nn.LayerNorm(3))
+    for parameter in model.parameters():
+        parameter.data = (torch.arange(parameter.numel()).view_as(parameter) * 7 % 11 - 5) / 8
+    texts = torch.arange(100).view(20, 5) * 37 % 600
+    model.to(device)
+    return model, texts, lambda ids: model(ids.to(device))[..., 0].square().sum(1)
+
+
+def results_of(index, texts, loss):
+    """With a fixed damping, as a later release may choose a better one."""
+    queries = sketch_dataset(
+        index.sketcher, [texts[:3].flip(0) + 1, texts[:2]], loss, progress=False
+    )
+    options = {"kind": "influence", "damping": 0.5, "curvature": index.curvature}
+    return {
+        "rows": index.store[:],
+        "queries": queries,
+        "cosines": scores(queries, index.store, "cosine"),
+        "influence": scores(queries, index.store, **options),
+        "self": self_scores(index.store, **options),
+    }
+
+
+def test_the_frozen_index_opens_and_resumes(tmp_path, device):
+    frozen = FROZEN.with_name("index_format1")
+    wanted = safetensors.torch.load_file(frozen / "results.safetensors")
+    model, texts, loss = frozen_index_job(device)
+    copy = shutil.copytree(frozen / "index", tmp_path / "index")
+    assert "0.narrow_directions" in safetensors.torch.load_file(copy / "curvature.safetensors")
+
+    def check(index):
+        for name, found in results_of(index, texts, loss).items():
+            # Another device may round a few numbers of a new row to the next level.
+            assert (found - wanted[name]).norm() <= 0.01 * wanted[name].norm(), name
+        assert index.search(texts[4:7], 1, kind="cosine")[1].flatten().tolist() == [4, 5, 6]
+
+    check(Index(copy, model, loss))
+    min(copy.glob("store/0*.safetensors")).unlink()
+    check(Index.build(copy, model, texts, loss, batch_size=5, proj_dim=64, bits=4, progress=False))
+    for name in ("factors.safetensors", "curvature.safetensors"):
+        assert (copy / name).read_bytes() == (frozen / "index" / name).read_bytes()
 
 
 def job_with_adam(device):

@@ -95,7 +95,7 @@ def _squares(gradient: Tensor) -> Tensor:
     """Their sums in each row, and then in each column, in float64."""
     dtype = torch.promote_types(gradient.dtype, torch.float32)
     if gradient.dim() != 2 or not gradient.numel():
-        total = torch.linalg.vector_norm(gradient, dtype=dtype).double().square()
+        total: Tensor = torch.linalg.vector_norm(gradient, dtype=dtype).double().square()
         return total.expand(sum(_sides(gradient.shape)))
     rows = []
     columns = gradient.new_zeros(gradient.shape[1], dtype=dtype)
