@@ -247,7 +247,13 @@ def on_cpu(device: str) -> Iterator[Comparison]:
         if peer:
             calls["faiss"] = functools.partial(peer.search, queries.numpy(), TOP)
         times = quickest(calls, 20 if count == 1 else 5)
-        ratios = {"sjlt ÷ faiss": times["sjlt"] / times["faiss"]} if peer else {}
+        # Each library has its own pool of threads, which may disturb the other's next call.
+        for name, call in calls.items():
+            times |= quickest({f"{name}, repeated": call}, 20 if count == 1 else 3)
+        ratios = {
+            f"sjlt ÷ faiss{way}": times[f"sjlt{way}"] / times[f"faiss{way}"]
+            for way in (("", ", repeated") if peer else ())
+        }
         name = f"{name_of(samples, k, bits)}, {queries_named(count)}"
         yield {"name": name, "times": times, "ratios": ratios}
     yield writing_on_cpu(k, bits, source)
