@@ -129,6 +129,7 @@ def _plans(
     tables: bool,
     limits: Sequence[int],
     pieces: int,
+    float64_slowdown: int = ...,
     /,
 ) -> list[dict[str, Any]]: ...
 def _uses_panels(

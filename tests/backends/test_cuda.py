@@ -1,5 +1,7 @@
 """What only a GPU can show: streams, graphs, memory and sizes past 32 bits."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -52,6 +54,26 @@ def test_graph_capture_and_replay(form):
         graph.replay()
         matrix.project(x).check(y)
         matrix.transpose(y).check(back)
+
+
+CAPTURE_IN_A_NEW_PROCESS = """
+import torch, sjlt
+x = torch.randint(-2, 3, (2**18, 256), device="cuda").bfloat16()
+plans = sjlt._C._plans(x, 64, 1, 4, 0, False, False, sjlt._C._gpu_limits(), 1)
+kernels = [plan["kernel"] for plan in plans]
+if "dense" in kernels:
+    sjlt._C._force_plan(kernels.index("dense"))
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    y = sjlt.project(x, 64, 4, seed=0)
+graph.replay()
+assert torch.equal(y, sjlt.project(x, 64, 4, seed=0))
+"""
+
+
+def test_a_capture_before_any_use_of_cublas():
+    """A new thread would not do, as it may get the handle of one that has ended."""
+    subprocess.run([sys.executable, "-c", CAPTURE_IN_A_NEW_PROCESS], check=True)
 
 
 def test_chained_calls_wait_for_each_other(form):

@@ -172,6 +172,17 @@ def test_transposes_of_several_rounds(shape, dim):
         check_and_poison(expected, sjlt.transpose(y, d, c, seed=5, offset=offset, dim=dim), plan)
 
 
+def test_slow_float64_keeps_a_dense_product_from_being_chosen():
+    x = torch.empty(2**18, 256, dtype=torch.float64, device="meta")
+
+    def chosen(slowdown):
+        plans = _C._plans(x, 32, 1, 8, 0, False, False, GPUS["H100"], 1, slowdown)
+        return min(plans, key=lambda plan: plan["cost"])["kernel"]
+
+    assert chosen(2) == "dense"
+    assert chosen(64) != "dense"
+
+
 def on_the_tensor_cores(call, x, size, dim, *rest):
     plans = each_plan((x, size, dim, *rest), None)
     if not (results := [call(x, dim=dim) for plan in plans if plan["kernel"] == "dense"]):

@@ -31,7 +31,8 @@ const Gpu& gpu_at(c10::DeviceIndex index) {
                device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index),
                device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
                device_attribute(cudaDevAttrClockRate, index) / 1000, static_cast<int>(bandwidth)},
-              device_attribute(cudaDevAttrComputeCapabilityMajor, index)};
+              device_attribute(cudaDevAttrComputeCapabilityMajor, index),
+              device_attribute(cudaDevAttrSingleToDoublePrecisionPerfRatio, index)};
   }
   return device;
 }
@@ -54,7 +55,7 @@ void check_launch(cudaError_t error) {
 const cuda::Device& CudaBackend::limits_of(c10::DeviceIndex index) { return gpu_at(index); }
 
 void CudaBackend::pretend_limits(const cuda::Device& limits) {
-  pretended = Gpu{limits, current_device().generation};
+  pretended = Gpu{limits, current_device().generation, current_device().float64_slowdown};
 }
 
 }  // namespace sjlt::bindings

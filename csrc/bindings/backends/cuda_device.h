@@ -11,6 +11,7 @@ namespace sjlt::bindings {
 
 struct Gpu : cuda::Device {
   int generation;
+  int float64_slowdown;  // beside float32
 
   cuda::Queue queue() const {
     return {c10::cuda::getCurrentCUDAStream(), shared_per_block, generation == 9};

@@ -64,11 +64,12 @@ py::list describe_candidates(const cuda::Planner& planner) {
 // Takes meta tensors too, so that plans can be studied for any size and any GPU without either.
 inline py::list list_plans(const at::Tensor& input, int64_t size, int64_t dim, int64_t c,
                            int64_t offset, bool transposed, bool tables, const Limits& limits,
-                           int pieces) {
+                           int pieces, int float64_slowdown) {
   const Call call = prepare_call(input, size, dim, c, offset, transposed, false);
   TORCH_CHECK_VALUE(call.output.numel() > 0, "an empty input needs no plan");
   cuda::Planner planner(call.job, offset, sjlt::bit_cast<cuda::Device>(limits), pieces);
   if (at::globalContext().deterministicAlgorithms()) planner.sorts = cuda::Sorts::kAlways;
+  planner.float64_slowdown = float64_slowdown;
   if (tables) {
     return transposed ? describe_candidates<cuda::TransposeTablesPlan>(planner)
                       : describe_candidates<cuda::ProjectTablesPlan>(planner);
@@ -85,7 +86,9 @@ inline bool uses_panels(int64_t lines, int64_t length, int64_t entries, int64_t 
 }
 
 inline void define_test_hooks(py::module_& module) {
-  module.def("_plans", torch::wrap_pybind_function(list_plans));
+  module.def("_plans", torch::wrap_pybind_function(list_plans), "input"_a, "size"_a, "dim"_a, "c"_a,
+             "offset"_a, "transposed"_a, "tables"_a, "limits"_a, "pieces"_a,
+             "float64_slowdown"_a = cuda::kHopperFloat64Slowdown);
   module.def("_uses_panels", uses_panels);
   module.def("_force_plan", cuda::force_plan);
   module.def("_instruction_sets", cpu::instruction_sets);

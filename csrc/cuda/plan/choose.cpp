@@ -15,7 +15,7 @@ std::atomic<int> forced_index{-1};
 // Searching takes longer than a small call does. A model has some hundreds of shapes at most.
 constexpr size_t kRememberedPlans = 2048;
 
-using PlanKey = std::array<int64_t, 17>;
+using PlanKey = std::array<int64_t, 18>;
 
 // A plan depends on the offset only through the input's tiles, counted from the start of their
 // first sign word. So the chunks of a long stream share a few plans.
@@ -30,6 +30,7 @@ PlanKey key_of(const Planner& planner, int forced) {
           static_cast<int64_t>(planner.tiling.tile_of(0) - tiles.first),
           tiles.count,
           planner.pieces << 1 | (planner.cublas_may_round ? 1 : 0),
+          planner.float64_slowdown << 1 | (planner.may_use_cublas ? 1 : 0),
           static_cast<int64_t>(job.dtype) << 1 | (job.widens() ? 1 : 0),
           job.in.stride,
           job.in.sample_stride,

@@ -11,6 +11,8 @@
 
 namespace sjlt::cuda {
 
+constexpr int kHopperFloat64Slowdown = 2;  // for which the costs were fitted
+
 // costs.h explains the units.
 struct Work {
   double ops = 0;
@@ -46,6 +48,8 @@ struct Planner {
   int pieces;
   Sorts sorts = Sorts::kIfQuicker;
   bool cublas_may_round = false;  // its sums of float16, if PyTorch is told to allow that
+  bool may_use_cublas = true;
+  int float64_slowdown = kHopperFloat64Slowdown;  // beside float32
   int interleaved = 1;  // samples that `job` takes as one, while `tiling` is still that of each
 
   Planner(const Job& job, uint64_t offset, const Device& device, int pieces = 1)

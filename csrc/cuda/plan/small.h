@@ -94,15 +94,17 @@ void add_dense(const Planner& planner, bool tables, bool transposed, Candidates<
       job.samples * ceil_div(transposed ? job.d : job.k, 256) < int64_t{128} * device.num_sms ||
       std::max(pitch, job.samples) > INT32_MAX || job.d > kMaxPartialBytes / bytes / job.k ||
       (tables && job.d * job.c > kMaxEntries) || device.shared_per_block < kHopperSharedBytes ||
-      (job.dtype == DType::kFloat16 && planner.cublas_may_round))
+      (job.dtype == DType::kFloat16 && planner.cublas_may_round) || !planner.may_use_cublas)
     return;
   const int64_t blocks = ceil_div(job.samples, kDirectThreads), scratch = bytes * job.d * job.k;
   const DensePlan plan{{Variant{1}, kDirectThreads, 0, blocks, 1, 1, scratch}, transposed};
   const bool ragged = transposed && (are_rows ? job.d : job.samples) * bytes % kSectorBytes != 0;
   const double memory = (planner.long_bytes() + planner.short_bytes()) *
                         (1 + (ragged ? kRaggedWaste : kWaste)) / planner.memory_bytes_per_cycle();
+  const double double_products_per_cycle =
+      kDoubleProductsPerCycle * ratio(kHopperFloat64Slowdown, planner.float64_slowdown);
   const double products = planner.long_bytes() / bytes * round_up(job.k, 32) /
-                          (bytes == 2 ? kProductsPerCycle : kDoubleProductsPerCycle);
+                          (bytes == 2 ? kProductsPerCycle : double_products_per_cycle);
   const double others = kEntryCycles * static_cast<double>(job.d) * job.k +
                         kSampleCycles * static_cast<double>(job.samples);
   all.push_back({plan, kLaunchesCycles + (others + std::max(memory, products)) / device.num_sms});
