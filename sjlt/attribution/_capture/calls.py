@@ -19,6 +19,7 @@ class Call(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None = None
     buffers: tuple[Tensor, ...] = ()  # other tensors that the rule needs
+    has_columns: bool = False  # the weight comes first, so the rule's rows are x's columns
 
 
 Reader = Callable[..., Call | None]
@@ -49,10 +50,72 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Call |
 
 
 @reads(torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
+@reads(torch.bmm, Tensor.bmm)
 def _matmul(input: Tensor, other: Tensor | None = None, *rest: Any, **options: Any) -> Call | None:
-    if other is None or other.dim() != 2 or rest or options:
+    if other is None or rest or options:
         return None
-    return Call(_WEIGHT_BY_COLUMNS, input, other)
+    if other.dim() == 2:
+        return Call(_WEIGHT_BY_COLUMNS, input, other)
+    if other.dim() == 3 and input.dim() > 1:
+        return Call(rules.Batched(0, int(other.shape[0]), -3), input, other)
+    return None
+
+
+def with_weight_first(call: Call) -> Call | None:
+    """The other reading of a batched product of two stacks. A reader cannot tell which is meant."""
+    if call.weight is None or call.x.dim() != 3 or call.bias is not None:
+        return None
+    return Call(rules.Batched(1, int(call.x.shape[0]), -3), call.weight, call.x, has_columns=True)
+
+
+@reads(torch.baddbmm, Tensor.baddbmm)
+def _baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *rest: Any, **options: Any
+) -> Call | None:
+    matrices, _, width = batch2.shape
+    if input.shape != (matrices, 1, width) or rest or options:
+        return None
+    return Call(rules.Batched(0, int(matrices), -3), batch1, batch2, input)
+
+
+@reads(torch.einsum)
+def _einsum(equation: Any, *operands: Any) -> Call | None:
+    """Only a batched product in which the rows keep their order, as in `ecd,edf->ecf`."""
+    subscripts = read_subscripts(equation, operands)
+    if subscripts is None:
+        return None
+    of_first, of_second, of_output = subscripts
+    first, second = operands
+    call = _batched_einsum(first, of_first, second, of_second, of_output)
+    return call or _batched_einsum(second, of_second, first, of_first, of_output)
+
+
+def read_subscripts(equation: Any, operands: Sequence[Any]) -> tuple[str, str, str] | None:
+    """Those of an einsum's two operands and of its output, if each is distinct letters."""
+    if not isinstance(equation, str) or len(operands) != 2:
+        return None
+    of_operands, _, of_output = equation.replace(" ", "").partition("->")
+    of_first, _, of_second = of_operands.partition(",")
+    for letters in (of_first, of_second, of_output):
+        if not letters.isalpha() or len(set(letters)) < len(letters):
+            return None
+    return of_first, of_second, of_output
+
+
+def _batched_einsum(
+    x: Tensor, of_x: str, weight: Tensor, of_weight: str, of_output: str
+) -> Call | None:
+    of_stack, of_matrix, of_rows = of_weight[0], of_weight[1:], of_output[:-1]
+    of_features = of_x[-1] + of_output[-1]
+    if of_matrix not in (of_features, of_features[::-1]) or of_stack not in of_rows:
+        return None
+    if of_x[:-1] not in (of_rows, of_rows.replace(of_stack, "")) or of_x[-1] in of_output:
+        return None
+    input_dim = of_matrix.index(of_x[-1])
+    if x.shape[-1] != weight.shape[1 + input_dim]:  # einsum would broadcast it
+        return None
+    stack_dim = of_output.index(of_stack) - len(of_output)
+    return Call(rules.Batched(input_dim, int(weight.shape[0]), stack_dim), x, weight)
 
 
 @reads(torch.addmm, Tensor.addmm)
@@ -71,7 +134,7 @@ def _grouped_mm(
 ) -> Call | None:
     if input.dim() != 2 or mat2.dim() != 3 or offs is None or bias is not None:
         return None
-    return Call(rules.Experts(0), input, mat2, buffers=(offs,))
+    return Call(rules.Experts(0, int(mat2.shape[0])), input, mat2, buffers=(offs,))
 
 
 # By name, as older versions of PyTorch lack the first, and transformers defines the second.

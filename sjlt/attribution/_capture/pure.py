@@ -5,6 +5,8 @@ Leaving one out is always safe. What it computes from parameters then takes the 
 
 from typing import Any
 
+from torch import Tensor
+
 from sjlt.attribution._capture.arguments import Args, Kwargs, name_of
 
 _CASTS = "to type type_as float double half bfloat16 cpu cuda contiguous clone"
@@ -53,6 +55,8 @@ _KINDS = _CASTS, _SHAPES, _ARITHMETIC, _COMPLEX, _REDUCTIONS, _PRODUCTS, _LAYERS
 PURE_OPERATIONS = frozenset(" ".join(_KINDS).split())
 # These only move numbers, so they give the same ones however they are run.
 EXACT_OPERATIONS = {"view", "reshape", "squeeze", "unsqueeze", "expand", "__getitem__", "embedding"}
+# By the name of an operation in place, one that gives the same value.
+OUT_OF_PLACE = {"add_": Tensor.add, "sub_": Tensor.sub, "mul_": Tensor.mul, "div_": Tensor.div}
 
 
 def is_pure(func: Any, args: Args, kwargs: Kwargs) -> bool:

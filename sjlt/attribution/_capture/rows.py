@@ -1,13 +1,15 @@
 """Groups the rows of a site by the sample that owns them."""
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-class Rows(NamedTuple):
+@dataclasses.dataclass(eq=False, slots=True)
+class Rows:
     """Turns a (rows..., rest...) tensor into (groups, rows of each, rest...).
 
     Group i holds the rows of sample i, unless `owners` names a sample for each group.
@@ -16,7 +18,10 @@ class Rows(NamedTuple):
     groups: int
     layout: int = 1  # flattened, the rows are (layout, groups, others)
     order: Tensor | None = None  # or else these are each group's rows, padded with -1
+    padding: Tensor | None = None  # the places in `order` that only pad, if any
     owners: Tensor | None = None
+    # What a rule has worked out from these rows, for the next site that has them.
+    memo: Any = None
 
     def group(self, tensor: Tensor, leading_dims: int) -> Tensor:
         """The first `leading_dims` dimensions count the rows. Padding repeats the last row."""
@@ -30,11 +35,10 @@ class Rows(NamedTuple):
 
     def group_with_zeros(self, tensor: Tensor, leading_dims: int) -> Tensor:
         """The same, padded with zeros."""
-        if self.order is None:
-            return self.group(tensor, leading_dims)
-        rows = tensor.reshape(-1, *tensor.shape[leading_dims:])
-        zeros = rows.new_zeros(1, *rows.shape[1:])
-        return self.group(torch.cat([rows, zeros]), 1)
+        grouped = self.group(tensor, leading_dims)
+        if self.padding is None:
+            return grouped
+        return grouped.flatten(0, 1).index_fill_(0, self.padding, 0).view(grouped.shape)
 
 
 class Use:
@@ -66,11 +70,45 @@ class Use:
         return self.rows.group_with_zeros(self.ungrouped_delta, self._leading_dims)
 
 
-def padded_runs(order: Tensor, sizes: Tensor, lengths: Tensor, total: int) -> Tensor:
-    """`order` starts with runs of these sizes. Pads each to its length with -1, `total` in all."""
+def padded_runs(
+    order: Tensor, sizes: Tensor, lengths: Tensor, total: int, real: int
+) -> tuple[Tensor, Tensor | None]:
+    """`order` starts with runs of these sizes, `real` in all. Pads each to its length with -1.
+
+    It returns the `order` and the `padding` of a `Rows`, and never waits for the GPU.
+    """
     run_of_place = torch.repeat_interleave(lengths, output_size=total)
     padded_starts = lengths.cumsum(0) - lengths
     offsets = torch.arange(total, device=lengths.device) - padded_starts[run_of_place]
     starts = sizes.cumsum(0) - sizes
     places = (starts[run_of_place] + offsets).clamp(max=len(order) - 1)
-    return order[places].where(offsets < sizes[run_of_place], -1)
+    is_real = offsets < sizes[run_of_place]
+    padding = None if real == total else is_real.byte().argsort()[: total - real]
+    return order[places].where(is_real, -1), padding
+
+
+def by_matrix(rows: Rows, matrix_of_row: Tensor, matrices: int) -> tuple[Rows, dict[int, int]]:
+    """Sorts the rows into runs, each of one group's rows for one matrix of a stack.
+
+    A matrix's runs are padded to the longest, whose length is given for each matrix that has rows.
+    A row may also meet no matrix, which the number `matrices` stands for.
+    """
+    groups, device = rows.groups, matrix_of_row.device
+    numbers = rows.group(torch.arange(len(matrix_of_row), device=device), 1)
+    matrix_of_place = matrix_of_row[numbers]
+    if rows.padding is not None:
+        matrix_of_place = matrix_of_place.flatten().index_fill_(0, rows.padding, matrices)
+    group_of_place = torch.arange(groups, device=device)[:, None]
+    run_of_place = matrix_of_place.view(groups, -1) * groups + group_of_place
+    sorted_runs, places = run_of_place.flatten().sort(stable=True)
+    run_starts = torch.searchsorted(sorted_runs, torch.arange(matrices * groups + 1, device=device))
+    sizes = run_starts.diff()
+    longest = sizes.view(matrices, groups).amax(1)
+    *all_longest, real = torch.cat([longest, run_starts[-1:]]).tolist()  # the only wait for the GPU
+    if real == 0:  # a gradient needs a block, if only of zeros
+        longest[0] = all_longest[0] = 1
+    tokens = {place: length for place, length in enumerate(all_longest) if length}
+    lengths = longest[:, None].expand(matrices, groups).flatten()
+    total = groups * sum(all_longest)
+    order, padding = padded_runs(numbers.flatten()[places], sizes, lengths, total, real)
+    return Rows(1, order=order, padding=padding), tokens

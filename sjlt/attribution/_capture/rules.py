@@ -6,6 +6,7 @@ the operation's input and the gradient of its output, each as (samples, rows of 
 
 import ast
 import functools
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,10 +17,13 @@ from torch.nn import functional
 from sjlt._backend.operators import result_dtype
 from sjlt._core.tokens import token_sums
 from sjlt.attribution._capture.patches import Patches
-from sjlt.attribution._capture.rows import Rows, Use, padded_runs
+from sjlt.attribution._capture.rows import Use, by_matrix
 from sjlt.attribution._methods.gradients import Blocks, Dense, Gradient, Lookup, Outer
 
 MIN_FUSED_BYTES = 2**24
+
+# Which matrices of a stack were taken: one, one for each of these ids, or the stack as it is.
+Place = int | Tensor | None
 
 _RULES: dict[str, type["Rule"]] = {}
 
@@ -57,8 +61,8 @@ class Rule:
         """If the weight's gradient is the product of the input and delta: the input's dimension."""
         return None
 
-    def for_view(self, is_transposed: bool, place: int | None, matrices: int) -> "Rule | None":
-        """The rule for a parameter, if the weight is its transpose or its matrix `place`."""
+    def for_view(self, is_transposed: bool, place: Place, matrices: int) -> "Rule | None":
+        """The rule for a tensor, if the weight is its transpose or its matrices `place`."""
         return None
 
     def as_text(self) -> str:
@@ -75,16 +79,21 @@ def rule_from_text(text: str) -> Rule:
 
 
 @dataclass(frozen=True)
-class _Product(Rule):
-    input_dim: int  # the weight's dimension that the input meets
+class Product(Rule):
+    """The weight is a matrix or a stack of them, and its gradient is an Outer or Blocks."""
+
+    input_dim: int  # the matrix's dimension that the input meets
 
     def factors(self, x: Tensor, delta: Tensor) -> tuple[Tensor, Tensor]:
         """Those of the weight's rows and of its columns."""
         return (delta, x) if self.input_dim == 1 else (x, delta)
 
+    def input_dim_of_view(self, is_transposed: bool) -> int:
+        return 1 - self.input_dim if is_transposed else self.input_dim
+
 
 @dataclass(frozen=True)
-class Linear(_Product):
+class Linear(Product):
     is_autocast = True
 
     def of_weight(self, use: Use) -> Gradient:
@@ -93,15 +102,15 @@ class Linear(_Product):
     def input_side(self) -> int:
         return self.input_dim
 
-    def for_view(self, is_transposed: bool, place: int | None, matrices: int) -> Rule:
-        input_dim = 1 - self.input_dim if is_transposed else self.input_dim
-        if place is None:
-            return Linear(input_dim)
-        return OneExpert(input_dim, place, matrices)
+    def for_view(self, is_transposed: bool, place: Place, matrices: int) -> Rule:
+        input_dim = self.input_dim_of_view(is_transposed)
+        if isinstance(place, int):
+            return OneExpert(input_dim, place, matrices)
+        return Linear(input_dim)
 
 
 @dataclass(frozen=True)
-class OneExpert(_Product):
+class OneExpert(Product):
     """A product with one matrix of a stack."""
 
     place: int
@@ -114,49 +123,77 @@ class OneExpert(_Product):
 
 
 @dataclass(frozen=True)
-class Experts(_Product):
+class StackProduct(Product):
+    """Each row meets one matrix of a stack."""
+
+    matrices: int
+
+    def matrix_of_rows(self, delta: Tensor, buffers: list[Tensor]) -> Tensor:
+        """A vector, with `matrices` for a row that meets none."""
+        raise NotImplementedError
+
+    def of_weight(self, use: Use) -> Gradient:
+        x, delta, rows = use.ungrouped_x, use.ungrouped_delta, use.rows
+        # A layer's products mostly route alike. The memo holds the buffers, so their ids last.
+        routing = self, delta.shape[:-1], [id(each) for each in use.buffers]
+        if rows.memo is None or rows.memo[0] != routing:
+            matrix_of_row = self.matrix_of_rows(delta, use.buffers)
+            rows.memo = routing, by_matrix(rows, matrix_of_row, self.matrices), use.buffers
+        padded, tokens = rows.memo[1]
+        x = padded.group(x, x.dim() - 1)
+        delta = padded.group_with_zeros(delta, delta.dim() - 1)
+        return Blocks(*self.factors(x[0], delta[0]), tokens, self.matrices)
+
+
+@dataclass(frozen=True)
+class Experts(StackProduct):
     """A grouped product: the rows are sorted by the matrix that they meet.
 
     Its buffer says where each matrix's rows end.
     """
 
-    def of_weight(self, use: Use) -> Gradient:
-        (ends,) = use.buffers
-        x, delta = use.ungrouped_x, use.ungrouped_delta
-        padded, tokens = _by_expert_and_sample(use.rows, len(x), ends)
-        # Zeros in either factor cancel the padding. The narrower one is quicker to fill.
-        if x.shape[1] < delta.shape[1]:
-            x = padded.group_with_zeros(x, 1)
-            delta = padded.group(delta, 1)
-        else:
-            x = padded.group(x, 1)
-            delta = padded.group_with_zeros(delta, 1)
-        return Blocks(*self.factors(x[0], delta[0]), tokens, len(ends))
+    def matrix_of_rows(self, delta: Tensor, buffers: list[Tensor]) -> Tensor:
+        numbers = torch.arange(len(delta), device=delta.device)
+        return torch.bucketize(numbers, buffers[0], right=True)
 
-    def for_view(self, is_transposed: bool, place: int | None, matrices: int) -> Rule:
-        return Experts(1 - self.input_dim) if is_transposed else self
+    def for_view(self, is_transposed: bool, place: Place, matrices: int) -> Rule | None:
+        if place is not None:
+            return None
+        return Experts(self.input_dim_of_view(is_transposed), matrices)
 
 
-def _by_expert_and_sample(rows: Rows, count: int, ends: Tensor) -> tuple[Rows, dict[int, int]]:
-    """Sorts the rows into runs, each of one sample's rows for one expert.
+@dataclass(frozen=True)
+class Batched(StackProduct):
+    """A batched product: one dimension of the output counts the matrices.
 
-    An expert's runs are padded to the longest, whose length is given for each expert.
+    With a buffer, that dimension counts its ids, which chose the matrices from the stack.
     """
-    groups, experts, device = rows.groups, len(ends), ends.device
-    # Each group's rows by number, with -1 for padding, which goes to an expert past the last.
-    numbers = rows.group_with_zeros(torch.arange(1, count + 1, device=device), 1).flatten() - 1
-    expert_of_row = torch.bucketize(numbers, ends, right=True).where(numbers >= 0, experts)
-    group_of_row = torch.arange(groups, device=device)[:, None]
-    run_of_row = expert_of_row.view(groups, -1) * groups + group_of_row
-    sorted_runs, places = run_of_row.flatten().sort(stable=True)
-    run_starts = torch.searchsorted(sorted_runs, torch.arange(experts * groups + 1, device=device))
-    sizes = run_starts.diff()
-    longest = sizes.view(experts, groups).amax(1).clamp_min(1)
-    order = numbers[places]
-    lengths = longest.repeat_interleave(groups)
-    tokens = dict(enumerate(longest.tolist()))  # the only wait for the GPU
-    total = groups * sum(tokens.values())
-    return Rows(1, order=padded_runs(order, sizes, lengths, total)), tokens
+
+    stack_dim: int  # counted from the end
+
+    is_autocast = True
+
+    def matrix_of_rows(self, delta: Tensor, buffers: list[Tensor]) -> Tensor:
+        places = self.places(delta)
+        if buffers:
+            ids = buffers[0].to(delta.device, torch.int64)
+            places = ids[places % len(ids)]
+        return places % self.matrices
+
+    def of_bias(self, use: Use) -> Gradient:
+        """It has a row for each matrix of the product."""
+        delta = use.ungrouped_delta
+        places = use.rows.group(self.places(delta), 1)
+        return Dense(Lookup(places, use.delta, delta.shape[self.stack_dim]).dense())
+
+    def for_view(self, is_transposed: bool, place: Place, matrices: int) -> Rule:
+        return Batched(self.input_dim_of_view(is_transposed), matrices, self.stack_dim)
+
+    def places(self, delta: Tensor) -> Tensor:
+        """Each row's place along `stack_dim`."""
+        numbers = torch.arange(math.prod(delta.shape[:-1]), device=delta.device)
+        rows_of_place = math.prod(delta.shape[self.stack_dim + 1 : -1])
+        return numbers // rows_of_place % delta.shape[self.stack_dim]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sjlt.attribution._capture.rules import Rule
-from sjlt.attribution._methods.gradients import Dense, Gradient
+from sjlt.attribution._methods.gradients import Blocks, Dense, Gradient, Outer
 
 
 class Computed(NamedTuple):
@@ -33,8 +33,30 @@ class Computed(NamedTuple):
                 yield index, Dense(of_input)
 
 
+class Factor(NamedTuple):
+    """One factor of a term `scale × left @ right` of a weight."""
+
+    target: int | Computed
+    is_left: bool
+    other: Tensor  # the other factor
+    scale: float
+
+    def pull_back(self, gradient: Gradient) -> Gradient:
+        """From the per-sample gradients of the weight to those of this factor."""
+        assert isinstance(gradient, (Outer, Blocks))
+        if self.is_left:
+            return gradient.times(1, self.other.mT, self.scale)
+        return gradient.times(0, self.other, self.scale)
+
+
+class Merged(NamedTuple):
+    """A frozen weight plus products of parameters, as LoRA's W + BA."""
+
+    factors: list[Factor]
+
+
 # A weight or a bias: the index of a parameter, something computed from parameters, or neither.
-Target = int | Computed | None
+Target = int | Computed | Merged | None
 # Names a site across passes: its kind of rule, its parameters and its number of leading dimensions.
 Key = tuple[type[Rule], tuple[int, ...], int]
 
@@ -50,7 +72,7 @@ class Site:
         self.rows = tuple(output_shape)[: len(output_shape) - rule.row_dims()]
         self.parameters = _indices(weight) + _indices(bias)
         self.key: Key = type(rule), self.parameters, len(self.rows)
-        self.is_computed = isinstance(weight, Computed) or isinstance(bias, Computed)
+        self.is_computed = isinstance(weight, (Computed, Merged)) or isinstance(bias, Computed)
 
 
 # A site whose targets are parameters holds no tensor, and most batches have the last one's shapes.
@@ -62,4 +84,6 @@ def _indices(target: Target) -> tuple[int, ...]:
         return ()
     if isinstance(target, Computed):
         return tuple(target.inputs)
+    if isinstance(target, Merged):
+        return tuple(index for factor in target.factors for index in _indices(factor.target))
     return (target,)

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 
 from sjlt.attribution._capture.arguments import Args, Kwargs, call_with, name_of, operands_of
 from sjlt.attribution._capture.calls import Call
+from sjlt.attribution._capture.rules import Place
 from sjlt.attribution._torch_private import version_of
 
 # Recipes keep their inputs alive, so they must not follow a model through all its layers.
@@ -71,6 +72,7 @@ class Recipe:
         # The compiler has no versions, and relies on `spoil`.
         self._input_versions = None if is_compiling() else self._current_input_versions()
         self._output_version: int | None = None
+        self._autocast = None if is_compiling() else self._current_autocast()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model may keep a tensor that holds a recipe, which is no part of its pickle."""
@@ -83,7 +85,11 @@ class Recipe:
     def run(self, *values: Tensor) -> Tensor:
         """The operation, with these values in place of the tracked inputs."""
         old = [tracked.tensor for tracked in self.inputs]
-        result: Any = call_with(self.func, self.args, self.kwargs, old, list(values))
+        if self._autocast is None or self._autocast == self._current_autocast():
+            result: Any = call_with(self.func, self.args, self.kwargs, old, list(values))
+        else:  # it must give the same value
+            with torch.autocast(*self._autocast):
+                result = call_with(self.func, self.args, self.kwargs, old, list(values))
         output: Tensor = result if self.output is None else result[self.output]
         return output
 
@@ -99,6 +105,9 @@ class Recipe:
             return False
         if is_compiling() or self._input_versions is None:
             return True
+        # A call with a tap is made again under the autocast of that time.
+        if self.call is not None and self._autocast != self._current_autocast():
+            return False
         return self._input_versions == self._current_input_versions()
 
     def spoil(self) -> None:
@@ -107,13 +116,15 @@ class Recipe:
             recipe.is_spoilt = True
 
     def _current_input_versions(self) -> list[int]:
-        """With the state of autocast, as running it again must give the same value."""
         versions = [version_of(each) for each in operands_of(self.func, self.args, self.kwargs)]
         for _, source in self.inputs:
             if isinstance(source, Parameter):
                 versions.append(source.changes)
-        versions.append(torch.is_autocast_enabled(self.inputs[0].tensor.device.type))
         return versions
+
+    def _current_autocast(self) -> tuple[str, torch.dtype, bool]:
+        kind = self.inputs[0].tensor.device.type
+        return kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
 
 Source = Parameter | Recipe
@@ -132,33 +143,50 @@ def find(candidates: list[Tracked], tensor: Tensor | None) -> Tracked | None:
 
 
 class View(NamedTuple):
-    """A parameter that was only cast, transposed, or taken from a stack of matrices."""
+    """A tensor that was only cast, transposed, or taken from a stack of matrices."""
 
-    parameter: Tracked
+    root: Tracked
     is_transposed: bool
-    place: int | None  # in the stack
+    place: Place
 
 
-def as_view(tracked: Tracked) -> View | None:
+def as_view(tracked: Tracked) -> View:
+    """If the tensor is no such view of another, it is its own root."""
     tensor, source = tracked
+    itself = View(tracked, False, None)
     if isinstance(source, Parameter):
-        return View(tracked, False, None)
+        return itself
     before = source.inputs[0].tensor
     if len(source.inputs) > 1 or len(source.args) == 0 or source.args[0] is not before:
-        return None
-    earlier = as_view(source.inputs[0])
-    if earlier is None:
-        return None
+        return itself
     name = name_of(source.func)
-    if name in CASTS:
-        return earlier if tensor.device == before.device else None
+    if name in CASTS and tensor.device == before.device:
+        return as_view(source.inputs[0])
     if _is_matrix_transpose(name, before.dim(), source.args[1:]):
-        return View(earlier.parameter, not earlier.is_transposed, earlier.place)
-    if name == "__getitem__" and before.dim() == 3 and tensor.dim() == 2 and not is_compiling():
-        index = source.args[1]
-        if type(index) is int or (isinstance(index, Tensor) and index.dim() == 0):
-            return View(earlier.parameter, earlier.is_transposed, int(index) % len(before))
-    return None
+        earlier = as_view(source.inputs[0])
+        return View(earlier.root, not earlier.is_transposed, earlier.place)
+    if before.dim() == 3 and not is_compiling():
+        place = _place_in_stack(name, len(before), source.args[1:])
+        earlier = itself if place is None else as_view(source.inputs[0])
+        if place is not None and earlier.place is None:
+            return View(earlier.root, earlier.is_transposed, place)
+    return itself
+
+
+def _place_in_stack(name: str, matrices: int, arguments: Args) -> Place:
+    if name == "__getitem__":
+        index = arguments[0]
+    elif name == "index_select" and len(arguments) == 2 and arguments[0] == 0:
+        index = arguments[1]
+    else:
+        return None
+    if type(index) is int:
+        return index % matrices
+    if not isinstance(index, Tensor) or index.dtype not in (torch.int64, torch.int32):
+        return None
+    if index.dim() == 0 and name == "__getitem__":
+        return int(index) % matrices
+    return index if index.dim() == 1 else None
 
 
 def _is_matrix_transpose(name: str, dims: int, arguments: Args) -> bool:

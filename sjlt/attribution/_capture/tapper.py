@@ -7,15 +7,23 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from sjlt.attribution._capture import arguments, sources, tap
+from sjlt.attribution._capture import arguments, merged, sources, tap
 from sjlt.attribution._capture.arguments import Args, Kwargs
 from sjlt.attribution._capture.calls import Call
 from sjlt.attribution._capture.compiled import CompiledTap
 from sjlt.attribution._capture.purpose import Purpose
-from sjlt.attribution._capture.rules import Rule
-from sjlt.attribution._capture.sites import Computed, Site, Target, parameter_site
+from sjlt.attribution._capture.rules import Batched, Product, Rule
+from sjlt.attribution._capture.sites import (
+    Computed,
+    Factor,
+    Merged,
+    Site,
+    Target,
+    parameter_site,
+)
 from sjlt.attribution._capture.sources import Parameter, Recipe, Source, Tracked
 from sjlt.attribution._capture.trainable import Trainable
+from sjlt.attribution._torch_private import base_of
 
 # An input is shrunk before it is saved if that gains this much. Several layers may share the input.
 MIN_SHRINKAGE = 3
@@ -67,8 +75,8 @@ class Tapper:
         if (weight is None and bias is None) or not self._can_tap(call, tracked):
             return None
         is_traced = is_compiling()
-        rule, weight_target = _through_view(call.rule, weight)
-        _, bias_target = _through_view(call.rule, bias)
+        rule, weight_target, ids = _through_view(call.rule, weight)
+        bias_target = None if bias is None else _bias_target(bias)
         if is_traced and (_is_computed(weight_target) or _is_computed(bias_target)):
             return None
         self.guess_batch_size(call.x.shape)
@@ -83,7 +91,7 @@ class Tapper:
             # Shrinking comes first, while the input is still in the GPU's cache.
             # The compiler would take the saved input for one that needs a gradient from the tap.
             saved_x = x.detach() if is_traced else x
-            saved = [self._shrunk(saved_x, weight_target.source, rule), *call.buffers]
+            saved = [self._shrunk(saved_x, weight_target.source, rule), *call.buffers, *ids]
 
         def operation(new_x: Tensor) -> Any:
             if new_weight is call.weight and new_bias is call.bias and new_x is call.x:
@@ -95,6 +103,12 @@ class Tapper:
             output = mapped(operation, len(copies))(x)
         else:
             output = operation(x)
+            if isinstance(rule, Batched):
+                output = output.mT if call.has_columns else output
+                # A walk of the graph steps from the output's rows to those of x.
+                x = _with_rows_of(output, x.mT if call.has_columns else x, rule.stack_dim)
+                if weight_target is not None:
+                    saved[0] = x.detach()
             if is_copy:
                 output = output.expand(*copies, *output.shape)
                 if weight_target is not None:
@@ -105,7 +119,8 @@ class Tapper:
             untapped.append(call.weight)
         if bias is None and call.bias is not None:
             untapped.append(call.bias)
-        return self.add_tap(output, rule, weight_target, bias_target, saved, untapped)
+        output = self.add_tap(output, rule, weight_target, bias_target, saved, untapped)
+        return output.mT if call.has_columns else output
 
     def add_tap(
         self,
@@ -126,7 +141,7 @@ class Tapper:
         observer = self.purpose.observer
         is_unique = observer is not None or _is_computed(weight) or _is_computed(bias)
         make_site = Site if is_unique else parameter_site
-        site = make_site(rule, _site_target(weight), _site_target(bias), output.shape)
+        site = make_site(rule, _weight_target(rule, weight), _site_target(bias), output.shape)
         output = tap.apply_tap(output, anchor, self.trainable, self.purpose, site, saved, *untapped)
         if observer is not None:  # only now, as a checkpoint may end its second run in the tap
             observer.note_site(site)
@@ -137,7 +152,7 @@ class Tapper:
         found = sources.find(tracked, tensor)
         if found is None or isinstance(found.source, Parameter):
             return found
-        if sources.as_view(found) is not None:
+        if not _is_computed(sources.as_view(found).root):
             return found
         if found.source.has_tap or self._is_like_compiler():
             return None
@@ -156,6 +171,8 @@ class Tapper:
             return False
         # A product of parameters, as in `b @ a`, computes a weight.
         if shared_x is not None and not shared_x.source.has_tap and call.rule.input_side() == 0:
+            return False
+        if isinstance(call.rule, Batched) and (shared_x is not None or _is_frozen_weight(x)):
             return False
         return not any([each.tensor.is_complex() for each in tracked])
 
@@ -207,25 +224,61 @@ def _is_computed(target: Tracked | None) -> bool:
     return target is not None and isinstance(target.source, Recipe)
 
 
-def _through_view(rule: Rule, target: Tracked | None) -> tuple[Rule, Tracked | None]:
-    """The rule for the parameter that the target is a view of, and that parameter, if any."""
-    if target is None or isinstance(target.source, Parameter):
-        return rule, target
-    view = sources.as_view(target)
-    if view is None:
-        return rule, target
-    if not view.is_transposed and view.place is None:
-        return rule, view.parameter
-    matrices = view.parameter.tensor.shape[0]
-    rule_for_view = rule.for_view(view.is_transposed, view.place, matrices)
+def _is_frozen_weight(x: Tensor) -> bool:
+    if x.requires_grad:
+        return False
+    return isinstance(x, nn.Parameter) or isinstance(base_of(x), nn.Parameter)
+
+
+def _with_rows_of(output: Tensor, x: Tensor, stack_dim: int) -> Tensor:
+    """The input of a batched product, which may serve all the matrices."""
+    if x.shape[:-1] == output.shape[:-1]:
+        return x
+    if x.dim() < output.dim():
+        x = x.unsqueeze(stack_dim)
+    return x.expand(*output.shape[:-1], -1)
+
+
+def _through_view(rule: Rule, weight: Tracked | None) -> tuple[Rule, Tracked | None, list[Tensor]]:
+    """The rule for what the weight is a view of, that tensor, and any ids that chose from it."""
+    if weight is None or isinstance(weight.source, Parameter):
+        return rule, weight, []
+    root, is_transposed, place = sources.as_view(weight)
+    ids = [place] if isinstance(place, Tensor) else []
+    # Of any other computed tensor, the part that is used has the smaller gradient.
+    if _is_computed(root) and len(ids) == 0 and merged.parts_of(root) is None:
+        return rule, weight, []
+    if not is_transposed and place is None:
+        return rule, root, []
+    rule_for_view = rule.for_view(is_transposed, place, int(root.tensor.shape[0]))
     if rule_for_view is None:
-        return rule, target
-    return rule_for_view, view.parameter
+        return rule, weight, []
+    return rule_for_view, root, ids
+
+
+def _bias_target(bias: Tracked) -> Tracked:
+    root = merged.without_casts(bias)
+    return bias if _is_computed(root) else root
+
+
+def _weight_target(rule: Rule, weight: Tracked | None) -> Target:
+    parts = None
+    if weight is not None and _is_computed(weight) and isinstance(rule, Product):
+        parts = merged.parts_of(weight)
+    if parts is None:
+        return _site_target(weight)
+    factors = [
+        Factor(_tensor_target(factor), is_left, other.detach(), scale)
+        for factor, is_left, other, scale in parts
+    ]
+    return Merged(factors)
 
 
 def _site_target(target: Tracked | None) -> Target:
-    if target is None:
-        return None
+    return None if target is None else _tensor_target(target)
+
+
+def _tensor_target(target: Tracked) -> int | Computed:
     if isinstance(target.source, Parameter):
         return target.source.index
     values: dict[Source, Tensor] = {}

@@ -9,8 +9,9 @@ from torch.compiler import is_compiling
 from sjlt.attribution._capture import arguments, sources
 from sjlt.attribution._capture.arguments import Args, Kwargs
 from sjlt.attribution._capture.broadcasts import run_broadcast
-from sjlt.attribution._capture.calls import NAMED_READERS, READERS, Call
-from sjlt.attribution._capture.pure import is_pure
+from sjlt.attribution._capture.calls import NAMED_READERS, READERS, Call, with_weight_first
+from sjlt.attribution._capture.pure import OUT_OF_PLACE, is_pure
+from sjlt.attribution._capture.rules import Batched
 from sjlt.attribution._capture.sources import Recipe, Tracked
 from sjlt.attribution._capture.tapper import Tapper
 from sjlt.attribution._capture.trainable import Trainable
@@ -36,6 +37,8 @@ def run_tracked(
     if is_followed:
         reader = READERS.get(func) or NAMED_READERS.get(name)
         call = None if reader is None else reader(*args, **kwargs)
+        if call is not None and isinstance(call.rule, Batched) and name != "einsum":
+            call = _facing_weight(call, tracked)
         output = None if call is None else tapper.run(func, args, kwargs, call, tracked)
         if call is not None and output is not None:
             if is_shared and _may_be_shared(tapper, call, tracked):
@@ -48,7 +51,9 @@ def run_tracked(
             return output
 
     result = func(*args, **kwargs)
-    if arguments.changes_in_place(name, args, kwargs, result):
+    if is_followed and is_shared and _can_follow_in_place(name, args, kwargs, tracked):
+        _give_recipe(trainable, result, _out_of_place(name, args, kwargs, tracked))
+    elif arguments.changes_in_place(name, args, kwargs, result):
         for tensor in [tensors[0], *arguments.tensors_in((kwargs.get("out"),))]:
             _spoil(trainable, tensor)
     elif is_followed and is_shared and is_pure(func, args, kwargs):
@@ -58,6 +63,37 @@ def run_tracked(
             for number, item in enumerate(result):
                 _give_recipe(trainable, item, Recipe(func, args, kwargs, tracked, number))
     return result
+
+
+def _facing_weight(call: Call, tracked: list[Tracked]) -> Call | None:
+    if sources.find(tracked, call.x) is not None and sources.find(tracked, call.weight) is None:
+        return with_weight_first(call)
+    return call
+
+
+def _can_follow_in_place(name: str, args: Args, kwargs: Kwargs, tracked: list[Tracked]) -> bool:
+    """As in `(b @ a).mul_(scale)`. The tensor's version outdates the recipes that relied on it."""
+    if name not in OUT_OF_PLACE or is_compiling() or len(args) != 2:
+        return False
+    target, other = args
+    first = tracked[0]
+    if first.tensor is not target or not isinstance(first.source, Recipe):
+        return False
+    if first.source.depth >= sources.MAX_DEPTH or kwargs:
+        return False
+    if not isinstance(other, Tensor):
+        return True
+    if other.dtype != target.dtype or {other.layout, target.layout} != {torch.strided}:
+        return False
+    return other.untyped_storage() is not target.untyped_storage()
+
+
+def _out_of_place(name: str, args: Args, kwargs: Kwargs, tracked: list[Tracked]) -> Recipe:
+    target, other = args
+    # It only stands for the earlier value, which its recipe gives.
+    earlier = target.new_empty(()).expand(target.shape)
+    inputs = [Tracked(earlier, tracked[0].source), *tracked[1:]]
+    return Recipe(OUT_OF_PLACE[name], (earlier, other), kwargs, inputs)
 
 
 def _give_recipe(trainable: Trainable, output: Any, recipe: Recipe) -> None:

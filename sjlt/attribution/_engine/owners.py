@@ -207,5 +207,6 @@ def _grouped(owners: Tensor, samples: int, may_split: bool, device: torch.device
         return tensor.to(device, non_blocking=True)
 
     owned_rows = moved(owners).argsort(stable=True)[count - owned_count :]  # NOBODY comes first
-    order = padded_runs(owned_rows, moved(sizes), moved(groups_of_sample * length), groups * length)
-    return Rows(groups, order=order, owners=moved(group_owners) if splits else None)
+    lengths = moved(groups_of_sample * length)
+    order, padding = padded_runs(owned_rows, moved(sizes), lengths, groups * length, owned_count)
+    return Rows(groups, 1, order, padding, moved(group_owners) if splits else None)

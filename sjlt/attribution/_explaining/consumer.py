@@ -6,9 +6,15 @@ import torch
 from torch import Tensor
 
 from sjlt.attribution._capture.rows import Rows, Use
-from sjlt.attribution._capture.sites import Computed, Site, Target
+from sjlt.attribution._capture.sites import Computed, Factor, Merged, Site, Target
 from sjlt.attribution._explaining import shares
-from sjlt.attribution._explaining.directions import Direction, OfComputed, OfParameter, change_of
+from sjlt.attribution._explaining.directions import (
+    Direction,
+    OfComputed,
+    OfFactor,
+    OfParameter,
+    change_of,
+)
 from sjlt.attribution._methods.plan import Plan
 from sjlt.attribution._sketching.sketching import Sketching
 
@@ -49,16 +55,28 @@ class ShareConsumer:
         self._add_whole(index, gradient)
         self.sketching.add_ordinary(index, gradient)
 
-    def _add(self, site: Site, target: Target, delta: Tensor, saved: list[Tensor] | None) -> None:
-        """`saved` is None for a bias."""
+    def _add(
+        self,
+        site: Site,
+        target: Target,
+        delta: Tensor,
+        saved: list[Tensor] | None,
+        factor: Factor | None = None,
+    ) -> None:
+        """`saved` is None for a bias. With a `factor` of the weight, the target is that one's."""
 
         def add(index: int, direction: Direction) -> None:
+            if factor is not None:
+                direction = OfFactor(factor, direction.whole())
             if saved is None:
                 found = shares.of_bias(site, delta, direction)
             else:
                 found = shares.of_weight(site, delta, saved, direction)
             self.terms.append(Term(index, site, found.reshape(-1)))
 
+        if isinstance(target, Merged):
+            for each in target.factors:
+                self._add(site, each.target, delta, saved, each)
         if isinstance(target, int) and self._plan.projectors[target] is not None:
             add(target, self._direction_of(target, delta))
         if not isinstance(target, Computed):
@@ -73,6 +91,8 @@ class ShareConsumer:
                 continue
             use = Use(Rows(1), len(site.rows), delta, saved or [])
             gradient = site.rule.of_bias(use) if saved is None else site.rule.of_weight(use)
+            if factor is not None:
+                gradient = factor.pull_back(gradient)
             for _, whole in target._replace(inputs={index: parameter}).pull_back(gradient):
                 self._add_whole(index, _widened(whole.dense()))
 

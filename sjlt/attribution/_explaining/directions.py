@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from sjlt.attribution._capture.sites import Computed
+from sjlt.attribution._capture.sites import Computed, Factor
 from sjlt.attribution._methods.gradients import Lookup
 from sjlt.attribution._methods.projectors import Projector
 
@@ -75,6 +75,23 @@ class OfComputed:
 
     def shrunk_lookup(self, gradient: Lookup) -> Lookup:
         return gradient
+
+
+class OfFactor(OfComputed):
+    """How a merged weight changes with one factor. Of a stack, it forms one matrix at a time."""
+
+    def __init__(self, factor: Factor, change: Tensor) -> None:
+        other = factor.other.to(change.dtype) * factor.scale
+        self._left, self._right = (change, other) if factor.is_left else (other, change)
+
+    def whole(self) -> Tensor:
+        return self._left @ self._right
+
+    def matrix(self, place: int) -> Tensor:
+        return self._left[place] @ self._right[place]
+
+    def shrunk(self) -> Tensor:
+        return self.whole()
 
 
 def change_of(computed: Computed, index: int, direction: Tensor) -> Tensor | None:

@@ -13,6 +13,7 @@ from sjlt.attribution._torch_private import base_of
 Shape = tuple[int, ...]
 
 IN_ORDER = "sjlt_in_order"  # marks the tensors that number new positions, of which ids are views
+NOWHERE = -1  # the id of a slot that no position has filled
 
 
 class Stream:
@@ -55,6 +56,7 @@ class Label:
     is_gathered: bool = False  # its rows were chosen by a tensor of indices
     is_lost: bool = False  # its rows stand for the positions, but we cannot tell for which
     picks: frozenset[Pick] = frozenset()  # that it comes from, if it has one row
+    is_buffer: bool = False  # it holds only rows that were written into it
 
     def with_ids(self, ids: Tensor | None) -> "Label":
         return Label(

@@ -4,11 +4,13 @@ import dataclasses
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from sjlt.attribution._capture.arguments import Args, Kwargs, call_with
+from sjlt.attribution._capture.arguments import Args, Kwargs, call_with, name_of
 from sjlt.attribution._explaining.labels import (
     IN_ORDER,
+    NOWHERE,
     Label,
     Stream,
     compact,
@@ -16,8 +18,10 @@ from sjlt.attribution._explaining.labels import (
     widened,
     without_ones,
 )
+from sjlt.attribution._explaining.operations import COPIES
 from sjlt.attribution._torch_private import base_of
 
+AnyCall = tuple[Any, Args, Kwargs]
 Labelled = list[tuple[Tensor, Label]]
 
 
@@ -107,7 +111,7 @@ def with_new_positions(labelled: Labelled, result: Tensor) -> Label:
 
 
 def joined(
-    call: tuple[Any, Args, Kwargs], operands: list[Tensor], labelled: Labelled, result: Tensor
+    call: AnyCall, operands: list[Tensor], labelled: Labelled, result: Tensor
 ) -> Label | None:
     parts = [each for each in operands if each.numel()]
     labelled = [(each, label) for each, label in labelled if each.numel()]
@@ -137,15 +141,48 @@ def joined(
     return first.with_ids(compact(ids, all_ids[0]))
 
 
-def scattered(target: Tensor, labelled: Labelled) -> Label:
+def scattered(call: AnyCall, target: Tensor, labelled: Labelled) -> Label:
     _put_back([label for each, label in labelled if each is not target])
+    written = _written_to_buffer(call, target, labelled)
+    if written is not None:
+        return written
     if labelled[0][0] is target:
-        return labelled[0][1]
-    source = labelled[-1][1]
+        label = labelled[0][1]
+        if label.is_buffer:  # its ids no longer say what it holds
+            return _scattered_rows(label, target)
+        return label
+    return _scattered_rows(labelled[-1][1], target)
+
+
+def _scattered_rows(source: Label, target: Tensor) -> Label:
     if source.ids is None and not source.is_lost:
         return Label(source.stream)
     is_back = source.is_gathered and without_ones(target.shape[:-1]) == source.shape
     return Label(source.stream, source.shape, is_lost=not is_back)
+
+
+def _written_to_buffer(call: AnyCall, target: Tensor, labelled: Labelled) -> Label | None:
+    """Rows that are copied whole into a new tensor keep their positions."""
+    func, args, kwargs = call
+    source, label = labelled[-1]
+    if name_of(func) not in COPIES or kwargs or args[-1] is not source or source is target:
+        return None
+    if label.ids is None or label.is_lost or label.ids.device != target.device or target.dim() < 2:
+        return None
+    if labelled[0][0] is target:
+        earlier = labelled[0][1]
+        is_alike = earlier.stream.root() is label.stream.root() and earlier.shape == label.shape
+        if not (earlier.is_buffer and is_alike) or earlier.ids is None:
+            return None
+        ids = earlier.ids.clone(memory_format=torch.contiguous_format)
+    else:
+        ids = label.ids.new_full(target.shape, NOWHERE)
+    result = call_with(*call, [target, source], [ids, label.ids])
+    ids = ids if result is None else result
+    if not (ids == ids[..., :1]).all():
+        return None
+    ids = ids[..., :1].clone().expand(ids.shape)
+    return Label(label.stream, label.shape, ids, is_gathered=True, is_buffer=True)
 
 
 def _put_back(labels: list[Label]) -> None:

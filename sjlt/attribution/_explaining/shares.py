@@ -4,8 +4,6 @@ An operation is linear in its weight. So that term is the inner product of the r
 the operation would give with the direction as its weight. An image has a term for each pixel.
 """
 
-import itertools
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -34,8 +32,8 @@ def of_weight(site: Site, delta: Tensor, saved: list[Tensor], direction: Directi
             return _dot(_product(x, direction.shrunk(), input_dim), delta)
         case rules.OneExpert(input_dim, place):
             return _dot(_product(x, direction.matrix(place), input_dim), delta)
-        case rules.Experts(input_dim):
-            return _of_experts(x, delta, saved[1], direction, input_dim)
+        case rules.StackProduct():
+            return _of_stack(rule, x, delta, saved[1:], direction)
         case rules.Convolution():
             images = _images(site, delta)
             return _dot(
@@ -62,6 +60,8 @@ def of_weight(site: Site, delta: Tensor, saved: list[Tensor], direction: Directi
 def of_bias(site: Site, delta: Tensor, direction: Direction) -> Tensor:
     if isinstance(site.rule, (rules.Convolution, rules.ChannelNorm)):
         return _weighted_channels(_images(site, delta), direction)
+    if isinstance(site.rule, rules.Batched):
+        return _dot(direction.whole()[site.rule.places(delta), 0], delta.flatten(0, -2))
     return _weighted_rows(site, delta, direction)
 
 
@@ -73,20 +73,20 @@ def _product(x: Tensor, matrix: Tensor, input_dim: int) -> Tensor:
     return functional.linear(x, matrix) if input_dim == 1 else x @ matrix
 
 
-def _of_experts(
-    x: Tensor, delta: Tensor, ends: Tensor, direction: Direction, input_dim: int
+def _of_stack(
+    rule: rules.StackProduct, x: Tensor, delta: Tensor, buffers: list[Tensor], direction: Direction
 ) -> Tensor:
-    bounds = [0, *ends.tolist()]  # the only wait for the GPU, which sketching has too
-    sizes = [end - start for start, end in itertools.pairwise(bounds)]
-    used = bounds[-1]  # any later rows meet no matrix
-    if used == 0:
-        return delta.new_zeros(len(delta))
-    outputs = [
-        _product(rows, direction.matrix(place), input_dim)
-        for place, rows in enumerate(x[:used].split(sizes))
-        if sizes[place]
-    ]
-    return functional.pad(_dot(torch.cat(outputs), delta[:used]), (0, len(delta) - used))
+    matrix_of_row = rule.matrix_of_rows(delta, buffers)
+    sizes = matrix_of_row.bincount(minlength=rule.matrices + 1).tolist()
+    *rows_of_matrices, _unused = matrix_of_row.argsort().split(sizes)
+    x = x.flatten(0, -2)
+    delta = delta.flatten(0, -2)
+    found = delta.new_zeros(len(delta))
+    for place, rows in enumerate(rows_of_matrices):
+        if len(rows):
+            outputs = _product(x[rows], direction.matrix(place), rule.input_dim)
+            found[rows] = _dot(outputs, delta[rows])
+    return found
 
 
 def _weighted_rows(site: Site, terms: Tensor, direction: Direction) -> Tensor:

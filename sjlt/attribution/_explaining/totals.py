@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sjlt.attribution._capture.sites import Site
 from sjlt.attribution._explaining.consumer import Term
+from sjlt.attribution._explaining.labels import NOWHERE
 from sjlt.attribution._explaining.names import LayerNames
 from sjlt.attribution._explaining.places import NO_POSITIONS, Place, Positions
 
@@ -69,7 +70,11 @@ def _by_position(place: Place, ids: NDArray[Any] | None, shares: Array) -> tuple
     if positions == NO_POSITIONS:
         return positions, shares.sum(keepdims=True)
     if ids is not None:
-        return positions, numpy.bincount(ids, shares, math.prod(positions.shape))
+        is_placed = ids != NOWHERE
+        if shares[~is_placed].any():
+            return NO_POSITIONS, shares.sum(keepdims=True)
+        count = math.prod(positions.shape)
+        return positions, numpy.bincount(ids[is_placed], shares[is_placed], count)
     if place.overhang and not shares[-place.overhang :].any():  # the model has cut it off
         shares = shares[: -place.overhang]
         positions = positions._replace(shape=shares.shape)

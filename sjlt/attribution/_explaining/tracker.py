@@ -4,11 +4,10 @@ An operation that only moves entries is run on their positions' numbers too. Tha
 rows find their tokens.
 """
 
-from typing import Any
-
 from torch import Tensor
 
-from sjlt.attribution._capture.arguments import Args, Kwargs, call_with
+from sjlt.attribution._capture.arguments import call_with, name_of
+from sjlt.attribution._capture.calls import read_subscripts
 from sjlt.attribution._explaining.labels import (
     CONSTANT,
     Label,
@@ -20,13 +19,15 @@ from sjlt.attribution._explaining.labels import (
     widened,
 )
 from sjlt.attribution._explaining.merges import (
+    AnyCall,
     Labelled,
     entry_by_entry,
     joined,
     scattered,
     with_new_positions,
 )
-from sjlt.attribution._explaining.operations import Kind
+from sjlt.attribution._explaining.operations import MATMULS, Kind
+from sjlt.attribution._explaining.products import by_subscripts, subscripts_of_matmul
 
 
 class Tracker:
@@ -36,7 +37,7 @@ class Tracker:
     def follow(
         self,
         kind: Kind,
-        call: tuple[Any, Args, Kwargs],
+        call: AnyCall,
         operands: list[Tensor],
         results: list[Tensor],
     ) -> None:
@@ -59,10 +60,13 @@ class Tracker:
         label = None
         if kind is Kind.PRODUCT:
             label = self._product(operands, result)
+            if label is None or label.ids is None:
+                label = self._other_product(call, operands, labelled, result) or label
         elif kind is Kind.PRODUCT_WITH_TERM:
             label = self._product(operands[1:], result)
         elif kind is Kind.MIX:
-            label = self._mix(operands, labelled)
+            label = self._other_product(call, operands, labelled, result)
+            label = label or self._mix(operands, labelled)
         elif not labelled:
             return
         elif kind is Kind.OTHER:
@@ -70,7 +74,7 @@ class Tracker:
         elif kind is Kind.JOIN:
             label = joined(call, operands, labelled, result)
         elif kind is Kind.SCATTER:
-            label = scattered(operands[0], labelled)
+            label = scattered(call, operands[0], labelled)
         elif labelled[0][0] is operands[0]:
             label = _reshaped(kind, labelled[0][1], result)
         if label is None and labelled:
@@ -125,6 +129,23 @@ class Tracker:
         label.is_table = False
         return label
 
+    def _other_product(
+        self, call: AnyCall, operands: list[Tensor], labelled: Labelled, result: Tensor
+    ) -> Label | None:
+        """An einsum, or a matrix product whose first operand does not give the rows."""
+        func, args, _ = call
+        name = name_of(func)
+        if len(operands) != 2 or not labelled or result.dim() < 2:
+            return None
+        subscripts = None
+        if name == "einsum":
+            subscripts = read_subscripts(args[0], args[1:])
+        elif name in MATMULS:
+            subscripts = subscripts_of_matmul(operands[0], operands[1], result)
+        if subscripts is None:
+            return None
+        return by_subscripts(call, subscripts, operands, labelled, result)
+
     def _mix(self, operands: list[Tensor], labelled: Labelled) -> Label | None:
         if len(labelled) > 1 or not operands[0].is_floating_point():
             return None
@@ -136,7 +157,7 @@ class Tracker:
 
     def _move(
         self,
-        call: tuple[Any, Args, Kwargs],
+        call: AnyCall,
         operands: list[Tensor],
         label: Label | None,
         results: list[Tensor],
@@ -146,6 +167,9 @@ class Tracker:
         lacks_ids = label is None or label.ids is None
         if has_indices and lacks_ids and x.dim() in (2, 3) and self.labels.is_data(x):
             label = self.rows_of(x, x.dim() - 1)
+        if label is CONSTANT and x.dim() == 3:  # matrices from a stack
+            for result in results:
+                self.labels.set(result, CONSTANT)
         if label is None or label is CONSTANT:
             return
         ids = label.ids

@@ -107,6 +107,12 @@ class Outer(NamedTuple):
     def of_samples(self, span: slice) -> "Outer":
         return Outer(self.rows[span], self.columns[span])
 
+    def times(self, dim: int, matrix: Tensor, scale: float) -> "Outer":
+        """With the factor of the parameter's dimension `dim` multiplied by the matrix."""
+        product = self[dim] @ matrix.to(self[dim].dtype)
+        product *= scale
+        return Outer(self.rows, product) if dim else Outer(product, self.columns)
+
     def _formed_height(self, max_bytes: int) -> int:
         """How many of the product's rows are formed at once."""
         samples, _, width = self.columns.shape
@@ -264,6 +270,15 @@ class Blocks(NamedTuple):
         rows = torch.cat([part.rows.flatten(0, 1) for part in parts])
         columns = torch.cat([part.columns.flatten(0, 1) for part in parts])
         return self._replace(rows=rows, columns=columns)
+
+    def times(self, dim: int, stack: Tensor, scale: float) -> "Blocks":
+        """As for an Outer, with a matrix for each block."""
+        factor = self.columns if dim else self.rows
+        sizes = [self.samples * tokens for tokens in self.tokens.values()]
+        blocks = zip(self.tokens, factor.split(sizes), strict=True)
+        product = torch.cat([block @ stack[place].to(block.dtype) for place, block in blocks])
+        product *= scale
+        return self._replace(columns=product) if dim else self._replace(rows=product)
 
 
 Gradient = Dense | Outer | Lookup | BySamples | Blocks

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sjlt.attribution._capture.rows import Rows, Use
-from sjlt.attribution._capture.sites import Computed, Site, Target
+from sjlt.attribution._capture.sites import Computed, Merged, Site, Target
 from sjlt.attribution._methods.gradients import Gradient
 from sjlt.attribution._methods.plan import Plan
 from sjlt.attribution._methods.sketches import Sums
@@ -41,7 +41,11 @@ class GradientConsumer:
         return target is not None
 
     def _add(self, target: Target, gradient: Gradient, rows: Rows) -> None:
-        if isinstance(target, Computed):
+        if isinstance(target, Merged):
+            for factor in target.factors:
+                if self._is_wanted(factor.target):
+                    self._add(factor.target, factor.pull_back(gradient), rows)
+        elif isinstance(target, Computed):
             self._pull_back(target, gradient, rows)
         elif target is not None:
             self._add_to_all(target, gradient, rows.owners)

@@ -1,0 +1,82 @@
+"""The label of a product that adds up positions, or whose rows are not its first operand's."""
+
+import torch
+from torch import Tensor
+
+from sjlt.attribution._capture.arguments import call_with
+from sjlt.attribution._explaining.labels import NOWHERE, Label, Stream, varies_along
+from sjlt.attribution._explaining.merges import AnyCall, Labelled
+
+# The letters of einsum, for the dimensions of two operands and of the result.
+Subscripts = tuple[str, str, str]
+
+
+def subscripts_of_matmul(first: Tensor, second: Tensor, result: Tensor) -> Subscripts | None:
+    if min(first.dim(), second.dim()) < 2:
+        return None
+    letters = "abcdefghijklmnopqrstuvw"[: result.dim() - 2]
+    of_first = letters[result.dim() - first.dim() :] + "xy"
+    of_second = letters[result.dim() - second.dim() :] + "yz"
+    return of_first, of_second, letters + "xz"
+
+
+def by_subscripts(
+    call: AnyCall, subscripts: Subscripts, operands: list[Tensor], labelled: Labelled, result: Tensor
+) -> Label | None:
+    """None if nothing shows what becomes of the positions."""
+    *of_operands, of_result = subscripts
+    kept, summed = [], []
+    for tensor, label in labelled:
+        if label.ids is None or label.is_lost:
+            return None
+        letters = of_operands[0 if tensor is operands[0] else 1]
+        varying = {each for dim, each in enumerate(letters) if varies_along(label.ids, dim)}
+        if varying <= set(of_result):
+            kept.append(label.with_ids(_rearranged(label.ids, letters, of_result, result)))
+        else:
+            summed.append((tensor, label, letters))
+    if len(kept) == 1:
+        kept[0].is_table = False
+        return kept[0]
+    if kept or operands[0] is operands[1]:
+        return None
+
+    for tensor, label, letters in summed:
+        mask = operands[1 if tensor is operands[0] else 0]
+        of_mask = of_operands[1 if tensor is operands[0] else 0]
+        has_own_features = letters[-1] == of_result[-1] and letters[-1] not in of_mask
+        assert label.ids is not None
+        if has_own_features and not varies_along(label.ids, -1):
+            ids = _chosen_ids(call, mask, tensor, label.ids, result)
+            if ids is not None:
+                return Label(label.stream, label.shape, ids, is_gathered=True)
+    # Its rows are mixtures that the sample chose, so they are not tokens even if equally many.
+    return Label(Stream()) if len(summed) == 2 else None
+
+
+def _rearranged(ids: Tensor, letters: str, of_result: str, result: Tensor) -> Tensor:
+    """For ids that vary only along dimensions which the result has."""
+    strides = [
+        ids.stride(letters.index(each))
+        if each in letters and varies_along(ids, letters.index(each))
+        else 0
+        for each in of_result
+    ]
+    return ids.as_strided(result.shape, strides)
+
+
+def _chosen_ids(
+    call: AnyCall, mask: Tensor, x: Tensor, ids: Tensor, result: Tensor
+) -> Tensor | None:
+    """If the mask gives each of the result's rows at most one of x's: that row's position."""
+    if not result.numel() or int(mask.count_nonzero()) > result.shape[:-1].numel():
+        return None
+    # float64 holds these whole numbers exactly, and autocast leaves it alone.
+    is_chosen = (mask != 0).double()
+    ids = ids[..., :1].double()
+    both = torch.cat([torch.ones_like(ids), ids], -1)
+    counts, sums = call_with(*call, [mask, x], [is_chosen, both]).split(1, -1)
+    if counts.max() > 1:
+        return None
+    chosen: Tensor = sums.int().where(counts == 1, NOWHERE)
+    return chosen.expand(result.shape)
