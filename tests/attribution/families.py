@@ -192,9 +192,7 @@ def reentrant():
 
 FAST = [llama, gemma, gpt2, opt, bert, t5, t5_unpadded, t5_eager, whisper, vit, convnext, resnet]
 FAST += [weight_norm, lora, checkpointed, reentrant, transformer, transformer_tokens_first]
-# Their graphs may move rows, so that the owners are measured.
-MEASURED = [mixtral]
-FAST += MEASURED
+FAST += [mixtral]
 # With a parameter that the warning names.
 SLOW = {
     deberta: "rel_embeddings.weight",

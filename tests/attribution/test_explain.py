@@ -322,7 +322,7 @@ def test_rows_that_cannot_be_traced_have_no_positions(device):
 
     def loss(x):
         slots = x.new_zeros(TOKENS, WIDTH)
-        slots[torch.arange(TOKENS, device=device).roll(2)] = model[0](x)[0]
+        slots.index_add_(0, torch.arange(TOKENS, device=device).roll(2), model[0](x)[0])
         return squashed(model[1](slots)[None])
 
     assert shapes_of(checked(model, loss, x)) == {"0": (TOKENS,), "1": ()}

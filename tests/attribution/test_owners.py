@@ -42,7 +42,7 @@ def check(way, model, loss, *batches, slow=None, dtype=torch.float64, method="ex
 def graph_losses(model, samples):
     def losses(batch):
         nodes = model(batch[0]).sin().sum(1)
-        return nodes.new_zeros(samples).index_add(0, batch[1], nodes)
+        return nodes.new_zeros(samples).scatter_add(0, batch[1], nodes)  # index_add is traced
 
     return losses
 

@@ -19,7 +19,6 @@ class Call(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None = None
     buffers: tuple[Tensor, ...] = ()  # other tensors that the rule needs
-    has_columns: bool = False  # the weight comes first, so the rule's rows are x's columns
 
 
 Reader = Callable[..., Call | None]
@@ -65,7 +64,8 @@ def with_weight_first(call: Call) -> Call | None:
     """The other reading of a batched product of two stacks. A reader cannot tell which is meant."""
     if call.weight is None or call.x.dim() != 3 or call.bias is not None:
         return None
-    return Call(rules.Batched(1, int(call.x.shape[0]), -3), call.weight, call.x, has_columns=True)
+    rule = rules.Batched(1, int(call.x.shape[0]), -3, has_columns=True)
+    return Call(rule, call.weight, call.x)
 
 
 @reads(torch.baddbmm, Tensor.baddbmm)

@@ -1,20 +1,38 @@
-"""Marks the indexing that leaves each row in its place, as `logits[torch.arange(n), labels]` does.
+"""Marks the nodes of indexing and of attention with what they do to rows.
 
-The graph cannot tell this later, as a checkpoint may have dropped the indices.
+`logits[torch.arange(n), labels]`, for one, leaves each row in its place. The graph cannot tell this
+later, as a checkpoint may have dropped the indices.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sjlt.attribution._capture.arguments import Args, Kwargs
 from sjlt.attribution._torch_private import version_of
 
-KEEPS_ROWS = "sjlt_keeps_rows"  # in the metadata of a node
+# In the metadata of a node.
+KEEPS_ROWS = "sjlt_keeps_rows"
+MOVES_ROWS = "sjlt_moves_rows"  # with the vector that indexes the first dimension
+MASK = "sjlt_mask"  # with attention's boolean mask
+
+GATHERS = {"IndexBackward0", "IndexSelectBackward0"}
+_SCATTERS = {"IndexAddBackward0", "IndexCopyBackward0", "IndexPutBackward0"}
+
 # With the channels last, these end by giving their result new strides.
-POOLS = {torch.nn.functional.adaptive_avg_pool2d, torch.nn.functional.adaptive_avg_pool3d}
-MARKED = POOLS | {torch.arange, Tensor.__getitem__}
+POOLS = {functional.adaptive_avg_pool2d, functional.adaptive_avg_pool3d}
+# These take a tensor, a dimension and an index.
+_ALONG_DIM = {
+    *(torch.index_select, torch.index_add, torch.index_copy),
+    *(Tensor.index_select, Tensor.index_add, Tensor.index_copy),
+    *(Tensor.index_add_, Tensor.index_copy_),
+}
+_WITH_INDICES = {Tensor.__getitem__, Tensor.index_put}
+MARKED = (
+    POOLS | _ALONG_DIM | _WITH_INDICES | {torch.arange, functional.scaled_dot_product_attention}
+)
 
 
 def mark(func: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
@@ -24,8 +42,46 @@ def mark(func: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
             result.sjlt_counts_up = True
         return
     node = result.grad_fn
-    if node is not None and (func in POOLS or _keeps_rows(node, *args)):
+    if node is None:
+        return
+    if func is functional.scaled_dot_product_attention:
+        mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+        if type(mask) is Tensor and mask.dtype == torch.bool:
+            node.metadata[MASK] = mask, version_of(mask)
+    elif func in POOLS or (func is Tensor.__getitem__ and _keeps_rows(node, *args)):
         node.metadata[KEEPS_ROWS] = True
+    elif node.name() in GATHERS or node.name() in _SCATTERS:
+        index = _index_of_rows(func, args)
+        if index is not None:
+            node.metadata[MOVES_ROWS] = index, version_of(index)
+
+
+def marked_tensor(node: Any, key: str) -> Tensor | None:
+    """None if it has changed since."""
+    tensor: Tensor | None
+    tensor, version = node.metadata.get(key, (None, 0))
+    return tensor if version_of(tensor) == version else None
+
+
+def _index_of_rows(func: Any, args: Args) -> Tensor | None:
+    if func in _ALONG_DIM:
+        is_along_rows = len(args) > 2 and args[1] == 0 and args[0].dim() > 0
+        return args[2] if is_along_rows and _is_vector_of_ids(args[2]) else None
+    if len(args) < 2:
+        return None
+    first, *others = args[1] if type(args[1]) is tuple and args[1] else (args[1],)
+    if not _is_vector_of_ids(first):
+        return None
+    for other in others:
+        is_alongside = _is_vector_of_ids(other) and other.shape == first.shape
+        if not (is_alongside or other is None or type(other) in (int, slice)):
+            return None
+    index: Tensor = first
+    return index
+
+
+def _is_vector_of_ids(index: Any) -> bool:
+    return type(index) is Tensor and index.dim() == 1 and index.dtype in (torch.int64, torch.int32)
 
 
 def _keeps_rows(node: Any, x: Tensor, index: Any) -> bool:

@@ -170,6 +170,7 @@ class Batched(StackProduct):
     """
 
     stack_dim: int  # counted from the end
+    has_columns: bool = False  # the weight comes first, so the site's rows are the input's columns
 
     is_autocast = True
 
@@ -187,7 +188,8 @@ class Batched(StackProduct):
         return Dense(Lookup(places, use.delta, delta.shape[self.stack_dim]).dense())
 
     def for_view(self, is_transposed: bool, place: Place, matrices: int) -> Rule:
-        return Batched(self.input_dim_of_view(is_transposed), matrices, self.stack_dim)
+        input_dim = self.input_dim_of_view(is_transposed)
+        return Batched(input_dim, matrices, self.stack_dim, self.has_columns)
 
     def places(self, delta: Tensor) -> Tensor:
         """Each row's place along `stack_dim`."""

@@ -104,9 +104,9 @@ class Tapper:
         else:
             output = operation(x)
             if isinstance(rule, Batched):
-                output = output.mT if call.has_columns else output
+                output = output.mT if rule.has_columns else output
                 # A walk of the graph steps from the output's rows to those of x.
-                x = _with_rows_of(output, x.mT if call.has_columns else x, rule.stack_dim)
+                x = _with_rows_of(output, x.mT if rule.has_columns else x, rule.stack_dim)
                 if weight_target is not None:
                     saved[0] = x.detach()
             if is_copy:
@@ -120,7 +120,7 @@ class Tapper:
         if bias is None and call.bias is not None:
             untapped.append(call.bias)
         output = self.add_tap(output, rule, weight_target, bias_target, saved, untapped)
-        return output.mT if call.has_columns else output
+        return output.mT if isinstance(rule, Batched) and rule.has_columns else output
 
     def add_tap(
         self,

@@ -104,18 +104,18 @@ class Graph:
             return []
         inputs = node.next_functions
         if name in ("ToCopyBackward0", LOSS_NODE):  # for dtypes that the walk may not see otherwise
-            self._shape(edge)
-            self._shape(inputs[0])
+            self.shape_of(edge)
+            self.shape_of(inputs[0])
         kind = kind_of(name)
         if self._samples == 1 or kind == "flat":
             return [(each, layout) for each in inputs]
-        shape = None if kind is None or layout == UNKNOWN else self._shape(edge)
+        shape = None if kind is None or layout == UNKNOWN else self.shape_of(edge)
         if shape is None:
             return [(each, UNKNOWN) for each in inputs]
 
         found = []
         for slot, each in enumerate(inputs):
-            input_shape = None if each[0] is None else self._shape(each)
+            input_shape = None if each[0] is None else self.shape_of(each)
             if input_shape is None:
                 found.append((each, UNKNOWN))
             elif kind == "broadcast" and input_shape == shape:
@@ -173,7 +173,7 @@ class Graph:
         """Of a tensor whose rows may serve any sample."""
         return SAMPLES_FIRST if self._samples == 1 else UNKNOWN
 
-    def _shape(self, edge: Edge) -> torch.Size | None:
+    def shape_of(self, edge: Edge) -> torch.Size | None:
         if edge not in self._shapes:
             node, number = edge
             metadata = private.gradient_metadata(node)[number]

@@ -36,6 +36,7 @@ _OPERATIONS = {
     "transpose": "T|Transpose",
     "permute": "Permute",
     "product": "Mm|Bmm|Addmm|Baddbmm",
+    "grouped product": "GroupedMm",
     "batched": r"Convolution|(Adaptive)?(Avg|Max)Pool\dD(WithIndices)?|Upsample\w+\dD(Aa)?"
     r"|(Reflection|Replication)Pad\dD|NativeGroupNorm|NllLoss(2D)?|Im2Col|Mv|ViewAs(Real|Complex)",
     "attention": r"ScaledDotProduct(Flash|Efficient|Cudnn)Attention(ForCpu)?",
@@ -69,9 +70,16 @@ def input_layout(
     input_dim = _input_dim(node, dim, slot, len(result_shape), len(input_shape))
     if input_dim is None or not 0 <= input_dim < len(input_shape):
         return UNKNOWN
-    if input_shape[input_dim] != result_shape[dim]:
-        return UNKNOWN
     layout_within_dim = layout // math.prod(result_shape[:dim])
+    if input_shape[input_dim] != result_shape[dim]:
+        if type(node).__name__ != "RepeatBackward0" or input_shape[input_dim] == 0:
+            return UNKNOWN
+        # The copies come first, so the samples must lie within each.
+        layout_within_dim, rest = divmod(
+            layout_within_dim, result_shape[dim] // input_shape[input_dim]
+        )
+        if rest:
+            return UNKNOWN
     return math.prod(input_shape[:input_dim]) * layout_within_dim
 
 
@@ -119,6 +127,8 @@ def _input_dim(node: Any, dim: int, slot: int, rank: int, input_rank: int) -> in
                 return broadcast_dim
             is_batch_dim = dim < rank - 2
             return dim if is_batch_dim or dim == rank - 2 + factor else None
+        case "grouped product" if slot == 0 and rank == input_rank == 2:
+            return dim if dim == 0 else None
         case "batched" if dim == 0 and slot == 0:
             return dim
         case "attention" if dim == 0 and rank == input_rank:

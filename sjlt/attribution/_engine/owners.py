@@ -172,7 +172,7 @@ class Owners:
         last = self._last_groupings.get(key)
         if last is None or not _agree(owners, last.owners):
             may_split = not self._consumer.needs_all_samples
-            last = _Grouping(owners, _grouped(owners, self._forward.samples, may_split, device))
+            last = _Grouping(owners, grouped(owners, self._forward.samples, may_split, device))
             self._last_groupings[key] = last
         return last.rows
 
@@ -181,7 +181,7 @@ def _agree(owners: Tensor, expected: Tensor) -> bool:
     return bool(((owners == expected) | (owners == NOBODY)).all())
 
 
-def _grouped(owners: Tensor, samples: int, may_split: bool, device: torch.device) -> Rows:
+def grouped(owners: Tensor, samples: int, may_split: bool, device: torch.device) -> Rows:
     """If padding would cost too much, and it `may_split`, a large sample gets several groups."""
     count = len(owners)
     if count % samples == 0:

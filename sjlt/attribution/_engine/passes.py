@@ -22,19 +22,21 @@ from sjlt.attribution._model import preserved_gradients
 
 # Takes a site's layout, and then what its tap reports.
 SiteReceiver = Callable[[int, Site, Tensor, list[Tensor]], None]
+# By tap, what the receiver gets in place of the layout.
+Numbers = dict[Any, int] | None
 # Takes the index of a parameter, and a term of its ordinary gradient.
 GradientReceiver = Callable[[int, Tensor], None]
 
 
 def reports_for(
-    graph: Graph, receiver: SiteReceiver, streams: HomeStreams
+    graph: Graph, receiver: SiteReceiver, streams: HomeStreams, numbers: Numbers = None
 ) -> dict[Any, tap.Report]:
     """Compiled code must have been checked to have the samples first."""
 
     def report(layout: int, site: Site, delta: Tensor, saved: list[Tensor]) -> None:
         streams.run(lambda: receiver(layout, site, delta, saved), [delta, *saved])
 
-    layouts = dict.fromkeys([None, *graph.taps], 1) if graph.is_compiled else graph.taps
+    layouts = dict.fromkeys([None, *graph.taps], 1) if graph.is_compiled else numbers or graph.taps
     return {node: functools.partial(report, layout) for node, layout in layouts.items()}
 
 
@@ -51,6 +53,7 @@ class OwnPass:
         on_gradient: GradientReceiver,
         keeps_graph: bool,
         needs_samples_first: bool = False,  # in all that hooks and custom Functions hide
+        numbers: Numbers = None,
     ) -> None:
         self._forward = forward
         self._trainable = forward.trainable
@@ -58,6 +61,7 @@ class OwnPass:
         self._on_gradient = on_gradient
         self._keeps_graph = keeps_graph
         self._needs_samples_first = needs_samples_first
+        self._numbers = numbers
         self._streams = HomeStreams(forward.trainable.devices)
         self._reports: dict[Any, tap.Report] = {}
         self._filled_leaves: list[tuple[weakref.ref[Tensor], Tensor | None]] = []  # with `.grad`
@@ -117,7 +121,7 @@ class OwnPass:
             parameters = dict(enumerate(self._trainable.parameters))
             leaves = list(parameters.values())
         else:
-            self._reports.update(reports_for(graph, self._on_site, self._streams))
+            self._reports.update(reports_for(graph, self._on_site, self._streams, self._numbers))
             parameters = graph.strays
             leaves = [*parameters.values(), self._trainable.anchor]
         # Asking for a Function's inputs makes it run, and it may hide parameters.

@@ -1,6 +1,7 @@
 """The backward passes for one batch, which find each site's owners and feed a consumer."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +15,17 @@ from sjlt.attribution._capture.tap import NeedsSlowPath, Report
 from sjlt.attribution._engine import errors
 from sjlt.attribution._engine.consumer import Consumer
 from sjlt.attribution._engine.forward import Forward
-from sjlt.attribution._engine.owners import Owners
-from sjlt.attribution._engine.passes import GradientReceiver, OwnPass, SiteReceiver, reports_for
+from sjlt.attribution._engine.owners import Owners, grouped
+from sjlt.attribution._engine.passes import (
+    GradientReceiver,
+    Numbers,
+    OwnPass,
+    SiteReceiver,
+    reports_for,
+)
 from sjlt.attribution._engine.rounding import are_same_losses
 from sjlt.attribution._engine.streams import HomeStreams
+from sjlt.attribution._engine.tracing import SAMPLES, Parts, Trace, trace
 
 
 class Step:
@@ -45,6 +53,7 @@ class Step:
 
     @property
     def measures_owners(self) -> bool:
+        """Unless the indices and masks show them."""
         forward = self.forward
         if forward.graph.is_compiled:
             return False
@@ -65,10 +74,12 @@ class Step:
         # Otherwise the owners come first, as they may show that the loss breaks the contract.
         if not forward.loss_count_differs_from_batch:
             self.check_strays()
-        if self.measures_owners:
-            self._feed_by_owners(consumer, weights)
-        else:
+        if not self.measures_owners:
             self._feed_by_layouts(consumer, weights, keeps_graph)
+        elif (found := self._trace()) is not None:
+            self._feed_by_trace(consumer, weights, keeps_graph, found)
+        else:
+            self._feed_by_owners(consumer, weights)
 
     def reports_to(self, consumer: Consumer, streams: HomeStreams) -> dict[Any, Report]:
         """For a pass that someone else runs, over a graph that needs no measuring."""
@@ -102,6 +113,43 @@ class Step:
     ) -> None:
         if delta.numel():
             consumer.take(site, Rows(self.forward.samples, layout), delta, saved)
+
+    def _trace(self) -> Trace | None:
+        forward = self.forward
+        # Only measuring tells a broken contract from a stray gradient.
+        if forward.hides_steps or forward.may_select_samples or self._strays:
+            return None
+        if self._run_again is not None:  # a pass may get another graph
+            return None
+        with private.no_torch_function(), private.no_autocast():
+            return trace(forward)
+
+    def _feed_by_trace(
+        self, consumer: Consumer, weights: Tensor, keeps_graph: bool, found: Trace
+    ) -> None:
+        samples = self.forward.samples
+        all_parts = list(found.parts.values())
+
+        @functools.cache
+        def rows_of(parts: Parts, count: int, device: torch.device) -> Rows:
+            if parts.vector == SAMPLES and len(parts.axes) == 1:
+                return Rows(samples, parts.axes[0].layout)
+            owners = parts.owners_of_rows(found.vectors, count)
+            return grouped(owners, samples, not consumer.needs_all_samples, device)
+
+        def take(number: int, site: Site, delta: Tensor, saved: list[Tensor]) -> None:
+            if not delta.numel():
+                return
+            rows = rows_of(all_parts[number], math.prod(site.rows), delta.device)
+            if rows.order is not None:  # less is then gathered
+                delta = consumer.compact(site, delta)
+            if rows.groups:
+                consumer.take(site, rows, delta, saved)
+
+        numbers = {tap: number for number, tap in enumerate(found.parts)}
+        self._run_tapped_pass(weights, take, keeps_graph, numbers=numbers)
+        self.check_strays()
+        self._check_reached()
 
     def _feed_by_owners(self, consumer: Consumer, weights: Tensor) -> None:
         owners = Owners(self.forward, consumer)
@@ -157,6 +205,7 @@ class Step:
         receiver: SiteReceiver,
         keeps_graph: bool,
         needs_samples_first: bool = False,
+        numbers: Numbers = None,
     ) -> None:
         def on_site(layout: int, site: Site, delta: Tensor, saved: list[Tensor]) -> None:
             self._is_reached = True
@@ -165,7 +214,7 @@ class Step:
         def on_stray(index: int, gradient: Tensor) -> None:
             self._strays.add(index)
 
-        self._run_pass(weights, on_site, on_stray, keeps_graph, needs_samples_first)
+        self._run_pass(weights, on_site, on_stray, keeps_graph, needs_samples_first, numbers)
 
     def _run_pass(
         self,
@@ -174,6 +223,7 @@ class Step:
         on_gradient: GradientReceiver,
         keeps_graph: bool,
         needs_samples_first: bool = False,
+        numbers: Numbers = None,
     ) -> None:
         forward = self.forward
         is_repeated = self._is_graph_used
@@ -184,7 +234,7 @@ class Step:
                 forward = self._run_again()
                 if not are_same_losses(forward.losses, self.forward.losses, self.forward.dtypes):
                     raise errors.NotRepeatable
-        backward = OwnPass(forward, on_site, on_gradient, keeps_graph, needs_samples_first)
+        backward = OwnPass(forward, on_site, on_gradient, keeps_graph, needs_samples_first, numbers)
         try:
             backward.run(weights.to(forward.losses))
         except (NeedsSlowPath, torch.OutOfMemoryError):

@@ -94,8 +94,10 @@ def _align(label: Label, other: Label, has_many_rows: bool) -> None:
     """The model has combined them entry by entry. For pooled tensors, that means nothing."""
     if has_many_rows or (label.is_table and other.is_table):
         other.stream.join(label.stream)
-    if label.is_table and other.is_gathered and label.ids is not None and other.ids is not None:
-        # As the experts' biases, which were looked up for rows that are sorted by expert.
+    is_repeated = other.shape != () and math.prod(label.shape) > math.prod(other.shape)
+    has_moved = other.is_gathered or is_repeated
+    if label.is_table and has_moved and label.ids is not None and other.ids is not None:
+        # As the experts' biases, which were looked up for rows that are sorted or repeated.
         other.stream.join(label.stream)
         label.shape = other.shape
         label.ids = other.ids.reshape(label.ids.shape)

@@ -52,5 +52,13 @@ _NAMES = {
 }
 KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 # The scatters that add nothing up, unless they get more arguments.
-COPIES = {"__setitem__", "index_put", "index_put_", "index_copy", "index_copy_", "scatter", "scatter_"}
+COPIES = {
+    "__setitem__",
+    "index_put",
+    "index_put_",
+    "index_copy",
+    "index_copy_",
+    "scatter",
+    "scatter_",
+}
 MATMULS = {"matmul", "__matmul__", "mm", "bmm"}

@@ -91,6 +91,10 @@ class Places:
         label = self._tracker.labels.get_or_start(output)
         if label is CONSTANT:
             return label
+        if isinstance(site.rule, rules.Batched) and site.rule.has_columns:
+            output = output.mT
+            label = label.with_ids(None if label.ids is None else label.ids.mT)
+            self._tracker.labels.set(output, label)
         leading_dims = len(site.rows)
         pixels = tuple(output.shape[leading_dims + 1 :])
         if isinstance(site.rule, OF_IMAGES) and pixels:

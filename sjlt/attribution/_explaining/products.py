@@ -21,37 +21,43 @@ def subscripts_of_matmul(first: Tensor, second: Tensor, result: Tensor) -> Subsc
 
 
 def by_subscripts(
-    call: AnyCall, subscripts: Subscripts, operands: list[Tensor], labelled: Labelled, result: Tensor
+    call: AnyCall,
+    subscripts: Subscripts,
+    operands: list[Tensor],
+    labelled: Labelled,
+    result: Tensor,
 ) -> Label | None:
     """None if nothing shows what becomes of the positions."""
     *of_operands, of_result = subscripts
     kept, summed = [], []
-    for tensor, label in labelled:
-        if label.ids is None or label.is_lost:
-            return None
-        letters = of_operands[0 if tensor is operands[0] else 1]
+    for place, tensor in enumerate(operands):
+        label = next((label for each, label in labelled if each is tensor), None)
+        if label is None or label.ids is None or label.is_lost:
+            continue
+        letters = of_operands[place]
         varying = {each for dim, each in enumerate(letters) if varies_along(label.ids, dim)}
         if varying <= set(of_result):
             kept.append(label.with_ids(_rearranged(label.ids, letters, of_result, result)))
         else:
-            summed.append((tensor, label, letters))
-    if len(kept) == 1:
+            summed.append((place, label, label.ids))
+    if len(kept) == 1 and len(kept) + len(summed) == len(labelled):
         kept[0].is_table = False
         return kept[0]
     if kept or operands[0] is operands[1]:
         return None
 
-    for tensor, label, letters in summed:
-        mask = operands[1 if tensor is operands[0] else 0]
-        of_mask = of_operands[1 if tensor is operands[0] else 0]
-        has_own_features = letters[-1] == of_result[-1] and letters[-1] not in of_mask
-        assert label.ids is not None
-        if has_own_features and not varies_along(label.ids, -1):
-            ids = _chosen_ids(call, mask, tensor, label.ids, result)
-            if ids is not None:
-                return Label(label.stream, label.shape, ids, is_gathered=True)
-    # Its rows are mixtures that the sample chose, so they are not tokens even if equally many.
-    return Label(Stream()) if len(summed) == 2 else None
+    has_sample_chosen = False
+    for place, label, ids in summed:
+        features = of_operands[place][-1]
+        is_mixed = features == of_result[-1] and features not in of_operands[1 - place]
+        if not is_mixed or varies_along(ids, -1):  # then it is the one that mixes
+            has_sample_chosen = True
+            continue
+        chosen = _chosen_ids(call, operands[1 - place], operands[place], ids, result)
+        if chosen is not None:
+            return Label(label.stream, label.shape, chosen, is_gathered=True)
+    # Mixtures of tokens that the sample chose are not tokens, even if they are equally many.
+    return Label(Stream()) if has_sample_chosen or len(summed) == 2 else None
 
 
 def _rearranged(ids: Tensor, letters: str, of_result: str, result: Tensor) -> Tensor:
