@@ -84,8 +84,24 @@ def test_rows_that_only_an_index_leads_to(device, taken, slow):
     assert slow or passes == 1
 
 
+@pytest.mark.parametrize("sizes", [4, [1, 0, 5]])
+@pytest.mark.parametrize("slow", [None, "share rows"])
+def test_rows_in_pieces(device, sizes, slow):
+    model = layers(device)
+
+    def losses(x):
+        rows = model[0](x).flatten(0, 1)
+        pieces = [model[1](piece) for piece in rows.split(sizes)]
+        rows = rows + torch.cat(pieces[::-1] if slow else pieces)
+        return model[2](rows).sin().view(3, -1).sum(1)
+
+    x = normal(3, 2, WIDTH, dtype=torch.float64, device=device)
+    passes = passes_of(model, losses, x, slow=slow)
+    assert slow or passes == 1
+
+
 def attending(device, change):
-    """Packed texts, and the passes that they need: plain operations hide what attention does."""
+    """Packed texts, and whether attention has a kernel. Without one, its owners are measured."""
     model, texts = layers(device, torch.float32), torch.tensor(TEXTS, device=device)
     x = normal(*texts.shape, WIDTH, device=device)
     kinds = []
@@ -106,13 +122,14 @@ def attending(device, change):
         return terms.new_zeros(5).index_add(0, texts.flatten(), terms)
 
     losses(None)
-    return model, losses, 1 if "Attention" in kinds[0] else 2
+    return model, losses, "Attention" in kinds[0]
 
 
 def test_a_mask_that_keeps_texts_apart(device):
-    model, losses, passes = attending(device, None)
-    assert passes == 1 or device.type != "cpu"
-    assert passes_of(model, losses, None, rounding(device)) <= 2 * passes - 1
+    model, losses, has_kernel = attending(device, None)
+    passes = passes_of(model, losses, None, rounding(device))
+    if has_kernel or device.type == "cpu":
+        assert passes == 1
 
 
 @pytest.mark.parametrize("change", ["a leak", "mended afterwards"])

@@ -45,10 +45,10 @@ def parts_of(weight: Tracked, scale: float = 1.0) -> list[Part] | None:
         return None
     if name in _PRODUCTS_WITH_TERM and len(args) == 3:
         found = _of_product(source, args[1], args[2], scale * alpha)
-        terms = args[:1]
+        terms = [args[0]]
     elif name in _SUMS and len(args) == 2 and alpha == 1:
         found = []
-        terms = args
+        terms = list(args)
     else:
         return None
     for term in terms:

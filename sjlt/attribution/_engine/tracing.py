@@ -20,10 +20,12 @@ from sjlt.attribution._engine.forward import Forward
 from sjlt.attribution._engine.graph import Edge
 from sjlt.attribution._engine.layouts import UNKNOWN, input_layout, kind_of
 from sjlt.attribution._engine.tags import NOBODY
+from sjlt.attribution._torch_private import saved_argument
 
 Shape = Sequence[int]
 
 SAMPLES = 0  # the number of the vector in which part i is sample i
+_CUTS = {"CatBackward0", "SplitBackward0", "SplitWithSizesBackward0"}
 _QUERIES_DIM = 2  # of attention's (batch, heads, tokens, features)
 
 
@@ -141,6 +143,15 @@ class _Tracer:
         shape = self._shape(edge)
         if kind in (None, "along", "marked") and indexing.MOVES_ROWS in node.metadata:
             return self._through_index(node, name, parts, shape)
+        cuts_rows = name in _CUTS and saved_argument(node, "dim") == 0
+        cuts_rows = cuts_rows and parts.are_whole_rows(shape[0])
+        if cuts_rows and name == "CatBackward0":
+            return self._through_cat(node, parts, shape)
+        if cuts_rows:
+            start = sum(self._shape((node, earlier))[0] for earlier in range(number))
+            index = torch.arange(start, start + shape[0], device=self._device)
+            self._gathers[inputs[0]].append((index, self._owners_of_rows(parts, shape[0])))
+            return []
         if kind is None:
             raise _Untraceable
         found = []
@@ -205,6 +216,14 @@ class _Tracer:
         if self._shape(source) != (len(index), *shape[1:]):
             raise _Untraceable
         return [(target, parts), (source, self._new_rows(owners[index]))]
+
+    def _through_cat(self, node: Any, parts: Parts, shape: Shape) -> list[tuple[Edge, Parts]]:
+        inputs = node.next_functions
+        if any(each is None for each, _ in inputs):  # nothing shows its length
+            raise _Untraceable
+        lengths = [self._shape(each)[0] for each in inputs]
+        pieces = zip(inputs, self._owners_of_rows(parts, shape[0]).split(lengths), strict=True)
+        return [(each, self._new_rows(owners)) for each, owners in pieces if len(owners)]
 
     def _before_views(self, edge: Edge) -> Edge:
         """Each `x[rows, None]` indexes a view of its own, but all take the rows of x."""

@@ -151,12 +151,9 @@ def scattered(call: AnyCall, target: Tensor, labelled: Labelled) -> Label:
     if labelled[0][0] is target:
         label = labelled[0][1]
         if label.is_buffer:  # its ids no longer say what it holds
-            return _scattered_rows(label, target)
+            return Label(label.stream, label.shape, is_lost=True)
         return label
-    return _scattered_rows(labelled[-1][1], target)
-
-
-def _scattered_rows(source: Label, target: Tensor) -> Label:
+    source = labelled[-1][1]
     if source.ids is None and not source.is_lost:
         return Label(source.stream)
     is_back = source.is_gathered and without_ones(target.shape[:-1]) == source.shape
