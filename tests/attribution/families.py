@@ -192,7 +192,9 @@ def reentrant():
 
 FAST = [llama, gemma, gpt2, opt, bert, t5, t5_unpadded, t5_eager, whisper, vit, convnext, resnet]
 FAST += [weight_norm, lora, checkpointed, reentrant, transformer, transformer_tokens_first]
-FAST += [mixtral]
+# Their graphs move rows, so that the owners are measured if the loss has a hook.
+MEASURED = [mixtral]
+FAST += MEASURED
 # With a parameter that the warning names.
 SLOW = {
     deberta: "rel_embeddings.weight",

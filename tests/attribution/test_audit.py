@@ -81,12 +81,12 @@ def trusting_everything(monkeypatch):
 
 
 def shifted_owners(monkeypatch):
-    right = owners._grouped
+    right = owners.grouped
 
     def grouped(found, *rest):
         return right(found.where(found < 0, (found + 1) % 6), *rest)
 
-    monkeypatch.setattr(owners, "_grouped", grouped)
+    monkeypatch.setattr(owners, "grouped", grouped)
 
 
 def dropping_a_term(monkeypatch):

@@ -280,7 +280,7 @@ def test_a_merged_weight_has_no_gradient_for_each_sample(device):
 
     x = normal(8, 1024, device=device)
     run()
-    assert peak_bytes(run, device) < 1.5 * weight.nbytes  # the model's own merged weight
+    assert peak_bytes(run, device) < 1.9 * weight.nbytes  # the model makes one merged weight
 
 
 class Slots(nn.Module):

@@ -50,7 +50,7 @@ def test_batches_of_changing_shapes(device, maker):
 
 
 @each(FAST)
-def test_the_fast_path_has_one_pass(device, maker):
+def test_the_fast_path_has_one_pass_or_one_more_to_measure(device, maker):
     model, losses, make_batch = build(maker, device)
     calls, passes = [], []
 
@@ -63,7 +63,7 @@ def test_the_fast_path_has_one_pass(device, maker):
     sketched(model, loss, *[make_batch(3, n) for n in (7, 6, 3)], method="twosided")
     audits = 2
     assert len(calls) == 3
-    assert len(passes) == audits + 3
+    assert len(passes) == audits + (6 if maker in families.MEASURED else 3)
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)

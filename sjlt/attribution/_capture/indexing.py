@@ -18,6 +18,9 @@ KEEPS_ROWS = "sjlt_keeps_rows"
 MOVES_ROWS = "sjlt_moves_rows"  # with the vector that indexes the first dimension
 MASK = "sjlt_mask"  # with attention's boolean mask
 
+# Layers mostly share a mask. Keeping one for each layer would undo what checkpoints save.
+MAX_MASKS = 4
+
 GATHERS = {"IndexBackward0", "IndexSelectBackward0"}
 _SCATTERS = {"IndexAddBackward0", "IndexCopyBackward0", "IndexPutBackward0"}
 
@@ -35,7 +38,28 @@ MARKED = (
 )
 
 
-def mark(func: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
+class Notes:
+    """The tensors that marks refer to. In a node, they would last as long as the user's graph."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[object, tuple[Tensor, int]] = {}
+        self._masks: set[int] = set()  # their ids
+
+    def add(self, node: Any, key: str, tensor: Tensor) -> None:
+        if key == MASK:
+            if len(self._masks) == MAX_MASKS and id(tensor) not in self._masks:
+                return
+            self._masks.add(id(tensor))
+        node.metadata[key] = ticket = object()
+        self._tensors[ticket] = tensor, version_of(tensor)
+
+    def get(self, node: Any, key: str) -> Tensor | None:
+        """None if it has changed since."""
+        tensor, version = self._tensors.get(node.metadata.get(key), (None, 0))
+        return tensor if version_of(tensor) == version else None
+
+
+def mark(func: Any, args: Args, kwargs: Kwargs, result: Any, notes: Notes) -> None:
     if func is torch.arange:
         starts_at_zero = len(args) == 1 or (len(args) == 2 and args[0] == 0)
         if starts_at_zero and kwargs.keys() <= {"device", "dtype"}:
@@ -47,20 +71,13 @@ def mark(func: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
     if func is functional.scaled_dot_product_attention:
         mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
         if type(mask) is Tensor and mask.dtype == torch.bool:
-            node.metadata[MASK] = mask, version_of(mask)
+            notes.add(node, MASK, mask)
     elif func in POOLS or (func is Tensor.__getitem__ and _keeps_rows(node, *args)):
         node.metadata[KEEPS_ROWS] = True
     elif node.name() in GATHERS or node.name() in _SCATTERS:
         index = _index_of_rows(func, args)
         if index is not None:
-            node.metadata[MOVES_ROWS] = index, version_of(index)
-
-
-def marked_tensor(node: Any, key: str) -> Tensor | None:
-    """None if it has changed since."""
-    tensor: Tensor | None
-    tensor, version = node.metadata.get(key, (None, 0))
-    return tensor if version_of(tensor) == version else None
+            notes.add(node, MOVES_ROWS, index)
 
 
 def _index_of_rows(func: Any, args: Args) -> Tensor | None:

@@ -64,6 +64,7 @@ class Capture(TorchFunctionMode):
         self.has_hooks = False
         self.changed_gradients = 0
         self._retaining_gradients: list[Tensor] = []
+        self._notes: indexing.Notes | None = indexing.Notes()
         # In training, where a failed second pass would be the user's. Elsewhere we can just try.
         self.allows_one_pass = False
 
@@ -88,6 +89,12 @@ class Capture(TorchFunctionMode):
         tensors = self._retaining_gradients
         self._retaining_gradients = []
         return tensors
+
+    def take_notes(self) -> indexing.Notes:
+        notes = self._notes
+        assert notes is not None
+        self._notes = None
+        return notes
 
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -160,7 +167,8 @@ class Capture(TorchFunctionMode):
             self._retaining_gradients.append(args[0])
         result = self._run(func, args, kwargs)
         if func in indexing.MARKED:
-            indexing.mark(func, args, kwargs, result)
+            # What a checkpoint computes again is never walked.
+            indexing.mark(func, args, kwargs, result, self._notes or indexing.Notes())
         return result
 
     def _register_hook(self, tensor: Tensor, hook: Callable[[Tensor], Any]) -> Any:

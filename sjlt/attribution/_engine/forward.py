@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from sjlt.attribution._batch import tensors_of
+from sjlt.attribution._capture.indexing import Notes
 from sjlt.attribution._capture.mode import Capture
 from sjlt.attribution._capture.purpose import Purpose
 from sjlt.attribution._capture.tap import NeedsSlowPath
@@ -41,6 +42,8 @@ class Forward:
         self.root = get_gradient_edge(self.losses)
         self.graph = Graph([self.root], max(1, self.samples), trainable)
         self.dtypes = self.graph.dtypes | {self.losses.dtype}
+        notes = self.capture.take_notes()
+        self.notes = Notes() if self.graph.is_plain else notes  # which only tracing needs
         # Hooks and custom Functions run code that the graph does not show.
         self.hides_steps = self.capture.has_hooks or len(self.graph.functions) > 0
 

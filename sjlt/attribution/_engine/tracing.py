@@ -186,7 +186,7 @@ class _Tracer:
         is_aligned = input_shape[0] == batch and input_shape[_QUERIES_DIM] == tokens
         of_tokens = Axis(batch * heads, tokens)
         others = set(_split(parts.axes, shape)) - {of_tokens, Axis(1, batch)}
-        mask = indexing.marked_tensor(node, indexing.MASK)
+        mask = self._forward.notes.get(node, indexing.MASK)
         if not is_aligned or axis != of_tokens or others or mask is None:
             raise _Untraceable
         if self._is_new(id(mask), parts, batch, heads, tokens):
@@ -202,7 +202,7 @@ class _Tracer:
     def _through_index(
         self, node: Any, name: str, parts: Parts, shape: Shape
     ) -> list[tuple[Edge, Parts]]:
-        index = indexing.marked_tensor(node, indexing.MOVES_ROWS)
+        index = self._forward.notes.get(node, indexing.MOVES_ROWS)
         if index is None or not parts.are_whole_rows(shape[0]):
             raise _Untraceable
         index = index.to(self._device, torch.int64)
