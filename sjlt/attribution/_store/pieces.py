@@ -49,7 +49,8 @@ class Piece:
     def keys(self) -> Tensor:
         """An int64 for each row, by which it is known again."""
         first = self.data.detach()[:, :2].float()
-        return pad(first, (0, 2 - first.shape[1])).contiguous().view(torch.int64)[:, 0]
+        # A single row counts as contiguous with any stride, so only a flat view is safe.
+        return pad(first, (0, 2 - first.shape[1])).contiguous().flatten().view(torch.int64)
 
     def products_and_norms(self, queries: Queries) -> tuple[Tensor, Tensor]:
         """The products are a new (queries, rows) tensor."""
