@@ -1,5 +1,7 @@
 """Finds H's leading directions from a stream of rows, in one pass and fixed memory."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -25,7 +27,10 @@ KEYS_PER_DIRECTION = 16  # a smaller row has little say in any direction
 class SpectraFit:
     """A row that is not finite in some layer counts in none."""
 
-    def __init__(self, widths: dict[str, int], directions: int, device: torch.device) -> None:
+    def __init__(
+        self, widths: dict[str, int], directions: int, device: torch.device, rows: float = math.inf
+    ) -> None:
+        """`rows` is the most that will be added, if that is known."""
         self.widths = widths
         self.count = 0
         self._directions = directions
@@ -35,7 +40,9 @@ class SpectraFit:
         self._largest = {name: _LargestRows(KEYS_PER_DIRECTION * directions) for name in widths}
         with torch.inference_mode(False):
             for name, k in widths.items():
-                is_whole = k <= max(MAX_WHOLE_K, 2 * directions)
+                # So few are all held, which is exact too, and they are quicker to decompose.
+                has_few_rows = rows <= min(3 * directions, k // 2)
+                is_whole = k <= max(MAX_WHOLE_K, 2 * directions) and not has_few_rows
                 layer = _WholeSum(k, device) if is_whole else _LeadingSum(k, directions, device)
                 self._layers[name] = layer
                 self._squares[name] = torch.zeros((), dtype=torch.float64, device=device)
