@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+import sys
 from unittest import mock
 
 import numpy
@@ -112,6 +113,53 @@ def test_many_samples_give_only_as_many_rows_as_asked_for(tmp_path):
     assert "curvature_rows=15" in repr(build(tmp_path, curvature_rows=15))
 
 
+def test_an_odd_k_and_a_batch_of_one(tmp_path, device):
+    index = build(tmp_path, network(device), samples(9), proj_dim=33)
+    train, queries = (true_sketches(tmp_path, each, 33) for each in (samples(9), QUERIES))
+    assert_scores_close(index.scores(QUERIES), scores(queries, train, "influence"))
+
+
+def test_few_rows_need_no_matrix_of_k_by_k(tmp_path, device):
+    with mock.patch.object(torch.linalg, "eigh", wraps=torch.linalg.eigh) as eigh:
+        index = build(tmp_path, network(device), proj_dim=512)
+    assert max(len(call.args[0]) for call in eigh.call_args_list) == SAMPLES
+    train, queries = (true_sketches(tmp_path, each, 512) for each in (samples(), QUERIES))
+    assert_scores_close(index.scores(QUERIES), scores(queries, train, "influence"))
+
+
+def test_inference_mode_around_each_call(built, tmp_path):
+    expected = opened(built).scores(QUERIES)
+    model = network()
+    with torch.inference_mode():
+        index = build(tmp_path, model)
+        queries = samples(5, seed=3)
+        assert torch.equal(index.scores(queries), expected)
+        score = index.explain(queries[1], samples()[7]).score
+    assert score == pytest.approx(float(expected[1, 7]), abs=1e-3 * float(expected.abs().max()))
+
+
+def test_batches_that_only_the_index_makes_may_fail(tmp_path, device):
+    """Two in three texts are empty, and the loss takes neither only those nor a single text."""
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9)).to(device)
+    texts = ["" if row % 3 else str(row * 7919).replace("9", "1") for row in range(1, 34)]
+
+    def tolerant(batch):
+        ids = torch.tensor([list(map(int, text.ljust(6, "0"))) for text in batch], device=device)
+        return (model(ids).sin().sum(2) * (ids > 0)).sum(1)
+
+    def strict(batch):
+        if not any(batch) or len(batch) == 1:
+            raise RuntimeError("cannot reshape")
+        return tolerant(batch)
+
+    indices = [
+        build(tmp_path / loss.__name__, model, texts, loss, batch_size=3)
+        for loss in (strict, tolerant)
+    ]
+    assert "curvature_rows=33" in repr(indices[0])
+    assert_scores_close(indices[0].scores(texts[:3]), indices[1].scores(texts[:3]))
+
+
 def test_building_repeats_and_leaves_the_model_and_the_generators_alone(tmp_path):
     model = network()
     state = torch.get_rng_state()
@@ -204,8 +252,25 @@ def test_a_language_model_with_texts_of_any_length(tmp_path, device):
     # Two tokens of the query are planted in a text of others.
     shares = index.explain(torch.tensor([7, 8]), torch.tensor([1, 2, 7, 8, 3])).positions()
     assert shares.argmax() == 2
+
+
+def test_a_forgotten_collate_fn_is_refused(tmp_path):
+    build(tmp_path, collate_fn=torch.utils.data.default_collate)
     with pytest.raises(ValueError, match="pass that to Index too"):
-        Index(tmp_path, model, loss).search(texts[6:])
+        opened(tmp_path)
+    build(tmp_path)  # which finds that the rows are the same without it
+    assert len(opened(tmp_path)) == SAMPLES
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="errors have no notes")
+def test_a_failing_loss_is_told_what_it_was_given(built, tmp_path):
+    index = opened(built)
+    with pytest.raises(IndexError, match=r"dataset\[row\]"):
+        index.explain(QUERIES[0], 3)
+    with pytest.raises(RuntimeError, match="sketching the queries"):
+        index.search(index.store[:2])
+    with pytest.raises(ZeroDivisionError, match=r"the samples \[\d+, \d+\]"):
+        build(tmp_path, curvature_loss=lambda batch: 1 / 0)
 
 
 def test_samples_as_users_hold_them(built):
@@ -373,6 +438,8 @@ def test_a_newer_format_and_other_folders(built, tmp_path):
         ({"max_tokens": 5}, "needs lengths"),
         ({"num_workers": -1}, "num_workers"),
         ({"data": iter(samples())}, "must have a length"),
+        ({"data": "train.txt"}, "a sample for each index, but is a str"),
+        ({"data": {"x": torch.ones(4, 5)}}, "a sample for each index, but is a dict"),
     ],
 )
 def test_bad_arguments_leave_no_folder(tmp_path, options, message):
@@ -385,5 +452,16 @@ def test_a_faulty_curvature_loss_fails_before_the_long_work(tmp_path):
     model = network()
     with pytest.raises(ValueError, match="one"):
         build(tmp_path, model, curvature_loss=lambda batch: losses(model, batch).mean())
+    with pytest.raises(ValueError, match="all the samples that were tried hold a NaN"):
+        build(tmp_path, model, loss=lambda batch: losses(model, batch) * torch.nan)
     assert not list(tmp_path.iterdir())
     assert len(build(tmp_path, model)) == SAMPLES
+
+
+def test_lost_checkpoints_are_named_before_any_pass(tmp_path):
+    model = network().eval()
+    model.gradient_checkpointing = True
+    loss = mock.Mock(side_effect=torch.OutOfMemoryError)
+    with pytest.warns(match="checkpointing is off"), pytest.raises(torch.OutOfMemoryError):
+        build(tmp_path, model, loss=loss)
+    assert loss.call_count == 1

@@ -1,5 +1,7 @@
 """The factors that an index gives the layers and their features."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -86,12 +88,19 @@ def test_layers_with_no_gradient_or_only_noise_are_not_scaled_up(tmp_path, devic
 
 
 @pytest.mark.filterwarnings("ignore:.*NaN or an infinity")
-def test_a_sample_that_is_not_finite_spoils_only_its_batch(tmp_path):
+def test_samples_that_are_not_finite_are_left_out(tmp_path):
     model = Sum([64, 64], [1, 100])
     inputs = torch.randn(256, 128)
-    inputs[3, 70] = torch.nan
+    inputs[::2, 70] = torch.nan  # so that every batch has one
     first, second = factors_for(tmp_path, model, inputs, model).values()
     assert float(first.mean() / second.mean()) == pytest.approx(100, rel=0.15)
+
+
+def test_the_factors_reach_other_processes_without_copies_of_their_file(tmp_path):
+    folder = Folder(tmp_path)
+    folder.write_factors("", [(torch.ones(1000).bfloat16(), torch.ones(1000).bfloat16())] * 10)
+    size = (tmp_path / "factors.safetensors").stat().st_size
+    assert len(pickle.dumps(folder.read_factors())) < 2 * size
 
 
 def test_a_model_with_no_gradient_at_all(tmp_path):

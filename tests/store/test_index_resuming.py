@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from sjlt.attribution import Index
 from sjlt.attribution._index import stage
 from sjlt.attribution._index.folder import Folder
-from sjlt.attribution._scoring import spectrum_fit
+from sjlt.attribution._scoring import spectrum_file, spectrum_fit
 
 QUERIES = samples(5, seed=3)
 FINISHED = {"index.json", "factors.safetensors", "curvature.safetensors", "store"}
@@ -129,6 +129,38 @@ def test_a_second_run_writes_nothing_but_another_h(tmp_path, tmp_path_factory):
     check_finished(build(tmp_path, is_sampled=True), tmp_path_factory)
 
 
+def test_another_temperature_for_a_sure_model_gives_another_h(tmp_path):
+    model = network()
+    model[2].bias.data[0] = 8
+
+    def scores_at(path, temperature):
+        def sampled(batch):
+            logits = model(batch[0])
+            labels = torch.distributions.Categorical(logits=logits / temperature).sample()
+            return losses(model, (batch[0], labels))
+
+        options = {"curvature_loss": sampled, "curvature_rows": 1024, "batch_size": 512}
+        return build(path, model, **options).scores(QUERIES)
+
+    first = scores_at(tmp_path / "index", 1)
+    expected = scores_at(tmp_path / "fresh", 2)
+    assert not torch.allclose(first, expected, rtol=0.1)
+    assert torch.equal(scores_at(tmp_path / "index", 2), expected)
+
+
+def test_an_index_keeps_its_h_if_another_cannot_be_written(tmp_path, tmp_path_factory):
+    build(tmp_path, is_sampled=True)
+    with mock.patch.object(spectrum_file, "write", side_effect=OSError), pytest.raises(OSError):
+        build(tmp_path)
+    check_finished(opened(tmp_path), tmp_path_factory)
+
+
+def test_a_deleted_store_takes_its_factors_with_it(tmp_path, tmp_path_factory):
+    build(tmp_path, data=samples(seed=9))
+    shutil.rmtree(tmp_path / "store")
+    check_finished(build(tmp_path, is_sampled=True), tmp_path_factory)
+
+
 def test_a_second_run_with_other_data_or_settings_is_refused(tmp_path):
     model = network()
     build(tmp_path, model)
@@ -149,7 +181,7 @@ def test_factors_of_other_weights_are_measured_again(tmp_path, tmp_path_factory)
     other = network()
     other[2].weight.data *= 10
     with (
-        mock.patch("sjlt.attribution._index.building.sketch_to_store", side_effect=OSError),
+        mock.patch("sjlt.attribution._to_store._Job.write", side_effect=OSError),
         pytest.raises(OSError),
     ):
         build(tmp_path, other)
@@ -219,7 +251,7 @@ def build_together(folder, fails):
         with pytest.raises((KeyboardInterrupt, RuntimeError)):
             loss.build(folder / "index")
         return
-    index = loss.build(folder / "index")
+    index = loss.build(folder / "index", batch_size=8 + 3 * distributed.get_rank())
     seen = of_all_ranks(loss.seen["Fitting H"])
     assert sum(seen) == 100 - 3 * 16
     assert min(seen) >= 16

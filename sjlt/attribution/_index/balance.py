@@ -35,7 +35,7 @@ def measure_factors(job: Job, state: State, loss: Loss, key: str) -> list[Factor
     stage = Stage(job, state, rows, max(2, ceil_div(len(rows), MIN_BATCHES)))
     sums = MomentSums(state.plan.parameters)
     total = sums if job.ranks.rank == 0 else None
-    stage.run("Balancing", Stamp(key, [], 0.0), measuring(state, loss), total)
+    stage.run("Balancing", Stamp(key, [], 0.0), measuring(job, state, loss), total)
     return job.ranks.first(lambda: _factors(state, sums))
 
 

@@ -11,14 +11,16 @@ import torch
 from torch import nn
 
 from sjlt import _checks
+from sjlt.attribution._dataset import checked_state
 from sjlt.attribution._description import named_shapes
 from sjlt.attribution._engine.forward import Loss
 from sjlt.attribution._index import defaults
 from sjlt.attribution._index.balance import measure_factors
 from sjlt.attribution._index.data import Data
-from sjlt.attribution._index.fitting import ensure_curvature, probe_loss
+from sjlt.attribution._index.fitting import ensure_curvature
 from sjlt.attribution._index.folder import Folder
 from sjlt.attribution._index.opening import make_sketcher, model_differences
+from sjlt.attribution._index.probing import probe_loss
 from sjlt.attribution._index.stage import Job
 from sjlt.attribution._index.stamps import digest
 from sjlt.attribution._methods.factors import Factor
@@ -47,13 +49,15 @@ class Options(NamedTuple):
     progress: bool
 
 
+@torch.inference_mode(False)  # whose tensors the stages could not add to
 def build(folder: Folder, model: nn.Module, data: Data, loss: Loss, options: Options) -> None:
     curvature_rows = _checks.in_range(
         "curvature_rows", options.curvature_rows, 1, MAX_CURVATURE_ROWS
     )
     seed = _checks.signed_seed(options.seed)
     k, c = _matrix_sizes(model, options.proj_dim)
-    unbalanced = internals(make_sketcher(model, k, c, seed, None))
+    # Its warning of lost checkpoints must come before the passes that would run out of memory.
+    unbalanced = checked_state(make_sketcher(model, k, c, seed, None))
     bits = options.bits
     if bits == "auto":
         bits = defaults.bits(k) if options.dtype == torch.float32 else None
@@ -66,7 +70,7 @@ def build(folder: Folder, model: nn.Module, data: Data, loss: Loss, options: Opt
             sync_ddp_buffers(model)
         with preserved_randomness(unbalanced.plan.devices):
             # This comes first, so that a faulty loss does not show only after the long work.
-            probed = probe_loss(job, unbalanced, options.curvature_loss)
+            probed = probe_loss(job, unbalanced, options.curvature_loss, curvature_rows)
             factors = _ensure_factors(job, unbalanced, loss)
         sketcher = make_sketcher(model, k, c, seed, factors)
         store = sketch_to_store(
@@ -98,7 +102,7 @@ def _matrix_sizes(model: nn.Module, proj_dim: Any) -> tuple[int, int]:
 
 
 def _ensure_factors(job: Job, state: State, loss: Loss) -> list[Factor]:
-    """Any factors give right scores, so a change of the loss or the samples need not renew them."""
+    """Those that the store was begun with, or new ones."""
     folder = job.folder
     manifest = job.ranks.first(folder.manifest_of_rows)
     if manifest is not None:
@@ -114,6 +118,8 @@ def _ensure_factors(job: Job, state: State, loss: Loss) -> list[Factor]:
 
     def stored() -> list[Factor] | None:
         folder.lock()
+        if not folder.store.exists():  # it may have been deleted for another loss or other data
+            return None
         with contextlib.suppress(ValueError):  # no row depends on them yet
             stored_key, factors = folder.read_factors()
             return factors if stored_key == key else None

@@ -1,7 +1,7 @@
 """A data set, and the user's choices of how to read it."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -10,9 +10,16 @@ from torch.utils.data import Subset
 from sjlt import _checks
 from sjlt.attribution._job.batching import Batching, checked_lengths, spread
 from sjlt.attribution._job.samples import Samples, length_of
+from sjlt.attribution._randomness import preserved_randomness
 from sjlt.attribution._store.shards import Array
 
 Collate = Callable[[list[Any]], Any]
+
+
+class Batch(NamedTuple):
+    contents: Any  # what the loss gets
+    rows: list[int]  # of the data set
+    counted: int  # of its first samples. Any other is there only to keep the loss from failing.
 
 
 class Data:
@@ -25,6 +32,11 @@ class Data:
         lengths: Any,
         max_tokens: Any,
     ) -> None:
+        if is_indexed_otherwise(dataset):
+            raise TypeError(
+                f"dataset must give a sample for each index, but is a {type(dataset).__name__}. "
+                "Pass a list of the samples, such as list(zip(x, y)) for tensors x and y"
+            )
         self.dataset = dataset
         self.count = length_of(dataset)
         self.batch_size = Batching(self.count, batch_size, lengths, max_tokens).size
@@ -65,6 +77,20 @@ class Data:
         """They are numbered by their place in `rows`, so a row that repeats gets new noise."""
         return Samples(Subset(self.dataset, rows.tolist()), self.collate_fn, self.num_workers, seed)
 
+    def batch_of(self, rows: list[int], counted: int, seed: int) -> Batch:
+        samples = self.samples_of(numpy.array(rows), seed)
+        places = list(range(len(rows)))
+        with preserved_randomness([]):  # or the loss would draw alike for every such batch
+            (loaded,) = samples.loader([places], True, in_turn=True, has_outlines=False)
+        return Batch(loaded.batch, rows, counted)
+
     def batching_of(self, rows: Array, batch_size: int) -> Batching:
         lengths = None if self.lengths is None else self.lengths[rows]
         return Batching(len(rows), min(batch_size, self.batch_size), lengths, self.max_tokens)
+
+
+def is_indexed_otherwise(samples: Any) -> bool:
+    """Whether an index gives a character or a column, and not a sample."""
+    is_table = hasattr(samples, "columns") and hasattr(samples, "iloc")
+    has_named_columns = isinstance(samples, Mapping) and 0 not in samples
+    return isinstance(samples, (str, bytes)) or is_table or has_named_columns

@@ -1,40 +1,24 @@
 """Fits an index's H on a stream of sketches, which are never stored."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sjlt._modules.functional import project
 from sjlt.attribution._description import origin_of_store
 from sjlt.attribution._engine.forward import Loss
-from sjlt.attribution._engine.rounding import tolerance
 from sjlt.attribution._index import defaults
 from sjlt.attribution._index.folder import Contents
+from sjlt.attribution._index.probing import ProbedLoss, sketches_of
 from sjlt.attribution._index.stage import Job, Stage, Work
 from sjlt.attribution._index.stamps import Stamp, digest
-from sjlt.attribution._job.samples import check_count
-from sjlt.attribution._randomness import RandomState
 from sjlt.attribution._scoring import spectrum_file
 from sjlt.attribution._scoring.spectrum_fit import SpectraFit
-from sjlt.attribution._sketching.batches import BatchSketcher
 from sjlt.attribution._state import State
 from sjlt.attribution._store.manifest import Manifest
 from sjlt.attribution._store.tables import InMemory
-
-# A few rows show whether the loss is random, and whether it is the one that H was fitted with.
-PROBED_ROWS = 8
-PROBED_BATCH_SIZE = 2  # which almost any job allows, so that the user's may change
-PROBE_WIDTH = 16
-
-
-class ProbedLoss(NamedTuple):
-    loss: Loss
-    is_random: bool
-    numbers: list[float]  # from the sketches of a few rows
-    tolerance: float  # the share by which rounding may move them
 
 
 def ensure_curvature(
@@ -44,12 +28,20 @@ def ensure_curvature(
     folder = job.folder
     rows = job.data.chosen_rows(wanted_rows, job.seed, may_repeat=probed.is_random)
     stamp = Stamp(digest(store.id, len(rows), probed.is_random), probed.numbers, probed.tolerance)
+    has_collate_fn = job.data.collate_fn is not None
 
     def is_fitted() -> bool:
         return stamp.matches(folder.read_contents().curvature) and _is_intact(job)
 
+    def keep() -> None:
+        folder.forget_progress()  # if a job was killed at its very end
+        contents = folder.read_contents()
+        if contents.has_collate_fn != has_collate_fn:
+            folder.lock()
+            folder.write_contents(contents._replace(has_collate_fn=has_collate_fn))
+
     if job.ranks.first(is_fitted):
-        job.ranks.first(folder.forget_progress)  # if a job was killed at its very end
+        job.ranks.first(keep)
         return
     totals: list[_Rows] = []
     job.ranks.first(lambda: totals.append(_Rows(state, len(rows))))
@@ -58,9 +50,10 @@ def ensure_curvature(
 
     def finish() -> None:
         spectra = totals.pop().fit.finish(is_compact=True)
-        folder.write_contents(Contents())  # so that no stamp outlasts its H
+        # No stamp may outlast its H. But if a write fails, an earlier H still serves.
+        folder.write_contents(folder.read_contents()._replace(curvature=None))
         spectrum_file.write(folder.curvature, spectra, origin_of_store(store)._asdict())
-        folder.write_contents(Contents(job.data.safe_batch_size, store.id, stamp))
+        folder.write_contents(Contents(job.data.safe_batch_size, store.id, stamp, has_collate_fn))
         folder.forget_progress()
 
     job.ranks.first(finish)
@@ -84,7 +77,7 @@ class _Rows:
     def __init__(self, state: State, rows: int) -> None:
         k = state.plan.settings.matrix.k
         directions = min(defaults.directions(k), rows)
-        self.fit = SpectraFit({"": k}, directions, scoring_device(state))
+        self.fit = SpectraFit({"": k}, directions, scoring_device(state), rows)
 
     def add(self, result: Tensor) -> None:
         self.fit.add(InMemory("sketches", result))
@@ -99,32 +92,4 @@ class _Rows:
 @contextlib.contextmanager
 def _sketching(state: State, loss: Loss) -> Iterator[Work]:
     with state.sketching_batches(loss) as sketching:
-        yield lambda batch, rows: _sketch(sketching, batch, rows)
-
-
-def _sketch(sketching: BatchSketcher, batch: Any, rows: list[int]) -> Tensor:
-    sketches = sketching.sketch(batch)[0]
-    check_count(rows, len(sketches))
-    return sketches
-
-
-def probe_loss(job: Job, state: State, loss: Loss) -> ProbedLoss:
-    stage = Stage(job, state, job.data.chosen_rows(PROBED_ROWS, job.seed), PROBED_BATCH_SIZE)
-    has_drawn = False
-    with state.sketching_batches(loss) as sketching:
-
-        def summarize(batch: Any, rows: list[int]) -> Tensor:
-            nonlocal has_drawn
-            random_state = RandomState(state.plan.devices)
-            sketches = _sketch(sketching, batch, rows)
-            # A sure model draws the same labels each time, so the results alone would not show it.
-            has_drawn = has_drawn or random_state.has_torch_drawn()
-            return project(sketches, PROBE_WIDTH, seed=0).cpu().double().nan_to_num(0, 0, 0)
-
-        def probe(seed: int) -> Stamp:
-            numbers = torch.cat(list(stage.results(summarize, stage.all_batches(), seed)))
-            return Stamp("", numbers.flatten().tolist(), tolerance(sketching.dtypes))
-
-        first = probe(job.seed)
-        is_random = has_drawn or not first.matches(probe(job.seed ^ 1))
-    return ProbedLoss(loss, *job.ranks.first(lambda: (is_random, first.probe, first.tolerance)))
+        yield functools.partial(sketches_of, sketching)

@@ -32,6 +32,7 @@ class Contents(NamedTuple):
     batch_size: int = 1  # for queries
     store: str | None = None  # the id of the store that H was fitted for
     curvature: Stamp | None = None
+    has_collate_fn: bool = False
 
 
 class Folder:
@@ -101,7 +102,8 @@ class Folder:
                 f"{self._contents} is damaged or was edited: it does not match its checksum"
             )
         curvature = fields["curvature"] and Stamp(*fields["curvature"])
-        return Contents(fields["batch_size"], fields["store"], curvature)
+        has_collate_fn = fields.get("has_collate_fn", False)
+        return Contents(fields["batch_size"], fields["store"], curvature, has_collate_fn)
 
     def _read_fields(self) -> dict[str, Any]:
         if not os.path.lexists(self._contents):
@@ -144,7 +146,10 @@ class Folder:
         factors: list[Factor] = tensors["numbers"].tolist()
         for index in range(len(factors)):
             if f"{index}.rows" in tensors:
-                factors[index] = tensors[f"{index}.rows"], tensors[f"{index}.columns"]
+                # A view would take the whole file with it when it is sent to other processes.
+                rows = tensors[f"{index}.rows"].clone()
+                columns = tensors[f"{index}.columns"].clone()
+                factors[index] = rows, columns
         return metadata["key"], factors
 
     def write_progress(self, stamp: Stamp, state: dict[str, Tensor]) -> None:

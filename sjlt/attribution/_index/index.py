@@ -20,6 +20,7 @@ from sjlt.attribution._index import building, queries
 from sjlt.attribution._index.data import Collate, Data
 from sjlt.attribution._index.fitting import scoring_device
 from sjlt.attribution._index.folder import Folder
+from sjlt.attribution._index.notes import noting
 from sjlt.attribution._index.opening import check_unchanged, reopened_sketcher
 from sjlt.attribution._scores import scores, self_scores
 from sjlt.attribution._sketch_store import Rows, SketchStore, reader_of
@@ -38,7 +39,8 @@ class Index:
         path: the folder, which may have moved.
         model: with the weights, dtypes and trainable parameters that the index was built with.
         loss: takes a batch, and returns a vector with each sample's loss.
-        collate_fn: makes a batch from a list of samples, and keeps their order.
+        collate_fn: makes a batch from a list of samples, and keeps their order. It is required if
+            the index was built with one.
         batch_size: the most queries in a batch. By default it follows that of `build`.
 
     Attributes:
@@ -70,6 +72,11 @@ class Index:
         if manifest is None or manifest.shards is None or manifest.id != contents.store:
             raise ValueError(
                 f"{self.path} is incomplete: wait for its job, or run Index.build again"
+            )
+        if contents.has_collate_fn and collate_fn is None:
+            raise ValueError(
+                f"{self.path} was built with a collate_fn, so pass that to Index too. Without it, "
+                "the queries would be prepared otherwise than the samples were"
             )
         self._files = SketchStore(folder.store)
         self.store = self._files
@@ -187,13 +194,15 @@ class Index:
         Each is one sample, of the kind that the data set holds. Neither need be in it.
         """
 
+        @torch.inference_mode(False)  # whose batch could not be saved for the backward pass
         def work() -> Explanation:
-            sketch = self._sketches([query], range(1))
+            sketch = self._sketches([query], range(1), queries.EXPLAIN_NOTE)
             spectrum = self.curvature.spectra.layers[""]
             spectrum.move_to(self._device)
             direction = spectrum.solver(None, self._device)(sketch.to(self._device).double())
-            (batch,) = queries.batches_of([sample], range(1), 1, self._collate_fn)
-            return explain(self.sketcher, direction[0], batch, self._loss)
+            with noting(queries.EXPLAIN_NOTE):
+                (batch,) = queries.batches_of([sample], range(1), 1, self._collate_fn)
+                return explain(self.sketcher, direction[0], batch, self._loss)
 
         return self._with_enough_memory(work)
 
@@ -201,9 +210,10 @@ class Index:
     def _device(self) -> torch.device:
         return scoring_device(internals(self.sketcher))
 
-    def _sketches(self, samples: Any, rows: range) -> Tensor:
+    def _sketches(self, samples: Any, rows: range, note: str) -> Tensor:
         batches = queries.batches_of(samples, rows, self._batch_size, self._collate_fn)
-        sketches: Tensor = sketch_dataset(self.sketcher, batches, self._loss, progress=False)
+        with noting(note):
+            sketches: Tensor = sketch_dataset(self.sketcher, batches, self._loss, progress=False)
         queries.check_sketch_count(len(rows), len(sketches))
         check_unchanged(self.path, origin_of(sketches), reader_of(self._files).manifest)
         return sketches
@@ -214,7 +224,7 @@ class Index:
         size = max(1, MAX_QUERY_NUMBERS // self.sketcher.proj_dim)
 
         def work(rows: range) -> T:
-            sketches = self._sketches(samples, rows)
+            sketches = self._sketches(samples, rows, queries.SEARCH_NOTE)
             self._hold_store()
             return use(sketches)
 

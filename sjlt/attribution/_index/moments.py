@@ -5,8 +5,9 @@ of the sum of its samples' squares. So this needs no per-sample gradients, and s
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,8 @@ from sjlt.attribution._capture.purpose import PLAIN
 from sjlt.attribution._engine.forward import Forward, Loss
 from sjlt.attribution._engine.rounding import coarsest
 from sjlt.attribution._engine.step import Step
-from sjlt.attribution._index.stage import Work
+from sjlt.attribution._index.data import Batch
+from sjlt.attribution._index.stage import Job, Work
 from sjlt.attribution._job.samples import check_count
 from sjlt.attribution._ranks.torch_private import ddp_without_collectives
 from sjlt.attribution._state import State
@@ -39,7 +41,7 @@ class MomentSums:
     def add(self, result: Tensor) -> None:
         if result.device != self._sums.device:
             self._sums = self._sums.to(result.device)
-        # One sample that is not finite spoils its batch, which then does not count.
+        # A batch does not count if its gradient is not finite, as it may be with finite losses.
         self._sums[1:] += result[1:].where(result.sum().isfinite(), 0)
         self._sums[0] = self._sums[0].maximum(result[0])
 
@@ -59,14 +61,20 @@ class MomentSums:
 
 
 @contextlib.contextmanager
-def measuring(state: State, loss: Loss) -> Iterator[Work]:
+def measuring(job: Job, state: State, loss: Loss) -> Iterator[Work]:
     with state.watching(loss) as (trainable, loss_in_lockstep), ddp_without_collectives():
         parameters = trainable.parameters
         device = trainable.devices[0]
 
-        def measure(batch: Any, rows: list[int]) -> Tensor:
-            forward = Forward(trainable, PLAIN, loss_in_lockstep, batch)
-            check_count(rows, forward.samples)
+        def measure(batch: Batch) -> Tensor:
+            forward = Forward(trainable, PLAIN, loss_in_lockstep, batch.contents)
+            check_count(batch.rows, forward.samples)
+            are_finite = forward.losses.isfinite().tolist()
+            counted = sum(are_finite[: batch.counted])
+            if counted and not all(are_finite):  # even with a weight of 0, a NaN would spoil all
+                del forward
+                rows = list(itertools.compress(batch.rows, are_finite))
+                return measure(job.data.batch_of(rows, counted, job.seed))
             found: dict[int, Tensor] = {}
 
             def receive(index: int, gradient: Tensor) -> None:
@@ -74,6 +82,7 @@ def measuring(state: State, loss: Loss) -> Iterator[Work]:
                 found[index] = found[index] + squares if index in found else squares
 
             signs = 2 * torch.randint(2, (forward.samples,), device="cpu") - 1
+            signs[batch.counted :] = 0
             Step(forward).plain_gradients(receive, signs, keeps_graph=False)
             epsilon = torch.finfo(coarsest(forward.dtypes | {parameters[0].dtype})).eps
             parts = [torch.full((1,), epsilon, dtype=torch.float64, device=device)]

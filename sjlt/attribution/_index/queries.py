@@ -6,18 +6,21 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from sjlt.attribution._index.data import Collate
+from sjlt.attribution._index.data import Collate, is_indexed_otherwise
 from sjlt.attribution._job.samples import Samples
 
 ADVICE = "For one sample, pass [sample]. For tensors x and y, pass list(zip(x, y))"
+SEARCH_NOTE = f"sjlt was sketching the queries, which must be like the data set's items. {ADVICE}"
+EXPLAIN_NOTE = "explain takes two samples like dataset[row], and not lists, batches or row numbers"
 
 
 def as_sequence(samples: Any) -> Any:
     """Something with a length that gives a sample for each index."""
     is_scalar = isinstance(samples, Tensor) and samples.dim() == 0
-    is_table = hasattr(samples, "columns") and hasattr(samples, "iloc")  # it gives its columns
     is_indexed = hasattr(samples, "__len__") and hasattr(samples, "__getitem__")
-    is_wrong = isinstance(samples, (str, bytes, Mapping, DataLoader)) or is_scalar or is_table
+    is_wrong = (
+        is_indexed_otherwise(samples) or isinstance(samples, (Mapping, DataLoader)) or is_scalar
+    )
     if is_wrong or not (is_indexed or isinstance(samples, Iterable)):
         raise TypeError(
             "samples must be a sequence of samples, as the data set was, but is a "
@@ -42,8 +45,8 @@ def batches_of(samples: Any, rows: range, size: int, collate_fn: Collate | None)
         if collate_fn is not None:
             raise
         raise ValueError(
-            f"cannot make a batch of these samples ({error}). If the index was built with a "
-            f"collate_fn, pass that to Index too. {ADVICE}"
+            f"cannot make a batch of these samples ({error}). If they need padding, pass Index a "
+            f"collate_fn. {ADVICE}"
         ) from error
 
 

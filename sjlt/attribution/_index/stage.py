@@ -6,6 +6,7 @@ depend on their number, and one file holds all the progress.
 
 import contextlib
 import dataclasses
+import reprlib
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -14,10 +15,12 @@ import numpy
 import torch
 from torch import Tensor
 
-from sjlt.attribution._index.data import Data
+from sjlt.attribution._index.data import Batch, Data
 from sjlt.attribution._index.folder import Folder
+from sjlt.attribution._index.notes import noting
 from sjlt.attribution._index.stamps import Stamp
 from sjlt.attribution._ranks.group import Ranks
+from sjlt.attribution._sketching.batches import UncheckedSketchesError
 from sjlt.attribution._state import State
 from sjlt.attribution._store.shards import Array
 
@@ -25,9 +28,9 @@ from sjlt.attribution._store.shards import Array
 SAVE_SECONDS = 30.0
 WORK_PER_SAVE = 10
 SAVED_BYTES_PER_SECOND = 5e8
+COMPANIONS = 16  # that are tried, one at a time, beside a batch on which the loss fails
 
-# From a batch, and the rows of the data set that it holds, to its result.
-Work = Callable[[Any, list[int]], Tensor]
+Work = Callable[[Batch], Tensor]  # the result of the samples that count
 
 
 class Total(Protocol):
@@ -71,7 +74,8 @@ class Stage:
         ranks = job.ranks
         progress = _Progress(job.folder, stamp, len(self._rows), total)
         is_done = ranks.first(progress.resume)
-        batches = [places for _, places in self._batching.batches(_gaps(is_done))]
+        # All ranks must count the same rounds, whatever batch size each was given.
+        batches = ranks.first(lambda: self._batches(_gaps(is_done)))
         rounds = [
             batches[first : first + ranks.count] for first in range(0, len(batches), ranks.count)
         ]
@@ -87,14 +91,34 @@ class Stage:
                     bar.update(len(places))
 
     def all_batches(self) -> list[list[int]]:
-        return [places for _, places in self._batching.batches([range(len(self._rows))])]
+        return self._batches([range(len(self._rows))])
 
     def results(self, work: Work, batches: list[list[int]], seed: int) -> Iterator[Tensor]:
         """For batches of places among the stage's rows."""
         samples = self._job.data.samples_of(self._rows, seed)
         for loaded in samples.loader(batches, True, has_outlines=False):
             samples.reseed("loss", loaded.rows[0], self._state.plan.devices)
-            yield work(loaded.batch, self._rows[loaded.rows].tolist())
+            rows = self._rows[loaded.rows].tolist()
+            yield self._result(work, Batch(loaded.batch, rows, len(rows)), seed)
+
+    def _batches(self, stretches: list[range]) -> list[list[int]]:
+        return [places for _, places in self._batching.batches(stretches)]
+
+    def _result(self, work: Work, batch: Batch, seed: int) -> Tensor:
+        """Many losses fail on a single sample, or on texts that are all empty.
+
+        A stage may make such a batch where the store makes none. It then gets one more sample.
+        """
+        data = self._job.data
+        rows = batch.rows
+        with _unless_the_loss_fails():
+            return work(batch)
+        for companion in data.chosen_rows(COMPANIONS, seed).tolist():
+            with _unless_the_loss_fails():
+                return work(data.batch_of([*rows, companion], len(rows), seed))
+        # The first error was not kept, as its traceback holds the graph.
+        with noting(f"sjlt was working on the batch with the samples {reprlib.repr(rows)}"):
+            return work(data.batch_of(rows, len(rows), seed))
 
 
 class _Progress:
@@ -143,6 +167,17 @@ class _Progress:
         state = {"is_done": torch.from_numpy(self._is_done), **self._total.state()}
         self._folder.write_progress(self._stamp, state)
         self._saved_at = time.monotonic()
+
+
+@contextlib.contextmanager
+def _unless_the_loss_fails() -> Iterator[None]:
+    """Suppresses the errors that another batch might not give."""
+    try:
+        yield
+    except (UncheckedSketchesError, torch.OutOfMemoryError, Warning):
+        raise
+    except Exception:
+        return
 
 
 def _gaps(is_done: Array) -> list[range]:
