@@ -16,13 +16,13 @@ from sjlt.attribution._randomness import RandomState
 from sjlt.attribution._sketching.batches import BatchSketcher
 from sjlt.attribution._state import State
 
-FEW_ROWS = 8  # which show whether the loss is random
+FEW_ROWS = 8  # which show whether the loss is random. An index's stamp may hold only these.
 # To know a loss again takes more: a sure model draws the same label for most samples, whatever
 # the temperature, and H comes mostly from the other ones.
 MAX_ROWS = 256
 CURVATURE_ROWS_PER_ROW = 4  # at least, so that a small job stays small
 BATCH_SIZE = 2  # which almost any job allows, so that the user's may change
-NUMBERS_PER_ROW = 4
+NUMBERS_PER_ROW = 16
 
 
 class ProbedLoss(NamedTuple):
@@ -35,9 +35,11 @@ class ProbedLoss(NamedTuple):
 def probe_loss(job: Job, state: State, loss: Loss, curvature_rows: int) -> ProbedLoss:
     with state.sketching_batches(loss) as sketching:
         probe = _Probe(job, state, sketching)
-        is_random = probe.is_random()
+        few = probe.stamp(FEW_ROWS, job.seed)
+        # A sure model draws the same labels each time, so the results alone would not show it.
+        is_random = probe.has_drawn or not few.matches(probe.stamp(FEW_ROWS, job.seed ^ 1))
         count = min(max(FEW_ROWS, curvature_rows // CURVATURE_ROWS_PER_ROW), MAX_ROWS)
-        stamp = probe.stamp(count, job.seed, may_repeat=is_random)
+        many = probe.stamp(count, job.seed, may_repeat=is_random)
 
     def outcome() -> tuple[bool, list[float], float]:
         if not probe.has_finite_row:
@@ -45,7 +47,7 @@ def probe_loss(job: Job, state: State, loss: Loss, curvature_rows: int) -> Probe
                 "the gradients must be finite, but those of all the samples that were tried hold a "
                 "NaN or an infinity: check the loss and the data, and whether float16 overflows"
             )
-        return is_random, stamp.probe, stamp.tolerance
+        return is_random, few.probe + many.probe, many.tolerance
 
     return ProbedLoss(loss, *job.ranks.first(outcome))
 
@@ -61,14 +63,8 @@ class _Probe:
         self._job = job
         self._state = state
         self._sketching = sketching
-        self._has_drawn = False
+        self.has_drawn = False
         self.has_finite_row = False
-
-    def is_random(self) -> bool:
-        seed = self._job.seed
-        first = self.stamp(FEW_ROWS, seed)
-        # A sure model draws the same labels each time, so the results alone would not show it.
-        return self._has_drawn or not first.matches(self.stamp(FEW_ROWS, seed ^ 1))
 
     def stamp(self, count: int, noise_seed: int, may_repeat: bool = False) -> Stamp:
         rows = self._job.data.chosen_rows(count, self._job.seed, may_repeat)
@@ -82,5 +78,5 @@ class _Probe:
     def _summarize(self, batch: Batch) -> Tensor:
         random_state = RandomState(self._state.plan.devices)
         sketches = sketches_of(self._sketching, batch)
-        self._has_drawn |= random_state.has_torch_drawn()
+        self.has_drawn |= random_state.has_torch_drawn()
         return project(sketches, NUMBERS_PER_ROW, seed=0)

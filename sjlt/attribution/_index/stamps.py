@@ -14,10 +14,12 @@ class Stamp(NamedTuple):
     tolerance: float
 
     def matches(self, other: "Stamp | None") -> bool:
-        if other is None or other.key != self.key or len(other.probe) != len(self.probe):
+        """`other` may hold only the first of the numbers."""
+        if other is None or other.key != self.key or len(other.probe) > len(self.probe):
             return False
-        distance = numpy.linalg.norm(numpy.subtract(self.probe, other.probe))
-        return bool(distance <= self.tolerance * numpy.linalg.norm(self.probe))
+        probe = self.probe[: len(other.probe)]
+        distance = numpy.linalg.norm(numpy.subtract(probe, other.probe))
+        return bool(distance <= self.tolerance * numpy.linalg.norm(probe))
 
 
 def digest(*settings: Any) -> str:
