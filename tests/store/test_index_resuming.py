@@ -230,6 +230,16 @@ def test_a_full_disk_at_any_write(tmp_path, tmp_path_factory):
         check_finished(build(path, is_sampled=True), tmp_path_factory)
 
 
+def test_a_disk_with_no_room_for_the_progress(tmp_path, tmp_path_factory):
+    with (
+        mock.patch.object(shutil, "disk_usage", return_value=mock.Mock(free=100)),
+        mock.patch.object(Folder, "write_progress", side_effect=OSError),
+        pytest.warns(UserWarning, match="no room to save"),
+    ):
+        fail_at_a_write(tmp_path, None, dies=False)
+    check_finished(opened(tmp_path), tmp_path_factory)
+
+
 def test_a_kill_in_each_stage(tmp_path, tmp_path_factory):
     numbers = 0, 20, 42, 46, 60, 78, 80
     calls = [(fail_at_a_write, tmp_path / str(number), number, True) for number in numbers]

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ FORMAT = 1
 MAX_CONTENTS_BYTES = 2**20
 FACTORS_KIND = "sjlt factors"
 PROGRESS_KIND = "sjlt progress"
+ROOM_FACTOR = 1.25
 
 
 class Contents(NamedTuple):
@@ -102,8 +104,7 @@ class Folder:
                 f"{self._contents} is damaged or was edited: it does not match its checksum"
             )
         curvature = fields["curvature"] and Stamp(*fields["curvature"])
-        has_collate_fn = fields.get("has_collate_fn", False)
-        return Contents(fields["batch_size"], fields["store"], curvature, has_collate_fn)
+        return Contents(fields["batch_size"], fields["store"], curvature, fields["has_collate_fn"])
 
     def _read_fields(self) -> dict[str, Any]:
         if not os.path.lexists(self._contents):
@@ -154,6 +155,10 @@ class Folder:
 
     def write_progress(self, stamp: Stamp, state: dict[str, Tensor]) -> None:
         tensor_file.write(self._progress, PROGRESS_KIND, {"stamp": json.dumps(stamp)}, state)
+
+    def has_room_for_progress(self, size: int) -> bool:
+        """With enough left over for the files that the stage ends with."""
+        return shutil.disk_usage(self.path).free >= ROOM_FACTOR * size
 
     def read_progress(self, stamp: Stamp) -> dict[str, Tensor] | None:
         """None if there is none for this work. A damaged file only costs the time that it saved."""

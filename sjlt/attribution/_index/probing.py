@@ -16,7 +16,7 @@ from sjlt.attribution._randomness import RandomState
 from sjlt.attribution._sketching.batches import BatchSketcher
 from sjlt.attribution._state import State
 
-FEW_ROWS = 8  # which show whether the loss is random. An index's stamp may hold only these.
+FEW_ROWS = 8  # which show whether the loss is random
 # To know a loss again takes more: a sure model draws the same label for most samples, whatever
 # the temperature, and H comes mostly from the other ones.
 MAX_ROWS = 256
@@ -47,7 +47,7 @@ def probe_loss(job: Job, state: State, loss: Loss, curvature_rows: int) -> Probe
                 "the gradients must be finite, but those of all the samples that were tried hold a "
                 "NaN or an infinity: check the loss and the data, and whether float16 overflows"
             )
-        return is_random, few.probe + many.probe, many.tolerance
+        return is_random, many.probe, many.tolerance
 
     return ProbedLoss(loss, *job.ranks.first(outcome))
 

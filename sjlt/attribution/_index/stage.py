@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import reprlib
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -29,6 +30,7 @@ SAVE_SECONDS = 30.0
 WORK_PER_SAVE = 10
 SAVED_BYTES_PER_SECOND = 5e8
 COMPANIONS = 16  # that are tried, one at a time, beside a batch on which the loss fails
+NO_ROOM = "the disk of {} has no room to save this stage's progress, so a kill would lose it"
 
 Work = Callable[[Batch], Tensor]  # the result of the samples that count
 
@@ -165,7 +167,11 @@ class _Progress:
         assert self._total is not None
         self._is_worth_saving = False
         state = {"is_done": torch.from_numpy(self._is_done), **self._total.state()}
-        self._folder.write_progress(self._stamp, state)
+        size = sum(tensor.nbytes for tensor in state.values())
+        if self._folder.has_room_for_progress(size):
+            self._folder.write_progress(self._stamp, state)
+        else:  # the index itself is far smaller, and may still fit
+            warnings.warn(NO_ROOM.format(self._folder.path), stacklevel=1)
         self._saved_at = time.monotonic()
 
 

@@ -9,17 +9,15 @@ import numpy
 
 class Stamp(NamedTuple):
     key: str  # a digest of the settings
-    # Numbers that the user's code gave for a few samples, and the share by which they may round.
+    # Numbers that the user's code gave for some samples, and the share by which they may round.
     probe: list[float]
     tolerance: float
 
     def matches(self, other: "Stamp | None") -> bool:
-        """`other` may hold only the first of the numbers."""
-        if other is None or other.key != self.key or len(other.probe) > len(self.probe):
+        if other is None or other.key != self.key or len(other.probe) != len(self.probe):
             return False
-        probe = self.probe[: len(other.probe)]
-        distance = numpy.linalg.norm(numpy.subtract(probe, other.probe))
-        return bool(distance <= self.tolerance * numpy.linalg.norm(probe))
+        distance = numpy.linalg.norm(numpy.subtract(self.probe, other.probe))
+        return bool(distance <= self.tolerance * numpy.linalg.norm(self.probe))
 
 
 def digest(*settings: Any) -> str:
