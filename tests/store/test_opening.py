@@ -245,10 +245,15 @@ def test_several_folders_as_one(tmp_path, device, bits):
     for index in (slice(None), slice(28, 33), [42, 0, 30]):
         torch.testing.assert_close(store[index], rows[index])
     queries = torch.randn(3, 16, device=device)
-    for kind in ("cosine", "influence"):
-        wanted = scores(queries, rows, kind)
-        torch.testing.assert_close(scores(queries, store, kind), wanted)
-        torch.testing.assert_close(store.search(queries, 7, kind), tuple(wanted.topk(7)))
+    # A packed row keeps its norm from before rounding, which its values lack.
+    cosines = torch.cat([scores(queries, each, "cosine") for each in parts], 1)
+    influence = scores(queries, rows, "influence")
+    for kind, wanted in (("cosine", cosines), ("influence", influence)):
+        found = scores(queries, store, kind)
+        # An H of packed rows allows for their noise, which is 1.2% of their energy in 4 bits.
+        share = 0.012 if bits and kind == "influence" else 1e-5
+        assert (found - wanted).norm() <= share * wanted.norm()
+        torch.testing.assert_close(store.search(queries, 7, kind), tuple(found.topk(7)))
 
 
 def test_folders_that_differ_are_not_one_store(folder):

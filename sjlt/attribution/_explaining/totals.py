@@ -74,7 +74,8 @@ def _by_position(place: Place, ids: NDArray[Any] | None, shares: Array) -> tuple
         if shares[~is_placed].any():
             return NO_POSITIONS, shares.sum(keepdims=True)
         count = math.prod(positions.shape)
-        return positions, numpy.bincount(ids[is_placed], shares[is_placed], count)
+        sums = numpy.bincount(ids[is_placed], shares[is_placed], count)
+        return positions, sums.astype(numpy.float64)
     if place.overhang and not shares[-place.overhang :].any():  # the model has cut it off
         shares = shares[: -place.overhang]
         positions = positions._replace(shape=shares.shape)

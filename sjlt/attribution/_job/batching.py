@@ -24,7 +24,9 @@ class Batching:
     def __init__(self, samples: int, batch_size: Any, lengths: Any, max_tokens: Any) -> None:
         self.size = _checks.in_range("batch_size", batch_size, 1)
         self._given_lengths = None if lengths is None else checked_lengths(lengths, samples)
-        self._lengths = None if lengths is None else numpy.maximum(self._given_lengths, 1)
+        self._lengths: Array | None = None
+        if self._given_lengths is not None:
+            self._lengths = numpy.maximum(self._given_lengths, 1)
         self._max_tokens = 2**62
         if max_tokens is not None:
             self._max_tokens = _checks.in_range("max_tokens", max_tokens, 1)
