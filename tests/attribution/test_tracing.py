@@ -138,6 +138,21 @@ def test_a_mask_that_does_not(device, change):
     passes_of(model, losses, None, rounding(device), slow="share rows")
 
 
+@pytest.mark.parametrize("are_keys_trained", [False, True])
+def test_more_keys_than_queries(device, are_keys_trained):
+    model, texts = layers(device, torch.float32), torch.tensor(TEXTS, device=device)
+    x = normal(*texts.shape, WIDTH, device=device)
+    mask = texts[:, None, :, None] == texts.repeat(1, 2)[:, None, None, :]
+
+    def losses(_):
+        keys = (model[1](x) if are_keys_trained else x).repeat(1, 2, 1)[:, None]
+        h = functional.scaled_dot_product_attention(model[0](x)[:, None], keys, keys, mask)
+        terms = model[2](h).sin().sum(-1).flatten()
+        return terms.new_zeros(5).index_add(0, texts.flatten(), terms)
+
+    passes_of(model, losses, None, rounding(device))
+
+
 def test_packed_texts(device):
     model, _, _ = families.build(families.llama, device, torch.float32)
     positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3], [0, 1, 0, 1, 2, 3, 4]], device=device)

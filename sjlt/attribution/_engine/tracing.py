@@ -189,6 +189,8 @@ class _Tracer:
         mask = self._forward.notes.get(node, indexing.MASK)
         if not is_aligned or axis != of_tokens or others or mask is None:
             raise _Untraceable
+        if mask.shape[-1:] != (tokens,):  # the keys are other tokens, such as a cache's
+            raise _Untraceable
         if self._is_new(id(mask), parts, batch, heads, tokens):
             owners = self._owners_of_rows(parts, batch * heads * tokens)
             owners = owners.view(batch, heads, tokens)[:, :1].to(mask.device)
