@@ -328,6 +328,31 @@ def test_rows_that_cannot_be_traced_have_no_positions(device):
     assert shapes_of(checked(model, loss, x)) == {"0": (TOKENS,), "1": ()}
 
 
+ADDS = {
+    "index_add": lambda buffer, places, rows: buffer.index_add_(0, places, rows),
+    "index_put": lambda buffer, places, rows: buffer.index_put((places,), rows, accumulate=True),
+    "scatter_add": lambda buffer, places, rows: buffer.scatter_add(
+        dim=0, index=places[:, None].expand_as(rows), src=rows
+    ),
+}
+
+
+@pytest.mark.parametrize("add", ADDS)
+@pytest.mark.parametrize("moved", [None, 0, 1])
+def test_a_buffer_holds_the_tokens_only_if_each_goes_back(device, add, moved):
+    model, _, x = prepared(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 3)), device)
+
+    def loss(x):
+        rows, buffer = model[0](x)[0], x.new_zeros(TOKENS, WIDTH)
+        for number, tokens in enumerate(torch.arange(TOKENS, device=device).flip(0).chunk(2)):
+            places = tokens.roll(1) if number == moved else tokens
+            buffer = ADDS[add](buffer, places, rows[tokens])
+        return squashed(model[1](buffer)[None])
+
+    expected = {"0": (TOKENS,), "1": (TOKENS,) if moved is None else ()}
+    assert shapes_of(checked(model, loss, x)) == expected
+
+
 @pytest.mark.parametrize(
     ("choose", "tokens"),
     [

@@ -148,16 +148,42 @@ def scattered(call: AnyCall, target: Tensor, labelled: Labelled) -> Label:
     written = _written_to_buffer(call, target, labelled)
     if written is not None:
         return written
+    source = labelled[-1][1]
+    may_be_back = source.is_gathered and without_ones(target.shape[:-1]) == source.shape
     if labelled[0][0] is target:
         label = labelled[0][1]
         if label.is_buffer:  # its ids no longer say what it holds
             return Label(label.stream, label.shape, is_lost=True)
+        if label.ids is None and may_be_back and _lands_elsewhere(call, target, source):
+            return Label(label.stream, label.shape, is_lost=True)
         return label
-    source = labelled[-1][1]
     if source.ids is None and not source.is_lost:
         return Label(source.stream)
-    is_back = source.is_gathered and without_ones(target.shape[:-1]) == source.shape
+    is_back = may_be_back and not _lands_elsewhere(call, target, source)
     return Label(source.stream, source.shape, is_lost=not is_back)
+
+
+def _lands_elsewhere(call: AnyCall, target: Tensor, source: Label) -> bool:
+    """Whether a row is seen to go to another position's row, as into an expert's slot."""
+    func, args, kwargs = call
+    if source.ids is None or source.ids.device != target.device or target.dim() < 2:
+        return False
+    rows = target.shape[:-1]
+    numbers = torch.arange(rows.numel(), dtype=source.ids.dtype, device=target.device)
+    numbers = numbers.view(*rows, 1).expand(target.shape)
+    arguments = dict(zip(("dim", "index"), args[1:], strict=False)) | kwargs
+    name = name_of(func)
+    if name.startswith("index_put") and len(args) > 1:
+        reached = numbers[tuple(args[1])]
+    elif name.startswith(("index_add", "index_copy")):
+        reached = numbers.index_select(arguments["dim"], arguments["index"])
+    elif name.startswith("scatter"):
+        reached = numbers.gather(arguments["dim"], arguments["index"])
+    else:
+        return False
+    if reached.shape != source.ids.shape:
+        return False
+    return bool(((reached != source.ids) & (source.ids != NOWHERE)).any())
 
 
 def _written_to_buffer(call: AnyCall, target: Tensor, labelled: Labelled) -> Label | None:
