@@ -100,6 +100,21 @@ def test_rows_in_pieces(device, sizes, slow):
     assert slow or passes == 1
 
 
+@pytest.mark.parametrize("slow", [None, "share rows"])
+def test_entries_that_are_taken_from_a_row_that_mixes_them(device, slow):
+    model = layers(device)
+    samples = torch.tensor([0, 1, 2, 0, 1, 2], device=device)
+    entries = torch.tensor([0, 2, 4, 3, 1, 5] if slow else [0, 2, 4, 1, 3, 5], device=device)
+    x = normal(3, WIDTH, dtype=torch.float64, device=device)
+
+    def losses(_):
+        best = model[0](x).softmax(1).topk(2).values
+        return best.new_zeros(3).index_add(0, samples, best.flatten()[entries].sin())
+
+    passes = passes_of(model, losses, None, slow=slow)
+    assert slow or passes == 1
+
+
 def attending(device, change):
     """Packed texts, and whether attention has a kernel. Without one, its owners are measured."""
     model, texts = layers(device, torch.float32), torch.tensor(TEXTS, device=device)

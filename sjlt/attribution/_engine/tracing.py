@@ -169,12 +169,26 @@ class _Tracer:
         self, node: Any, slot: int, parts: Parts, shape: Shape, input_shape: Shape
     ) -> Parts:
         axes = []
-        for axis in _split(parts.axes, shape):
+        split_axes = _split(parts.axes, shape)
+        for axis in split_axes:
             layout = input_layout(node, slot, axis.layout, axis.size, shape, input_shape)
+            is_attention = kind_of(type(node).__name__) == "attention"
+            if layout == UNKNOWN and axis is split_axes[-1] and not is_attention:
+                return Parts(self._without_last_axis(parts, axis), _joined(axes))
             if layout == UNKNOWN:
                 layout = self._layout_of_tokens(node, parts, axis, shape, input_shape)
             axes.append(Axis(layout, axis.size))
         return Parts(parts.vector, _joined(axes))
+
+    def _without_last_axis(self, parts: Parts, axis: Axis) -> int:
+        """The vector for an operation that mixes parts along it, such as a token's top experts."""
+        if parts.vector == SAMPLES:
+            raise _Untraceable
+        owners = self._vectors[parts.vector].view(-1, axis.size)
+        common = owners.amax(1)
+        self._check_owners(common[:, None], owners)
+        self._vectors.append(common)
+        return len(self._vectors) - 1
 
     def _layout_of_tokens(
         self, node: Any, parts: Parts, axis: Axis, shape: Shape, input_shape: Shape

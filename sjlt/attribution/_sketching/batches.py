@@ -21,6 +21,7 @@ from sjlt.attribution._randomness import preserved_randomness
 from sjlt.attribution._ranks.torch_private import ddp_without_collectives
 from sjlt.attribution._sketching import compiled
 from sjlt.attribution._sketching.audit import Audit, Disagreement, Reference, on_same_graph
+from sjlt.attribution._sketching.bounds import checking_indices
 from sjlt.attribution._sketching.history import Histories, History
 from sjlt.attribution._sketching.replay import Replay
 from sjlt.attribution._sketching.sketching import Sketching
@@ -112,7 +113,8 @@ class BatchSketcher:
         """Of the first sample's gradient, by plain autograd, and the error of rounding."""
         replay = Replay(self._trainable, self._loss, batch, History("never"))
         with ddp_without_collectives():
-            step = replay.step(PLAIN, self._runs_loss_for_each_pass)
+            with checking_indices(self._plan.devices):  # as the batch may be a part of one
+                step = replay.step(PLAIN, self._runs_loss_for_each_pass)
             if step.forward.samples != samples:
                 raise ValueError(f"{samples} samples gave {step.forward.samples} losses")
             is_first = torch.arange(samples, device="cpu") == 0

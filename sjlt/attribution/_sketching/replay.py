@@ -13,6 +13,7 @@ from sjlt.attribution._copies import Array, cloned, copied
 from sjlt.attribution._engine.forward import Forward, Loss
 from sjlt.attribution._engine.step import Step
 from sjlt.attribution._randomness import RandomState
+from sjlt.attribution._sketching.bounds import checking_indices
 from sjlt.attribution._sketching.changes import are_equal, some_entries, version
 from sjlt.attribution._sketching.history import History
 
@@ -81,7 +82,8 @@ class Replay:
             return None
         self._check_intact()
         try:
-            forward = self._run(purpose, *self._copy(part))
+            with checking_indices(self._trainable.devices):
+                forward = self._run(purpose, *self._copy(part))
         except torch.OutOfMemoryError:
             raise
         except Exception:  # a wrong split can fail in any way
