@@ -459,7 +459,7 @@ def test_compiled_code_is_audited_more_rarely(audited):
     model, x = nn.Linear(3, 2), normal(4, 3)
     loss = torch.compile(lambda x: model(x).sum(1), backend="aot_eager")
     call = functools.partial(sketch_dataset, make_sketcher(model), [x], loss, progress=False)
-    assert numbers_of_audits(audited, [call] * 260) == [1, 16, 256]
+    assert numbers_of_audits(audited, [call] * 260) == [1, 256]
 
 
 def test_a_batch_that_is_not_finite_leaves_the_audit_due(audited):

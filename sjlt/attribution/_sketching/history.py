@@ -12,8 +12,8 @@ from sjlt.attribution._engine.forward import Loss
 AUDIT_CHOICES = ("sometimes", "always", "never")
 # An audit takes about as long as a batch. They come on batches 1, 2, 4, 16, 64, 256 and so on.
 GROWTH = 4
-# One of compiled code takes about three times as long, and such code has no branches to change.
-COMPILED_GROWTH = 16
+# One of compiled code takes about five batches' time, and such code has no branches to change.
+SECOND_COMPILED_AUDIT = 256
 MAX_WRAPPERS = 4  # around a loss, that tell it from other losses
 
 UNAUDITABLE = (
@@ -57,7 +57,7 @@ class History:
         if self.batches < self._next_audit:  # it was audited for being new code
             return
         if compiled_code is not None:
-            self._next_audit = self.batches * COMPILED_GROWTH
+            self._next_audit = max(SECOND_COMPILED_AUDIT, self.batches * GROWTH)
         else:
             self._next_audit = self.batches * (2 if self.batches < GROWTH else GROWTH)
 
