@@ -168,7 +168,7 @@ class _Tracer:
     def _parts_of_input(
         self, node: Any, slot: int, parts: Parts, shape: Shape, input_shape: Shape
     ) -> Parts:
-        axes = []
+        axes: list[Axis] = []
         split_axes = _split(parts.axes, shape)
         for axis in split_axes:
             layout = input_layout(node, slot, axis.layout, axis.size, shape, input_shape)
