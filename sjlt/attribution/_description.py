@@ -31,6 +31,10 @@ class Origin(NamedTuple):
     rewritten: Mapping[str, str]
     in_training: bool = False
 
+    @property
+    def model_weights(self) -> Weights:
+        return Weights(self.weights, self.dtypes, self.rewritten)
+
 
 # By storage, so that slices keep their origin and whatever a user computes has none.
 _ORIGINS: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
@@ -103,7 +107,7 @@ def check_comparable(name: str, origin: Origin | None, train: Origin | None) -> 
 
     if train.in_training:  # sketches from a training run are meant to meet queries from its end
         return
-    found = list(differences.of_weights(_weights(origin), _weights(train), shared_names))
+    found = list(differences.of_weights(origin.model_weights, train.model_weights, shared_names))
     if found:
         raise ValueError(
             f"{name} and the training sketches were made with other weights. For the {name}, "
@@ -111,10 +115,6 @@ def check_comparable(name: str, origin: Origin | None, train: Origin | None) -> 
             f"{name}.clone(), a dict of clones, or store[:].clone(). A Curvature must be fitted on "
             "such copies"
         )
-
-
-def _weights(origin: Origin) -> Weights:
-    return Weights(origin.weights, origin.dtypes, origin.rewritten)
 
 
 def _renamed(origin: Origin, new_name: Callable[[str], str]) -> Origin:

@@ -24,6 +24,7 @@ from sjlt.attribution._job.batching import Batching, spread
 from sjlt.attribution._job.comparison import Limits, Replayed, limits_for
 from sjlt.attribution._job.samples import Loaded, Samples, check_count, length_of
 from sjlt.attribution._model import copy_to_host
+from sjlt.attribution._notes import noting
 from sjlt.attribution._randomness import preserved_randomness
 from sjlt.attribution._ranks.group import Ranks
 from sjlt.attribution._ranks.torch_private import sync_ddp_buffers
@@ -237,11 +238,12 @@ class _Job:
             return sketching.sketch(loaded.batch)
         except (UncheckedSketchesError, torch.OutOfMemoryError):
             raise
-        except Exception as error:
+        except Exception:
             longer = self.batching.longer_sample(loaded.rows)
             if not is_empty and longer is None:
-                _name_samples(error, loaded.rows)
-                raise
+                shown_rows = reprlib.repr(loaded.rows)
+                with noting(f"sjlt was sketching the batch with the samples {shown_rows}"):
+                    raise
         if is_empty or longer is None:
             layers, k = self.shards.manifest.row_shape
             device = self.state.plan.devices[0]
@@ -257,11 +259,6 @@ def _is_empty(batch: Any, has_no_tokens: bool) -> bool:
     if has_no_tokens:
         return any(are_empty) or not are_empty  # the loss may make the tensors itself
     return any(are_empty) and all(are_empty)
-
-
-def _name_samples(error: Exception, rows: list[int]) -> None:
-    if add_note := getattr(error, "add_note", None):  # from Python 3.11 on
-        add_note(f"sjlt was sketching the batch with the samples {reprlib.repr(rows)}")
 
 
 def _changed_tensors(state: State, before: Manifest) -> list[str]:

@@ -17,6 +17,7 @@ from sjlt.attribution._explaining.directions import (
 )
 from sjlt.attribution._methods.plan import Plan
 from sjlt.attribution._sketching.sketching import Sketching
+from sjlt.attribution._sketching.wide_sums import widened
 
 
 class Term(NamedTuple):
@@ -41,17 +42,17 @@ class ShareConsumer:
     def take(self, layout: int, site: Site, delta: Tensor, saved: list[Tensor]) -> None:
         if not delta.numel():
             return
-        wide_delta = _widened(delta)
+        wide_delta = widened(delta)
         with torch.no_grad():
             self._add(site, site.weight, wide_delta, saved)
             self._add(site, site.bias, wide_delta, None)
         if delta.dtype == torch.float16:  # whose products may leave its range
             delta = wide_delta
-            saved = [_widened(each) for each in saved]
+            saved = [widened(each) for each in saved]
         self.sketching.consumer.take(site, Rows(1), delta, saved)
 
     def take_stray(self, index: int, gradient: Tensor) -> None:
-        gradient = _widened(gradient)
+        gradient = widened(gradient)
         self._add_whole(index, gradient)
         self.sketching.add_ordinary(index, gradient)
 
@@ -84,7 +85,7 @@ class ShareConsumer:
         for index, parameter in target.inputs.items():
             if not parameter.numel():
                 continue
-            direction = self._direction_of(index, _widened(parameter.new_empty(0)))
+            direction = self._direction_of(index, widened(parameter.new_empty(0)))
             change = change_of(target, index, direction.whole())
             if change is not None:
                 add(index, OfComputed(change.to(delta)))
@@ -94,7 +95,7 @@ class ShareConsumer:
             if factor is not None:
                 gradient = factor.pull_back(gradient)
             for _, whole in target._replace(inputs={index: parameter}).pull_back(gradient):
-                self._add_whole(index, _widened(whole.dense()))
+                self._add_whole(index, widened(whole.dense()))
 
     def _add_whole(self, index: int, gradient: Tensor) -> None:
         if gradient.numel():
@@ -109,7 +110,3 @@ class ShareConsumer:
         projector = self._plan.projectors[index]
         assert projector is not None
         return OfParameter(projector, self._plan.parameters[index].shape, self._copies[key])
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

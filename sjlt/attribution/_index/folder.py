@@ -15,7 +15,7 @@ from sjlt.attribution._index.stamps import Stamp, digest
 from sjlt.attribution._methods.factors import Factor
 from sjlt.attribution._store import folder as store_folder
 from sjlt.attribution._store import tensor_file
-from sjlt.attribution._store.files import PARTIAL, open_regular, write_whole
+from sjlt.attribution._store.files import open_regular, write_whole
 from sjlt.attribution._store.manifest import NAME as STORE_MANIFEST
 from sjlt.attribution._store.manifest import Manifest
 from sjlt.attribution._store.shards import Shards
@@ -61,17 +61,8 @@ class Folder:
         """Raises unless the folder is new, is empty or holds an index. It changes nothing."""
         if os.path.lexists(self._contents):
             self.read_contents()
-        elif self.path.is_dir():
-            names = {
-                each.name for each in self.path.iterdir() if not each.match(PARTIAL.format("*"))
-            }
-            if others := sorted(names - {store_folder.LOCK}):
-                raise ValueError(
-                    f"{self.path} must be empty or an index, but holds {others[0]} and no "
-                    "index.json"
-                )
-        elif os.path.lexists(self.path):
-            raise ValueError(f"{self.path} must be a folder, but is a file")
+        else:
+            store_folder.check_empty(self.path, "an index", self._contents.name)
 
     def lock(self) -> None:
         """Call it before any write."""
@@ -81,8 +72,7 @@ class Folder:
         lock = contextlib.ExitStack()
         lock.enter_context(store_folder.locked(self.path))
         self._lock = lock
-        for partial in self.path.glob(PARTIAL.format("*")):  # that a killed job left
-            partial.unlink()
+        store_folder.clear_partial_files(self.path)
         if not self._contents.exists():
             self.write_contents(Contents())
 

@@ -20,8 +20,8 @@ from sjlt.attribution._index import building, queries
 from sjlt.attribution._index.data import Collate, Data
 from sjlt.attribution._index.fitting import scoring_device
 from sjlt.attribution._index.folder import Folder
-from sjlt.attribution._index.notes import noting
 from sjlt.attribution._index.opening import check_unchanged, reopened_sketcher
+from sjlt.attribution._notes import noting
 from sjlt.attribution._scores import scores, self_scores
 from sjlt.attribution._sketch_store import Rows, SketchStore, reader_of
 from sjlt.attribution._sketcher import internals

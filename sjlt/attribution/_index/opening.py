@@ -42,8 +42,7 @@ def reopened_sketcher(folder: Folder, model: nn.Module, manifest: Manifest) -> G
 def check_unchanged(path: Path, origin: Origin | None, manifest: Manifest) -> None:
     """Of the model that has just made some queries."""
     assert origin is not None
-    weights = differences.Weights(origin.weights, origin.dtypes, origin.rewritten)
-    if found := differences.summarized(list(_weight_differences(manifest, weights))):
+    if found := differences.summarized(list(_weight_differences(manifest, origin.model_weights))):
         raise ValueError(f"the model has changed since {path} was opened. In the index, {found}")
 
 

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from sjlt.attribution._index.data import Batch, Data
 from sjlt.attribution._index.folder import Folder
-from sjlt.attribution._index.notes import noting
 from sjlt.attribution._index.stamps import Stamp
+from sjlt.attribution._notes import noting
 from sjlt.attribution._ranks.group import Ranks
 from sjlt.attribution._sketching.batches import UncheckedSketchesError
 from sjlt.attribution._state import State

@@ -18,7 +18,7 @@ from sjlt.attribution._batch import is_flat, part_of
 from sjlt.attribution._copies import copied
 from sjlt.attribution._job.batching import spread
 from sjlt.attribution._job.samples import Samples, random_states
-from sjlt.attribution._randomness import RandomState
+from sjlt.attribution._randomness import RandomState, preserved_randomness
 
 CANDIDATES = 32  # among which the shortest samples are sought
 MAX_TRIALS = 3  # all must differ, as rounding moves the odd sample a long way
@@ -93,14 +93,11 @@ def _check(
     trials: Iterator[Trial], count: int, sketch: SketchFirst, devices: list[torch.device]
 ) -> str:
     """`trials` makes the same `count` trials twice. Usually only the first one is needed."""
-    state = RandomState(devices)
     error = None
-    try:
-        with contextlib.suppress(Exception):  # the user's code may need a whole batch
-            outcomes = (_outcome(trial, sketch, devices) for trial in trials)
-            error = _repeatable_error(outcomes, count)
-    finally:
-        state.rewind()
+    # The user's code may need a whole batch.
+    with preserved_randomness(devices), contextlib.suppress(Exception):
+        outcomes = (_outcome(trial, sketch, devices) for trial in trials)
+        error = _repeatable_error(outcomes, count)
     return "" if error is None else DEPENDS_ON_BATCH.format(error)
 
 

@@ -33,7 +33,7 @@ class WideSums(TorchDispatchMode):
         if getattr(func, "overloadpacket", None) not in SUMS_OVER_ROWS or not _is_narrow(args[0]):
             return func(*args, **kwargs)
         dtype = args[0].dtype
-        result = func(*pytree.tree_map_only(Tensor, _widened, args), **kwargs)
+        result = func(*pytree.tree_map_only(Tensor, widened, args), **kwargs)
         return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(dtype), result)
 
 
@@ -41,5 +41,5 @@ def _is_narrow(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.float16, torch.bfloat16)
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if _is_narrow(tensor) else tensor

@@ -52,13 +52,29 @@ def reopen(folder: Path, manifest: Manifest, devices: list[str]) -> None:
 
     It notes the kinds of device that will add rows, as a later check must allow for their rounding.
     """
-    for partial in folder.glob(PARTIAL.format("*")):
-        partial.unlink(missing_ok=True)
+    clear_partial_files(folder)
     kinds = dict.fromkeys([*manifest.device.split(" and "), *devices])
     device = " and ".join(kinds) if manifest.format > 1 else manifest.device
     reopened = dataclasses.replace(manifest, shards=None, device=device)
     if reopened != manifest:
         reopened.write(folder)
+
+
+def clear_partial_files(folder: Path) -> None:
+    """Those that a killed job left."""
+    for partial in folder.glob(PARTIAL.format("*")):
+        partial.unlink(missing_ok=True)
+
+
+def check_empty(folder: Path, kind: str, marker: str) -> None:
+    """For a folder that lacks the file which marks it as of that kind. It may not exist yet."""
+    if not os.path.lexists(folder):
+        return
+    if not folder.is_dir():
+        raise ValueError(f"{folder} must be a folder, but is a file")
+    names = {path.name for path in folder.iterdir() if not path.match(PARTIAL.format("*"))}
+    if others := sorted(names - {LOCK}):
+        raise ValueError(f"{folder} must be empty or {kind}, but holds {others[0]} and no {marker}")
 
 
 def distrust(folder: Path, reason: str) -> None:
@@ -116,16 +132,8 @@ def open_complete(folder: Path) -> tuple[Shards, list[range]]:
 
 def _matching_manifest(folder: Path, wanted: Manifest) -> Manifest | None:
     """None if a new store may start here. It changes nothing."""
-    if not os.path.lexists(folder):
-        return None
-    if not folder.is_dir():
-        raise ValueError(f"{folder} must be a folder, but is a file")
-    names = [path.name for path in folder.iterdir() if not path.match(PARTIAL.format("*"))]
     if not os.path.lexists(folder / NAME):
-        if others := sorted(set(names) - {LOCK}):
-            raise ValueError(
-                f"{folder} must be empty or a sketch store, but holds {others[0]} and no {NAME}"
-            )
+        check_empty(folder, "a sketch store", NAME)
         return None
     found = Manifest.read(folder)
     if differences := found.differences(wanted):

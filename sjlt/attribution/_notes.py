@@ -1,4 +1,4 @@
-"""Says what an index was doing when the user's code failed."""
+"""Says what sjlt was doing when the user's code failed."""
 
 import contextlib
 from collections.abc import Iterator
