@@ -121,15 +121,14 @@ def extension(with_cuda: bool) -> Extension:
         "extra_link_args": openmp,
     }
     if not with_cuda:
-        cuda_only = files(
-            "csrc/bindings/backends/cuda_*.cpp", "csrc/bindings/gradients/gradients.cpp"
-        )
+        cuda_only = files("csrc/bindings/backends/cuda_*.cpp", "csrc/bindings/gradients/masked.cpp")
         sources = [source for source in sources if source not in cuda_only]
         return cpp_extension.CppExtension("sjlt._C", sources, **options)
     return cpp_extension.CUDAExtension(
         "sjlt._C",
         files("csrc/**/*.cu") + sources,
         define_macros=[("SJLT_WITH_CUDA", None)],
+        libraries=["cublas"],
         **options,
     )
 

@@ -1,18 +1,21 @@
 // What the CPU back end offers to the bindings. Results never depend on the number of threads, and
-// only those of sample_product, float_products, add_outer and the cross-entropy depend on the
-// instruction set.
+// only those of sample_product, float_products, add_outer, round_rows and the cross-entropy depend
+// on the instruction set.
 #pragma once
 
 #include <functional>
 #include <string>
 #include <vector>
 
+#include "core/block_sums.h"
 #include "core/cross_entropy.h"
 #include "core/job.h"
 #include "core/matrix.h"
 #include "core/outer.h"
+#include "core/rounding.h"
 #include "core/scoring.h"
 #include "core/sparse.h"
+#include "core/term_list.h"
 
 namespace sjlt::cpu {
 
@@ -57,6 +60,8 @@ void transpose(const Job& job, const Seed& seed, const Threads& threads);
 void project(const Job& job, const Tables& tables, const Threads& threads);
 void transpose(const Job& job, const Tables& tables, const Threads& threads);
 
+void add_terms(const TermsJob& job, const std::vector<Term>& terms, const Seed& seed,
+               const Threads& threads);
 void add_outer(const OuterJob& job, const Seed& seed, const Threads& threads);
 
 // It throws std::out_of_range for a label that is neither a class nor ignored.
@@ -67,6 +72,8 @@ void cross_entropy_gradients(const CrossEntropyJob& job, const Threads& threads)
 void write_tables(const Tiling& tiling, const Seed& seed, int64_t* indices, int8_t* signs,
                   const Threads& threads);
 
+void block_sums(const BlockSumsJob& job, const Threads& threads);
+void round_rows(const RoundingJob& job, const Threads& threads);
 void to_digits(const DigitJob& job, const Threads& threads);
 void code_products(const CodeJob& job, const Threads& threads);
 void float_products(const FloatJob& job, const Threads& threads);

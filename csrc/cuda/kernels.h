@@ -6,15 +6,19 @@
 #include <functional>
 #include <vector>
 
+#include "core/block_sums.h"
+#include "core/convolution.h"
 #include "core/cross_entropy.h"
-#include "core/depthwise.h"
 #include "core/factored.h"
+#include "core/feature_sums.h"
+#include "core/rounding.h"
 #include "core/scoring.h"
 #include "cuda/plan/factored.h"
 #include "cuda/plan/list.h"
 #include "cuda/plan/outer.h"
 #include "cuda/plan/plans.h"
 #include "cuda/plan/sparse.h"
+#include "cuda/plan/term_list.h"
 
 namespace sjlt::cuda {
 
@@ -65,12 +69,12 @@ cudaError_t gather_columns(const std::vector<Piece>& pieces, const int64_t* colu
                            int64_t width, int64_t samples, DType dtype, void* out,
                            const Queue& queue);
 
-// Σ_t terms[:, t] · factors[:, t] as (samples, features), unrounded. The features of each token are
-// contiguous, and start and end at multiples of kWordBytes.
-cudaError_t token_sums(const View& terms, const std::optional<View>& factors, int64_t samples,
-                       int64_t tokens, int64_t features, DType dtype, void* out,
-                       const Queue& queue);
+// With one position, each row's features are contiguous, and start and end at multiples of
+// kWordBytes.
+cudaError_t feature_sums(const FeatureSumsJob& job, const Queue& queue);
 
+cudaError_t add_terms(const TermsJob& job, const std::vector<Term>& terms, const Seed& seed,
+                      const TermsPlan& plan, void* scratch, const Queue& queue);
 cudaError_t add_outer(const OuterJob& job, const Seed& seed, const OuterPlan& plan, void* scratch,
                       const Queue& queue);
 
@@ -80,12 +84,22 @@ cudaError_t cross_entropy_gradients(const CrossEntropyJob& job, const Queue& que
 
 cudaError_t depthwise_sums(const DepthwiseJob& job, DType dtype, const Queue& queue);
 
+// As (samples, positions, features), for one group, with no padding, and fewer than 2³¹ channels
+// over all positions. Each pixel's channels are contiguous, and start and end at multiples of
+// kWordBytes.
+cudaError_t patches_by_position(const PatchJob& job, const Queue& queue);
+// As (samples, groups, features, positions), for fewer than 2³¹ positions.
+cudaError_t patches_by_feature(const PatchJob& job, const Queue& queue);
+
 // One group of rows with at most 32 tiles, c = 1, no offset and no float64. Rows are aligned as
-// above, in both the input and the output.
-cudaError_t project_short_rows(const Job& job, const Seed& seed, const Queue& queue);
+// above, in both the input and the output. `factors` is null, or such a row that multiplies each.
+cudaError_t project_short_rows(const Job& job, const void* factors, const Seed& seed,
+                               const Queue& queue);
 
 cudaError_t copy_matrices(const std::vector<Copy>& copies, DType dtype, const Queue& queue);
 
+cudaError_t block_sums(const BlockSumsJob& job, const Queue& queue);
+cudaError_t round_rows(const RoundingJob& job, const Queue& queue);
 cudaError_t to_digits(const DigitJob& job, const Queue& queue);
 cudaError_t code_products(const CodeJob& job, const Queue& queue);
 cudaError_t float_products(const FloatJob& job, const Queue& queue);

@@ -23,10 +23,19 @@ def warn_once(device_type: str) -> None:
 
 def is_native(device: torch.device) -> bool:
     """Whether the functions that are not operators have a kernel there. Warns once if not."""
-    if device.type == "cpu" or (device.type == "cuda" and native._with_cuda):
+    if _has_kernels(device):
         return True
     warn_once(device.type)
     return False
+
+
+def with_kernels(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy on the CPU if its own device has no kernels."""
+    return tensor if _has_kernels(tensor.device) else tensor.cpu()
+
+
+def _has_kernels(device: torch.device) -> bool:
+    return device.type == "cpu" or (device.type == "cuda" and native._with_cuda)
 
 
 def _apply_seeded(

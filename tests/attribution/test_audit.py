@@ -24,10 +24,11 @@ from truth import (
     sketched,
 )
 
+from sjlt._core.tokens import SketchSum
 from sjlt.attribution import GradientSketcher, sketch_dataset, sketch_to_store
 from sjlt.attribution._capture import rules
 from sjlt.attribution._engine import graph, layouts, owners
-from sjlt.attribution._methods import sums
+from sjlt.attribution._methods import sketches
 from sjlt.attribution._methods.gradients import Dense, Outer
 from sjlt.attribution._sketching import audit
 
@@ -90,27 +91,29 @@ def shifted_owners(monkeypatch):
 
 
 def dropping_a_term(monkeypatch):
-    right = sums.WaitingSum.result
+    class Forgetful(SketchSum):
+        def __init__(self, max_bytes, is_simple):
+            super().__init__(max_bytes, is_simple)
+            self.forgets = not is_simple  # the slow path and the fast one are hit alike
 
-    def result(self):
-        if len(self._pieces) > 2:  # the slow path and the fast one are hit alike
-            largest = max(range(len(self._pieces)), key=lambda n: self._pieces[n].norm())
-            del self._pieces[largest], self._matrices[largest]
-        return right(self)
+        def add_projection(self, *term):
+            if not self.forgets:
+                super().add_projection(*term)
+            self.forgets = False
 
-    monkeypatch.setattr(sums.WaitingSum, "result", result)
+    monkeypatch.setattr(sketches, "SketchSum", Forgetful)
 
 
-def one_row_twice(monkeypatch):
-    right = sums.WaitingSum.result
+def changed_sums(change):
+    class Changed(SketchSum):
+        def result(self):
+            total = super().result()
+            return change(total) if total is not None and len(total) > 1 else total
 
-    def result(self):
-        total = right(self)
-        if total is not None and len(total) > 1:
-            total = torch.cat([total[:-1], 2 * total[-1:]])
-        return total
+    return lambda monkeypatch: monkeypatch.setattr(sketches, "SketchSum", Changed)
 
-    monkeypatch.setattr(sums.WaitingSum, "result", result)
+
+one_row_twice = changed_sums(lambda total: torch.cat([total[:-1], 2 * total[-1:]]))
 
 
 # How to plant it, whether the model moves rows, and a layer that the message must name.
@@ -218,7 +221,7 @@ def test_two_samples_that_are_swapped(device, pair, monkeypatch):
     model, ids = make(device, torch.float32, samples=32)
     order = torch.arange(32, device=device)
     order[pair[0]], order[pair[1]] = pair[1], pair[0]
-    changed(sums.WaitingSum, "result", lambda x, _: x[order] if len(x) > 1 else x)(monkeypatch)
+    changed_sums(lambda total: total[order])(monkeypatch)
     with path(ALARM):
         wide_sketches(model, model, ids)
 

@@ -2,33 +2,32 @@
 
 import pytest
 import torch
+import truth
 from support import integers
 from torch import nn
+from torch.profiler import ProfilerActivity, profile
 from truth import assert_rows_close, collected, expected_sketch, one_at_a_time, path, sketched
 
-from sjlt import _C
 from sjlt.attribution import GradientSketcher, _host_rows, sketch_dataset
-from sjlt.attribution._methods.gradients import Outer
 
 
 @pytest.mark.parametrize("way", [sketched, collected])
 @pytest.mark.parametrize("method", ["exact", "twosided"])
 def test_unformed_products_give_each_method_its_sketch(device, method, way, monkeypatch):
-    model = nn.Sequential(nn.Linear(530, 40), nn.Tanh(), nn.Linear(40, 3)).to(device)
-    x = torch.randn(9, 2, 530, device=device)
+    monkeypatch.setattr(truth, "K", 1024)
+    model = nn.Sequential(nn.Linear(530, 200), nn.Tanh(), nn.Linear(200, 100)).to(device)
+    x = torch.randn(8, 2, 530, device=device)
 
     def losses(x):
         return model(x).square().sum((1, 2))
 
-    unformed = []
-    add_outer = _C._add_outer
-    monkeypatch.setattr(_C, "_add_outer", lambda *call: unformed.append(add_outer(*call)))
-    monkeypatch.setattr(Outer, "_is_quicker_unformed", lambda *_: True)
-    with path():
+    with path(), profile(activities=[ProfilerActivity.CPU]) as profiler:
         result = way(model, losses, x, method=method)
     expected = expected_sketch(model, one_at_a_time(model, losses, x), method)
     assert_rows_close(result, expected, torch.float32)
-    assert len(unformed) == 2
+    operations = {event.name for event in profiler.events()}
+    assert "aten::mm" in operations
+    assert "aten::bmm" not in operations
 
 
 def test_large_results_arrive_whole_and_in_order(device):

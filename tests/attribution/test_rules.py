@@ -24,7 +24,7 @@ from truth import (
 )
 
 from sjlt.attribution import GradientSketcher, sketch_dataset
-from sjlt.attribution._capture import patches, rules
+from sjlt.attribution._capture import rules
 
 
 class Standardised(nn.Conv2d):
@@ -120,7 +120,8 @@ def test_any_convolution(device, monkeypatch, data):
     x = normal(3, *sizes(5, 6), channels[0], dtype=dtype, device=device).movedim(-1, 1)
     x = x.contiguous() if data.draw(st.booleans()) else x
     limit = data.draw(st.sampled_from([1, 3000, 2**24]))
-    monkeypatch.setattr(patches, "MAX_BYTES", {True: limit, False: limit})
+    monkeypatch.setattr(rules, "PATCH_BYTES_ON_CPU", limit)
+    monkeypatch.setattr(rules, "PATCH_BYTES_ON_GPU", limit)
     wide, method = copy.deepcopy(layer).double(), data.draw(st.sampled_from(METHODS[:2]))
     gradients = one_at_a_time(wide, lambda x: wide(x).sin(), x.double())
     with path():
@@ -128,8 +129,7 @@ def test_any_convolution(device, monkeypatch, data):
     assert_rows_close(result, expected_sketch(layer, gradients, method), dtype)
 
 
-def test_batch_normalisation_with_the_channels_last(device, dtype, monkeypatch):
-    monkeypatch.setattr(rules, "MIN_FUSED_BYTES", 0)
+def test_batch_normalisation_with_the_channels_last(device, dtype):
     layer = nn.BatchNorm2d(8).to(device, dtype).eval()
     layer.running_mean.normal_(), layer.running_var.uniform_(0.5, 2)
     x = normal(3, 4, 5, 8, dtype=dtype, device=device).movedim(-1, 1)

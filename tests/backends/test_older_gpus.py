@@ -20,7 +20,8 @@ runpy.run_path("setup.py")
 """
 CHOSEN = (
     "(one_plan_of_each_kind or random_cases or sampled or code_products or test_outer"
-    " or any_vocabulary) and not cpu"
+    " or any_vocabulary or test_sketch_sum or test_convolved or test_tokens"
+    " or test_storing) and not cpu"
 )
 
 

@@ -7,9 +7,6 @@ from support import integers, normal
 
 from sjlt import _C
 from sjlt._core import matrix as core
-from sjlt._core.outer import can_project_outer, project_outer
-from sjlt.attribution._methods.gradients import Dense, Outer
-from sjlt.attribution._methods.sums import LayerSum, WaitingSum
 
 SEED = 2**63 + 11
 # Samples, tokens, height, width, k, c and offset.
@@ -31,6 +28,14 @@ CASES = {
 
 def seeded(k, c, offset=0):
     return core.Matrix(k, c, SEED - 2**64, offset=offset)
+
+
+def project_outer(matrix, rows, columns, factor, sums):
+    if sums is None:
+        dtype = torch.promote_types(rows.dtype, torch.float32)
+        sums = rows.new_zeros(len(rows), matrix.k, dtype=dtype)
+    _C._add_unformed(sums, matrix, rows, columns, factor)
+    return sums
 
 
 def expected_for(rows, columns, matrix, factor=1, before=0):
@@ -72,7 +77,7 @@ def test_the_kernel_adds_the_projection(device, dtype, case):
     before = space.cpu().clone()
     sums = space[1:-1]
     shared = columns[:1].expand_as(columns)
-    assert project_outer(matrix, rows, shared, -0.3, sums) is sums
+    project_outer(matrix, rows, shared, -0.3, sums)
     check(sums, rows, shared, matrix, -0.3, before[1:-1].double())
     assert space[[0, -1]].cpu().equal(before[[0, -1]])
 
@@ -115,32 +120,17 @@ def test_what_the_kernel_refuses():
     matrix, rows = seeded(16, 1), normal(2, 1, 8)
     tables = torch.zeros(64, 1, dtype=torch.int64), torch.ones(64, 1, dtype=torch.int8)
     huge = rows[..., :1].expand(2, 1, 2**16)
-    assert can_project_outer(matrix, rows, rows)
-    assert not can_project_outer(matrix._replace(tables=tables), rows, rows)
-    assert not can_project_outer(matrix, rows, rows.double())
-    assert not can_project_outer(matrix, rows, rows.clone().requires_grad_())
-    assert not can_project_outer(matrix, rows.to("meta"), rows.to("meta"))
-    assert not can_project_outer(matrix, rows, rows[..., :0])
-    assert not can_project_outer(matrix, huge, huge)
+    for job in [
+        (matrix._replace(tables=tables), rows, rows),
+        (matrix, rows, rows.double()),
+        (matrix, rows, rows.clone().requires_grad_()),
+        (matrix, rows.to("meta"), rows.to("meta")),
+        (matrix, rows, rows[..., :0]),
+        (matrix, huge, huge),
+    ]:
+        with pytest.raises(ValueError, match="cannot read the factors"):
+            project_outer(*job, 1, None)
     with pytest.raises(ValueError, match="same samples and tokens"):
         project_outer(matrix, rows, rows[:1], 1, None)
     with pytest.raises(ValueError, match=r"\(samples, k\) sums"):
         project_outer(matrix, rows, rows, 1, torch.zeros(2, 15))
-
-
-@pytest.mark.parametrize("make_sum", [LayerSum, WaitingSum])
-def test_a_sum_takes_formed_and_unformed_terms_of_any_dtype(device, make_sum, monkeypatch):
-    unformed = []
-    add_outer = _C._add_outer
-    monkeypatch.setattr(_C, "_add_outer", lambda *call: unformed.append(add_outer(*call)))
-    total, expected = make_sum(2**25), 0
-    terms = [(1, torch.float32), (400, torch.float32), (1, torch.float16), (1, torch.float64)]
-    for number, (tokens, dtype) in enumerate(2 * terms):
-        matrix = seeded(256, 1, 1000 * number)
-        rows = integers(4, tokens, 64, dtype=dtype, device=device)
-        columns = integers(4, tokens, 128, dtype=dtype, device=device)
-        Outer(rows, columns).project(matrix, total.times(number + 1))
-        Dense(rows.mT @ columns).project(matrix, total)
-        expected += expected_for(rows, columns, matrix, number + 2)[0]
-    assert total.result().cpu().equal(expected)
-    assert len(unformed) == 6

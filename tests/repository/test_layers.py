@@ -100,7 +100,7 @@ MAY_INCLUDE = {
     "bindings/lists": [*BINDING_BASE, "bindings/operators"],
     "bindings/operators": BINDING_BASE,
     "bindings/sparse": BINDING_BASE,
-    "bindings/gradients": BINDING_BASE,
+    "bindings/gradients": [*BINDING_BASE, "bindings/operators"],
     "bindings/scoring": BINDING_BASE,
     "bindings/python": [
         *BINDING_BASE,

@@ -16,7 +16,6 @@ from sjlt.attribution import (
     sketch_dataset,
     sketch_to_store,
 )
-from sjlt.attribution._store import checksums
 from sjlt.attribution._weights import all_weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:taking the slow path")
@@ -106,7 +105,7 @@ def test_the_checksums_of_earlier_formats_count(device, folder):
         search()
 
 
-def test_many_tensors_take_few_kernels(monkeypatch):
+def test_many_tensors_take_few_kernels():
     class Counting(TorchDispatchMode):
         kernels = 0
 
@@ -114,7 +113,6 @@ def test_many_tensors_take_few_kernels(monkeypatch):
             self.kernels += not func.is_view
             return func(*args, **kwargs or {})
 
-    monkeypatch.setattr(checksums, "BLOCKS_ON_CPU", checksums.BLOCKS_ON_GPU)
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(50)))
     all_weights(model)
     with Counting() as counting:

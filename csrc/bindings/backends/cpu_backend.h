@@ -29,6 +29,9 @@ struct CpuBackend {
   // The kernels check each row that they use.
   static void check_rows(const at::Tensor& /*indices*/, int64_t /*k*/) {}
 
+  static void add_terms(const TermsJob& job, const std::vector<Term>& terms, const Seed& seed) {
+    cpu::add_terms(job, terms, seed, threads());
+  }
   static void add_outer(const OuterJob& job, const Seed& seed) {
     cpu::add_outer(job, seed, threads());
   }
@@ -37,6 +40,8 @@ struct CpuBackend {
     cpu::cross_entropy_gradients(job, threads());
   }
 
+  static void block_sums(const BlockSumsJob& job) { cpu::block_sums(job, threads()); }
+  static void round_rows(const RoundingJob& job) { cpu::round_rows(job, threads()); }
   static void to_digits(const DigitJob& job) { cpu::to_digits(job, threads()); }
   static void code_products(const CodeJob& job) { cpu::code_products(job, threads()); }
   static void packed_products(const cpu::PackedJob& job) { cpu::packed_products(job, threads()); }

@@ -6,12 +6,16 @@
 
 #include <functional>
 
+#include "core/block_sums.h"
+#include "core/convolution.h"
 #include "core/cross_entropy.h"
-#include "core/depthwise.h"
 #include "core/factored.h"
+#include "core/feature_sums.h"
 #include "core/outer.h"
+#include "core/rounding.h"
 #include "core/scoring.h"
 #include "core/sparse.h"
+#include "core/term_list.h"
 #include "cuda/plan/plans.h"
 
 namespace sjlt::bindings {
@@ -36,14 +40,20 @@ struct CudaBackend {
   static void gather_columns(const std::vector<Piece>& pieces, const at::Tensor& columns,
                              int64_t width, const at::Tensor& out);
   static void project_factored(const Job& job, const FactoredJob& factors, const Seed& seed);
-  static void project_short_rows(const Job& job, const Seed& seed);
-  static void token_sums(const at::Tensor& terms, const std::optional<at::Tensor>& factors,
-                         const at::Tensor& out);
+  static void project_short_rows(const Job& job, const void* factors, const Seed& seed);
+  static void feature_sums(const FeatureSumsJob& job);
   static void depthwise_sums(const DepthwiseJob& job, DType dtype);
+  static void patches(const PatchJob& job, bool by_position);
+  // rows.mT @ columns for float32 in TF32, whatever PyTorch's setting for products is. Each factor
+  // must be contiguous along one of its last two dimensions, and not overlap itself.
+  static at::Tensor products_in_tf32(const at::Tensor& rows, const at::Tensor& columns);
+  static void add_terms(const TermsJob& job, const std::vector<Term>& terms, const Seed& seed);
   static void add_outer(const OuterJob& job, const Seed& seed);
   static void cross_entropies(const CrossEntropyJob& job);
   static void cross_entropy_gradients(const CrossEntropyJob& job);
 
+  static void block_sums(const BlockSumsJob& job);
+  static void round_rows(const RoundingJob& job);
   static void to_digits(const DigitJob& job);
   static void code_products(const CodeJob& job);
   static void float_products(const FloatJob& job);

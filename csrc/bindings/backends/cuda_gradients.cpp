@@ -12,15 +12,18 @@ void CudaBackend::gather_columns(const std::vector<Piece>& pieces, const at::Ten
                                     current_device().queue()));
 }
 
-void CudaBackend::project_short_rows(const Job& job, const Seed& seed) {
-  check_launch(cuda::project_short_rows(job, seed, current_device().queue()));
+void CudaBackend::project_short_rows(const Job& job, const void* factors, const Seed& seed) {
+  check_launch(cuda::project_short_rows(job, factors, seed, current_device().queue()));
 }
 
-void CudaBackend::token_sums(const at::Tensor& terms, const std::optional<at::Tensor>& factors,
-                             const at::Tensor& out) {
-  check_launch(cuda::token_sums(
-      view_of(terms), factors ? std::optional(view_of(*factors)) : std::nullopt, terms.size(0),
-      terms.size(1), terms.size(2), dtype_of(terms), out.data_ptr(), current_device().queue()));
+void CudaBackend::feature_sums(const FeatureSumsJob& job) {
+  check_launch(cuda::feature_sums(job, current_device().queue()));
+}
+
+void CudaBackend::patches(const PatchJob& job, bool by_position) {
+  const cuda::Queue queue = current_device().queue();
+  check_launch(by_position ? cuda::patches_by_position(job, queue)
+                           : cuda::patches_by_feature(job, queue));
 }
 
 void CudaBackend::depthwise_sums(const DepthwiseJob& job, DType dtype) {
@@ -30,6 +33,13 @@ void CudaBackend::depthwise_sums(const DepthwiseJob& job, DType dtype) {
 void CudaBackend::project_factored(const Job& job, const FactoredJob& factors, const Seed& seed) {
   const Gpu& device = current_device();
   launch(job, device, cuda::plan_factored(job, factors.tokens, device), factors, seed);
+}
+
+void CudaBackend::add_terms(const TermsJob& job, const std::vector<Term>& terms, const Seed& seed) {
+  const Gpu& device = current_device();
+  const cuda::TermsPlan plan = cuda::plan_terms(job, terms, device);
+  const c10::DataPtr scratch = scratch_space(plan.scratch_bytes);
+  check_launch(cuda::add_terms(job, terms, seed, plan, scratch.get(), device.queue()));
 }
 
 void CudaBackend::add_outer(const OuterJob& job, const Seed& seed) {

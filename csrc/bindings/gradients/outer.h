@@ -1,19 +1,28 @@
-// The projection of a product that is never formed, on the CPU and on CUDA.
+// Σ_t rows[:, t] ⊗ columns[:, t], for (samples, tokens, features) factors: the per-sample gradient
+// of a matrix. It is either formed, or projected straight from its factors.
 #pragma once
 
 #include "bindings/call.h"
 
 namespace sjlt::bindings {
 
-// It takes a seeded matrix, and (samples, tokens, ...) factors of one dtype whose product has fewer
-// than 2³¹ entries. It refuses tensors that are under autograd or a transform.
-bool can_add_outer(const MatrixArguments& matrix, const at::Tensor& rows,
-                   const at::Tensor& columns);
-// Whether these are sums that `add_outer` can write to, for such factors.
-bool can_hold_outer(const at::Tensor& out, const at::Tensor& rows);
+struct Outer {
+  at::Tensor rows;
+  at::Tensor columns;
+  bool allows_tf32 = false;
 
-// out += factor × S vec(Σ_t rows[:, t] ⊗ columns[:, t]), for unrounded (samples, k) sums.
-void add_outer(const at::Tensor& out, const MatrixArguments& matrix, const at::Tensor& rows,
-               const at::Tensor& columns, double factor);
+  // Whether cuBLAS forms it at full speed only if the factors' lines are whole words.
+  bool wants_alignment() const;
+  // (samples, the rows' features, the columns' features)
+  at::Tensor formed() const;
+};
+
+// Whether `add_unformed` can take it, and should take less time than forming it in so many pieces.
+bool is_quicker_unformed(const Outer& outer, const MatrixArguments& matrix, int64_t pieces);
+
+// Adds factor × its projection to contiguous, unrounded (samples, k) sums. It takes plain memory, a
+// seeded matrix, and fewer than 2³¹ entries.
+void add_unformed(const at::Tensor& out, const MatrixArguments& matrix, const at::Tensor& rows,
+                  const at::Tensor& columns, double factor);
 
 }  // namespace sjlt::bindings

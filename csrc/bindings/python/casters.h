@@ -1,9 +1,11 @@
-// Reads Python's Matrix and Pattern by the names of their fields.
+// Reads Python's named tuples by the names of their fields.
 #pragma once
 
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "bindings/gradients/convolution.h"
+#include "bindings/gradients/sides.h"
 #include "bindings/sparse/sparse.h"
 
 // The name is made once, since making it would take longer than the lookup.
@@ -38,6 +40,37 @@ struct type_caster<sjlt::bindings::PatternArguments> {
     SJLT_READ_FIELD(minor);
     SJLT_READ_FIELD(lines);
     SJLT_READ_FIELD(length);
+    return true;
+  }
+};
+
+template <>
+struct type_caster<sjlt::bindings::Side> {
+  PYBIND11_TYPE_CASTER(sjlt::bindings::Side, const_name("Side"));
+
+  bool load(handle source, bool /*convert*/) {
+    SJLT_READ_FIELD(size);
+    SJLT_READ_FIELD(shrunk_size);
+    SJLT_READ_FIELD(seed);
+    SJLT_READ_FIELD(factors);
+    return true;
+  }
+};
+
+template <>
+struct type_caster<sjlt::bindings::Convolved> {
+  PYBIND11_TYPE_CASTER(sjlt::bindings::Convolved, const_name("Convolved"));
+
+  bool load(handle source, bool /*convert*/) {
+    SJLT_READ_FIELD(x);
+    SJLT_READ_FIELD(delta);
+    SJLT_READ_FIELD(kernel);
+    SJLT_READ_FIELD(stride);
+    SJLT_READ_FIELD(padding);
+    SJLT_READ_FIELD(dilation);
+    SJLT_READ_FIELD(groups);
+    SJLT_READ_FIELD(max_bytes);
+    SJLT_READ_FIELD(allows_tf32);
     return true;
   }
 };

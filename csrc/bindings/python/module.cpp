@@ -1,12 +1,12 @@
 // The extension module sjlt._C.
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "bindings/gradients/gradients.h"
-#include "bindings/gradients/outer.h"
 #include "bindings/python/cells.h"
+#include "bindings/python/gradients.h"
 #include "bindings/python/legacy.h"
 #include "bindings/python/test_hooks.h"
 #include "bindings/scoring/scoring.h"
+#include "bindings/scoring/storing.h"
 
 namespace sjlt::bindings {
 namespace {
@@ -51,6 +51,7 @@ bool are_plain_pieces(const py::list& pieces) {
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   using torch::wrap_pybind_function;
   using torch::wrap_pybind_function_no_gil;
+  define_gradient_functions(module);
   define_legacy_functions(module);
   define_test_hooks(module);
 
@@ -70,10 +71,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("_sample_product", wrap_pybind_function_no_gil(sample_product));
   module.def("_sample_to_csr", wrap_pybind_function_no_gil(sample_to_csr));
 
-  module.def("_can_add_outer", can_add_outer);
-  module.def("_can_hold_outer", can_hold_outer);
-  module.def("_add_outer", wrap_pybind_function_no_gil(add_outer));
-
+  module.def("_block_sums", wrap_pybind_function_no_gil(block_sums));
+  module.def("_round_rows", wrap_pybind_function_no_gil(round_rows));
   module.def("_to_digits", wrap_pybind_function_no_gil(to_digits));
   module.def("_add_code_products", wrap_pybind_function_no_gil(add_code_products));
   module.def("_packed_products", wrap_pybind_function_no_gil(packed_products));
@@ -82,16 +81,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("_read_cells", read_cells);
 
 #ifdef SJLT_WITH_CUDA
-  module.def("_can_gather_columns", can_gather_columns);
-  module.def("_gather_columns", wrap_pybind_function_no_gil(gather_columns));
-  module.def("_can_project_factored", can_project_factored);
-  module.def("_project_factored", wrap_pybind_function_no_gil(project_factored));
-  module.def("_can_sum_tokens", can_sum_tokens);
-  module.def("_sum_tokens", wrap_pybind_function_no_gil(sum_tokens));
-  module.def("_can_sum_depthwise", can_sum_depthwise);
-  module.def("_sum_depthwise", wrap_pybind_function_no_gil(sum_depthwise));
-  module.def("_can_project_tokens", can_project_tokens);
-  module.def("_project_tokens", wrap_pybind_function_no_gil(project_tokens));
   module.attr("_with_cuda") = true;
 #else
   module.attr("_with_cuda") = false;

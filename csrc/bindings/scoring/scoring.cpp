@@ -4,22 +4,13 @@
 #include <ATen/ops/zeros.h>
 
 #include "bindings/backends/with_backend.h"
-#include "bindings/call.h"
+#include "bindings/scoring/checks.h"
 
 namespace sjlt::bindings {
 namespace {
 
 bool is_aligned(const at::Tensor& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kUnitBytes == 0;
-}
-
-void check_dense(const char* name, const at::Tensor& tensor, at::ScalarType dtype,
-                 at::IntArrayRef sizes, const at::Tensor& input) {
-  check_same_device(name, tensor, input);
-  TORCH_CHECK_VALUE(
-      tensor.scalar_type() == dtype && tensor.sizes() == sizes && tensor.is_contiguous(), name,
-      " must be a contiguous ", sizes, " of ", dtype, ", but is ", tensor.sizes(), " of ",
-      tensor.scalar_type());
 }
 
 CodeJob checked_code_job(const at::Tensor& codes, const at::Tensor& digits, const at::Tensor& out) {

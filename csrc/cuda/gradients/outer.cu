@@ -3,7 +3,7 @@
 // A first kernel widens the factors, and puts the same feature of a few samples in one 16-byte
 // word, as these share each position and sign. In the second, a thread owns a row of the result. Of
 // each tile, it takes the entry that lands there straight from the two factors.
-#include "cuda/common/basics.cuh"
+#include "cuda/gradients/splits.cuh"
 
 namespace sjlt::cuda {
 namespace {
@@ -195,19 +195,6 @@ __global__ void __launch_bounds__(kMaxOuterThreads)
   }
 }
 
-// Adds them in a fixed order.
-template <class S>
-__global__ void __launch_bounds__(kCopyThreads)
-    add_splits(const S* partial_sums, int64_t splits, int64_t count, S factor, S* out) {
-  wait_for_earlier_kernels();
-  const int64_t index = global_thread();
-  if (index >= count) return;
-  S sum = 0;
-#pragma unroll 8
-  for (int64_t split = 0; split < splits; ++split) sum += partial_sums[split * count + index];
-  out[index] = fma(factor, sum, out[index]);
-}
-
 }  // namespace
 
 cudaError_t add_outer(const OuterJob& job, const Seed& seed, const OuterPlan& plan, void* scratch,
@@ -225,10 +212,8 @@ cudaError_t add_outer(const OuterJob& job, const Seed& seed, const OuterPlan& pl
                     plan.groups * plan.parts * plan.splits, plan.threads, plan.shared_bytes, queue,
                     job, plan, seed, Divisor(job.width), words, partial_sums);
     if (error != cudaSuccess || plan.splits == 1) return error;
-    const int64_t count = job.samples * job.tiling.k;
-    return enqueue(add_splits<S>, ceil_div(count, kCopyThreads), kCopyThreads, 0, queue,
-                   partial_sums, plan.splits, count, static_cast<S>(job.factor),
-                   static_cast<S*>(job.out));
+    return add_splits(partial_sums, plan.splits, job.samples * job.tiling.k, job.factor, job.out,
+                      queue);
   });
 }
 

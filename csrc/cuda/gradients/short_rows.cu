@@ -27,9 +27,9 @@ __device__ __forceinline__ Word shifted(const Word& first, const Word& second, i
   return word;
 }
 
-template <class T>
-__global__ void __launch_bounds__(kShortRowThreads, 5)
-    short_rows_kernel(const Job job, const Tiling tiling, const Seed seed) {
+template <class T, bool kHasFactors>
+__global__ void __launch_bounds__(kShortRowThreads, kHasFactors ? 4 : 5)
+    short_rows_kernel(const Job job, const Word* factors, const Tiling tiling, const Seed seed) {
   constexpr int kCount = kWordBytes / sizeof(T);
   wait_for_earlier_kernels();
   const int words = job.k / kCount;  // of a tile
@@ -62,14 +62,20 @@ __global__ void __launch_bounds__(kShortRowThreads, 5)
       lows[r] = low < end ? rows[r][low] : Word{};
       highs[r] = high < end ? rows[r][high] : Word{};
     }
+    const auto landed = [&](const Word& first, const Word& second) {
+      return bit_cast<Pack<T, kCount>>(shifted(first, second, start % kCount * sizeof(T)));
+    };
+    Pack<T, kCount> own_factors{};
+    if constexpr (kHasFactors)
+      own_factors = landed(low < end ? factors[low] : Word{}, high < end ? factors[high] : Word{});
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const auto terms =
-          bit_cast<Pack<T, kCount>>(shifted(lows[r], highs[r], start % kCount * sizeof(T)));
+      const Pack<T, kCount> terms = landed(lows[r], highs[r]);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const auto sign = unit_from_top_bit<float>(signs[i] << SeededMatrix::sign_shift(tile));
-        sums[r][i] = fma(sign, widen(terms[i]), sums[r][i]);
+        const float scale = kHasFactors ? sign * widen(own_factors[i]) : sign;
+        sums[r][i] = fma(scale, widen(terms[i]), sums[r][i]);
       }
     }
   }
@@ -86,15 +92,17 @@ __global__ void __launch_bounds__(kShortRowThreads, 5)
 
 }  // namespace
 
-cudaError_t project_short_rows(const Job& job, const Seed& seed, const Queue& queue) {
+cudaError_t project_short_rows(const Job& job, const void* factors, const Seed& seed,
+                               const Queue& queue) {
   return with_dtype(job.dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (std::is_same_v<T, double>) {
       return cudaErrorInvalidValue;
     } else {
       const int64_t threads = ceil_div(job.samples, kRows) * (job.k / (kWordBytes / sizeof(T)));
-      return enqueue(short_rows_kernel<T>, ceil_div(threads, kShortRowThreads), kShortRowThreads, 0,
-                     queue, job, tiling_of(job, seed), seed);
+      return enqueue(factors != nullptr ? short_rows_kernel<T, true> : short_rows_kernel<T, false>,
+                     ceil_div(threads, kShortRowThreads), kShortRowThreads, 0, queue, job,
+                     static_cast<const Word*>(factors), tiling_of(job, seed), seed);
     }
   });
 }

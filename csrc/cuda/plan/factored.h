@@ -1,4 +1,4 @@
-// The launch plan of grass/factored.cu.
+// The launch plan of gradients/factored.cu.
 #pragma once
 
 #include <algorithm>

@@ -49,6 +49,8 @@ class Use:
         self.rows = rows
         self.ungrouped_delta = delta
         self.buffers = saved[1:]
+        # A rule that finds the bias's gradients in the same pass as the weight's leaves them here.
+        self.of_bias: Tensor | None = None
         self._leading_dims = leading_dims
         self._saved = saved
 

@@ -8,19 +8,18 @@ import ast
 import functools
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from sjlt._backend.operators import result_dtype
-from sjlt._core.tokens import token_sums
-from sjlt.attribution._capture.patches import Patches
+from sjlt._core.tokens import both_channel_sums, both_token_sums, channel_sums, token_sums
 from sjlt.attribution._capture.rows import Use, by_matrix
-from sjlt.attribution._methods.gradients import Blocks, Dense, Gradient, Lookup, Outer
+from sjlt.attribution._methods.gradients import Blocks, Convolved, Dense, Gradient, Lookup, Outer
 
-MIN_FUSED_BYTES = 2**24
+# Of a convolution's patches and gradients at once. A GPU wants few launches, and a CPU its cache.
+PATCH_BYTES_ON_GPU = 2**27
+PATCH_BYTES_ON_CPU = 2**24
 
 # Which matrices of a stack were taken: one, one for each of these ids, or the stack as it is.
 Place = int | Tensor | None
@@ -246,17 +245,13 @@ class FeatureNorm(Rule):
     def of_weight(self, use: Use) -> Gradient:
         shape = use.x.shape[-self.normalised_dims :]
         normalised = getattr(torch, self.function)(use.x, shape, eps=self.eps)
-        return Dense(token_sums(use.delta, normalised))
+        if self.function == "rms_norm":  # which has no bias
+            return Dense(token_sums(use.delta, normalised))
+        of_weight, use.of_bias = both_token_sums(use.delta, normalised)
+        return Dense(of_weight)
 
-
-def channel_sums(terms: Tensor, factors: Tensor | None = None) -> Tensor:
-    """Sums (samples, rows, channels, ...) terms, each times its factor, to (samples, channels)."""
-    given = [terms] if factors is None else [terms, factors]
-    if all(each.stride(2) == 1 for each in given):  # the channels are last
-        return token_sums(*(each.movedim(2, -1).flatten(1, -2) for each in given))
-    products = terms if factors is None else terms * factors
-    other_dims = [1, *range(3, products.dim())]
-    return products.sum(other_dims, dtype=result_dtype(products, True))
+    def of_bias(self, use: Use) -> Gradient:
+        return Dense(token_sums(use.delta) if use.of_bias is None else use.of_bias)
 
 
 @dataclass(frozen=True)
@@ -272,21 +267,18 @@ class ChannelNorm(Rule):
 
     def of_weight(self, use: Use) -> Gradient:
         x, delta = use.x, use.delta
-        if not use.buffers:
+        statistics = None
+        if use.buffers:
+            mean, variance = use.buffers
+            statistics = mean, variance, self.eps
+        else:
             groups = self.groups or x.shape[2]
-            normalised = torch.group_norm(x.flatten(0, 1), groups, eps=self.eps)
-            return Dense(channel_sums(delta, normalised.view_as(delta)))
-        # The kernel multiplies without rounding. A small input gains less than the launches cost.
-        if x.is_cuda and x.stride(2) == 1 and x.nbytes > MIN_FUSED_BYTES:
-            mean, variance = (each.to(result_dtype(x, True)) for each in use.buffers)
-            centred = channel_sums(delta, x).addcmul_(channel_sums(delta), mean, value=-1)
-            return Dense(centred * (variance + self.eps).rsqrt())
-        mean, variance = use.buffers
-        normalised = functional.batch_norm(x.flatten(0, 1), mean, variance, eps=self.eps)
-        return Dense(channel_sums(delta, normalised.view_as(delta)))
+            x = torch.group_norm(x.flatten(0, 1), groups, eps=self.eps).view_as(delta)
+        of_weight, use.of_bias = both_channel_sums(delta, x, statistics)
+        return Dense(of_weight)
 
     def of_bias(self, use: Use) -> Gradient:
-        return Dense(channel_sums(use.delta))
+        return Dense(channel_sums(use.delta) if use.of_bias is None else use.of_bias)
 
 
 @dataclass(frozen=True)
@@ -339,10 +331,20 @@ class Convolution(Rule):
         return len(self.kernel) + 1
 
     def of_weight(self, use: Use) -> Gradient:
-        patches = Patches(self.kernel, self.stride, self.padding, self.dilation, self.groups)
-        if self.is_transposed:
-            return patches.gradient(use.delta, use.x)
-        return patches.gradient(use.x, use.delta)
+        x, delta = (use.delta, use.x) if self.is_transposed else (use.x, use.delta)
+        geometry = self.kernel, self.stride, self.padding, self.dilation, self.groups
+        if not x.is_cuda:
+            return Convolved(x, delta, *geometry, PATCH_BYTES_ON_CPU, allows_tf32=False)
+        allows_tf32 = x.dtype == torch.float32 and _convolves_in_tf32()
+        return Convolved(x, delta, *geometry, PATCH_BYTES_ON_GPU, allows_tf32)
 
     def of_bias(self, use: Use) -> Gradient:
         return Dense(channel_sums(use.delta))
+
+
+def _convolves_in_tf32() -> bool:
+    """Whether autograd's own gradients of a convolution may be rounded in that way."""
+    cudnn: Any = torch.backends.cudnn
+    if hasattr(cudnn, "conv"):  # from PyTorch 2.9 on, where reading the older setting can fail
+        return bool(cudnn.enabled and cudnn.conv.fp32_precision == "tf32")
+    return bool(cudnn.enabled and cudnn.allow_tf32)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sjlt.attribution._methods.gradients import Blocks, BySamples, Dense, Gradient, Lookup, Outer
+from sjlt.attribution._methods.gradients import Blocks, Convolved, Dense, Gradient, Lookup, Outer
 
 # Forming a step takes a gradient and two more tensors of its size.
 COPIES = 3
@@ -100,7 +100,7 @@ class HeldGradient:
         self._terms: list[Gradient] = []
 
     def add(self, gradient: Gradient) -> None:
-        if isinstance(gradient, BySamples):
+        if isinstance(gradient, Convolved):
             gradient = Dense(gradient.dense())
         self._terms.append(gradient)
         held_bytes = sum(x.nbytes for term in self._terms for x in term if isinstance(x, Tensor))

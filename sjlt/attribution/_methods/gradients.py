@@ -1,7 +1,8 @@
 """A parameter's per-sample gradients, in the form that one operation leaves them.
 
-Each form can be projected, or read at some entries, without being stored in full. `dense` gives
-it as (samples, the parameter's shape). Unless the parameter is a matrix, its dimensions may be
+Each form can be projected, or read at some entries, without being stored in full. `project` adds
+`factor` times the projection to a sum. `dense` gives the gradients
+as (samples, the parameter's shape). Unless the parameter is a matrix, its dimensions may be
 flattened.
 """
 
@@ -12,27 +13,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sjlt._backend.extension import native
 from sjlt._backend.operators import result_dtype
 from sjlt._core.matrix import Matrix
-from sjlt._core.outer import can_project_outer
-from sjlt._integers import ceil_div, round_up
+from sjlt._core.tokens import SketchSum
 from sjlt._sparse.pattern import Pattern
 from sjlt._sparse.projection import project_rows
 from sjlt._sparse.sampled import sample
-from sjlt.attribution._methods.sums import LayerSum, as_rows
 
 # An embedding with this few rows, such as a relative position bias, is quicker as a product.
 MAX_ONE_HOT_ROWS = 64
 MAX_COMPARED = 2**24
-
-# The costs that decide whether a product is formed, as measured on an H100 and an AMD EPYC.
-FORMING_COST_PER_BYTE = 5  # up to float32, as float64 slows both ways alike
-TERM_COST = 24  # for each of the k sums that a formed piece gives
-TILE_COST = 128  # in entries, to start a tile
-LINE_COST = 64  # in entries, for the CPU to start a row of the product
-SAMPLES_AT_ONCE = 4  # on CUDA
-MAX_STAGED_FEATURES = 12_288  # of all tokens, if the factors are to fit in shared memory
-UNSTAGED_COST = 2
 
 
 class Selection:
@@ -55,21 +46,15 @@ def features(tensor: Tensor, indices: Tensor) -> Tensor:
     return tensor if indices.shape[0] == tensor.shape[-1] else tensor[..., indices]
 
 
-def split(tensor: Tensor, size: int, dim: int = 0) -> tuple[Tensor, ...]:
-    """Saves the host a call if one piece holds it all."""
-    return (tensor,) if size >= tensor.shape[dim] else tensor.split(size, dim)
-
-
-def _even_size(length: int, max_size: int) -> int:
-    """Of the fewest pieces that make up the length, if they are about equal."""
-    return ceil_div(length, ceil_div(length, max(1, max_size)))
+def as_rows(values: Tensor) -> Tensor:
+    return values if values.dim() == 2 else values.reshape(len(values), -1)
 
 
 class Dense(NamedTuple):
     values: Tensor  # (samples, the parameter's shape)
 
-    def project(self, matrix: Matrix, total: LayerSum) -> None:
-        total.add_projection(matrix, self.values)
+    def project(self, matrix: Matrix, total: SketchSum, factor: float) -> None:
+        total.add_projection(matrix, self.values, factor)
 
     def entries(self, selection: Selection) -> Tensor:
         return features(as_rows(self.values), selection.positions)
@@ -87,15 +72,8 @@ class Outer(NamedTuple):
     rows: Tensor  # (samples, tokens, the parameter's height)
     columns: Tensor  # (samples, tokens, its width)
 
-    def project(self, matrix: Matrix, total: LayerSum) -> None:
-        step = self._formed_height(total.max_bytes)
-        pieces = ceil_div(self.rows.shape[2], step)
-        if self._is_quicker_unformed(matrix, pieces) and can_project_outer(matrix, *self):
-            total.add_outer(matrix, *self)
-            return
-        width = self.columns.shape[2]
-        for number, rows in enumerate(split(self.rows, step, 2)):
-            total.add_projection(matrix.shifted(number * step * width), rows.mT.bmm(self.columns))
+    def project(self, matrix: Matrix, total: SketchSum, factor: float) -> None:
+        total.add_outer(matrix, self.rows, self.columns, factor, None)
 
     def entries(self, selection: Selection) -> Tensor:
         rows, columns, pattern = selection.compact
@@ -113,34 +91,6 @@ class Outer(NamedTuple):
         product *= scale
         return Outer(self.rows, product) if dim else Outer(product, self.columns)
 
-    def _formed_height(self, max_bytes: int) -> int:
-        """How many of the product's rows are formed at once."""
-        samples, _, width = self.columns.shape
-        # Pieces may be as large as the factors, which the backward pass holds anyway.
-        max_bytes = max(max_bytes, 2 * (self.rows.nbytes + self.columns.nbytes))
-        height = self.rows.shape[2]
-        step = _even_size(height, max_bytes // (samples * width * self.columns.element_size()))
-        if step > 128:  # whole tiles for the matrix product
-            return round_up(step, 128)
-        if step > 8:  # or at least aligned views
-            return round_up(step, 8)
-        return step
-
-    def _is_quicker_unformed(self, matrix: Matrix, pieces: int) -> bool:
-        """Costs are for one entry of the product. The unit is the kernel's time for one token."""
-        samples, tokens, height = self.rows.shape
-        width = self.columns.shape[2]
-        if self.rows.is_cuda:
-            token_cost = round_up(samples, SAMPLES_AT_ONCE) / samples
-            if tokens * (height + width) > MAX_STAGED_FEATURES:
-                token_cost *= UNSTAGED_COST
-        else:
-            token_cost = 1 + LINE_COST / width
-        unformed = matrix.c * (tokens + 1) * token_cost * (1 + TILE_COST * matrix.c / matrix.k)
-        further_terms = (pieces - 1) * matrix.k / (height * width)
-        forming = FORMING_COST_PER_BYTE * min(self.rows.element_size(), 4)
-        return unformed < forming + TERM_COST * further_terms
-
 
 class Lookup(NamedTuple):
     """The same, with one-hot rows."""
@@ -149,16 +99,16 @@ class Lookup(NamedTuple):
     columns: Tensor
     height: int
 
-    def project(self, matrix: Matrix, total: LayerSum) -> None:
+    def project(self, matrix: Matrix, total: SketchSum, factor: float) -> None:
         if self.height <= MAX_ONE_HOT_ROWS:
-            total.add_projection(matrix, self.dense())
+            total.add_projection(matrix, self.dense(), factor)
             return
         samples, tokens, width = self.columns.shape
         device = self.ids.device
         positions = self.ids[..., None].long() * width + torch.arange(width, device=device)
         starts = torch.arange(samples + 1, device=device) * (tokens * width)
         pattern = Pattern(True, starts, positions.flatten(), samples, self.height * width)
-        total.add(project_rows(pattern, self.columns.flatten(), matrix))
+        total.add(project_rows(pattern, self.columns.flatten(), matrix), factor)
 
     def entries(self, selection: Selection) -> Tensor:
         step = max(1, MAX_COMPARED // self.ids.numel())
@@ -184,48 +134,50 @@ class Lookup(NamedTuple):
         return Lookup(self.ids[span], self.columns[span], self.height)
 
 
-class BySamples(NamedTuple):
-    """`form(x, delta)`, which takes so much memory that it gets only a few samples at a time."""
+class Convolved(NamedTuple):
+    """That of a convolution's weight: the product of `delta` with the patches of `x`.
+
+    Both are (samples, images of each, channels, positions...). The patches take so much memory that
+    they are made for only a few samples at a time.
+    """
 
     x: Tensor
     delta: Tensor
-    form: Callable[[Tensor, Tensor], Dense | Outer]
-    samples: int  # at once
-    formed: int  # whose gradients are formed at once
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]  # at the start
+    dilation: tuple[int, ...]
+    groups: int
+    max_bytes: int  # of patches and gradients at once
+    allows_tf32: bool
 
-    def project(self, matrix: Matrix, total: LayerSum) -> None:
-        if self.x.is_cuda:  # a copy for each piece would slow the host down
-            sketches = list(self._sketches(matrix))
-            total.add(sketches[0] if len(sketches) == 1 else torch.cat(sketches))
-            return
-        result = self.x.new_empty(len(self.x), matrix.k, dtype=result_dtype(self.x, True))
-        done = 0
-        for sketch in self._sketches(matrix):
-            result[done : done + len(sketch)] = sketch
-            done += len(sketch)
-            del sketch  # if it stayed, malloc could not reuse the product's memory beside it
-        total.add(result)
+    def project(self, matrix: Matrix, total: SketchSum, factor: float) -> None:
+        total.add_convolved(matrix, self, factor)
 
     def entries(self, selection: Selection) -> Tensor:
-        return torch.cat([part.entries(selection) for part in self._parts()])
+        return self._gathered(lambda part: part.entries(selection))
 
     def dense(self) -> Tensor:
-        return torch.cat([part.dense() for part in self._parts()])
+        return self._gathered(lambda part: part.dense())
 
-    def of_samples(self, span: slice) -> "BySamples":
+    def of_samples(self, span: slice) -> "Convolved":
         return self._replace(x=self.x[span], delta=self.delta[span])
 
-    def _parts(self) -> Iterator[Dense | Outer]:
-        size = _even_size(len(self.x), self.samples)
-        return map(self.form, split(self.x, size), split(self.delta, size))
+    def _gathered(self, read: Callable[[Dense | Outer], Tensor]) -> Tensor:
+        pieces: dict[int, Tensor] = {}  # by their first sample
 
-    def _sketches(self, matrix: Matrix) -> Iterator[Tensor]:
-        size = max(1, self.formed)
-        for part in self._parts():
-            samples = len(part[0])
-            for first in range(0, samples, size):
-                piece = part if size >= samples else part.of_samples(slice(first, first + size))
-                yield matrix.project(as_rows(piece.dense()), 1, True)
+        def add(first: int, part: Dense | Outer) -> None:
+            values = read(part)
+            if first in pieces:  # a large image comes in bands
+                values = pieces[first].to(result_dtype(values, True)) + values
+            pieces[first] = values
+
+        native._read_parts(
+            self,
+            lambda first, rows, columns: add(first, Outer(rows, columns)),
+            lambda first, values: add(first, Dense(values)),
+        )
+        return torch.cat(list(pieces.values()))
 
 
 class Blocks(NamedTuple):
@@ -248,10 +200,10 @@ class Blocks(NamedTuple):
             shape = samples, self.tokens[place], -1
             yield place, Outer(rows.reshape(shape), columns.reshape(shape))
 
-    def project(self, matrix: Matrix, total: LayerSum) -> None:
+    def project(self, matrix: Matrix, total: SketchSum, factor: float) -> None:
         entries = self.rows.shape[1] * self.columns.shape[1]  # of one matrix
         for place, part in self.parts():
-            part.project(matrix.shifted(place * entries), total)
+            part.project(matrix.shifted(place * entries), total, factor)
 
     def entries(self, selection: Selection) -> Tensor:
         found = self.rows.new_zeros(self.samples, len(selection.positions))
@@ -281,4 +233,4 @@ class Blocks(NamedTuple):
         return self._replace(columns=product) if dim else self._replace(rows=product)
 
 
-Gradient = Dense | Outer | Lookup | BySamples | Blocks
+Gradient = Dense | Outer | Lookup | Convolved | Blocks

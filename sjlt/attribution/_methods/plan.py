@@ -2,12 +2,12 @@
 
 from torch import Tensor, nn
 
+from sjlt._core.tokens import SketchSum
 from sjlt.attribution._methods.adam import Adam
 from sjlt.attribution._methods.assignment import assign_projectors
 from sjlt.attribution._methods.gradients import Gradient
 from sjlt.attribution._methods.layers import find_layers
 from sjlt.attribution._methods.settings import Settings
-from sjlt.attribution._methods.sums import LayerSum
 
 # Larger pieces of a gradient are quicker to form and project. They take this share of the memory
 # that ordinary gradients would, within these bounds.
@@ -56,14 +56,14 @@ class Plan:
             return min(self._formed_bytes, MAX_FORMED_BYTES_IN_TRAINING)
         return self._formed_bytes
 
-    def add(self, index: int, gradient: Gradient, total: LayerSum) -> None:
+    def add(self, index: int, gradient: Gradient, total: SketchSum) -> None:
         projector = self.projectors[index]
         if projector is not None:
-            projector.add(gradient, total.times(self.factors[index]))
+            projector.add(gradient, total, self.factors[index])
 
     def sketch(self, index: int, gradient: Gradient, max_bytes: int) -> Tensor:
         """The (samples, k) sketches of this gradient alone. Its parameter must have a projector."""
-        total = LayerSum(max_bytes)
+        total = SketchSum(max_bytes, is_simple=True)
         self.add(index, gradient, total)
         sketches = total.result()
         assert sketches is not None

@@ -9,10 +9,9 @@ from torch.nn.functional import pad
 
 from sjlt._core.grass import factgrass
 from sjlt._core.matrix import Matrix
-from sjlt._core.tokens import project_tokens
+from sjlt._core.tokens import Side, SketchSum, finished, shrunk
 from sjlt.attribution._methods.factors import Sides
 from sjlt.attribution._methods.gradients import Dense, Gradient, Lookup, Outer, Selection, features
-from sjlt.attribution._methods.sums import LayerSum, scaled
 
 
 class Projector:
@@ -24,8 +23,8 @@ class Projector:
     def __init__(self, matrix: Matrix) -> None:
         self._matrix = matrix
 
-    def add(self, gradient: Gradient, total: LayerSum) -> None:
-        gradient.project(self._matrix, total)
+    def add(self, gradient: Gradient, total: SketchSum, scale: float) -> None:
+        gradient.project(self._matrix, total, scale)
 
     def shrink(self, factor: Tensor, dim: int) -> Tensor:
         """Shrinks a factor of the parameter's dimension `dim`. `add` takes it either way."""
@@ -44,10 +43,7 @@ class Projector:
 
 
 class TwoSided(Projector):
-    """A side's factors are applied as it shrinks. If it keeps its size, they come at the end.
-
-    So the size of a tensor always tells whether it has had them.
-    """
+    """`Side` says when the factors are applied."""
 
     def __init__(
         self, matrix: Matrix, parameter: Tensor, sides: list[Matrix], factors: Sides | None
@@ -55,37 +51,33 @@ class TwoSided(Projector):
         """`sides` project the two dimensions. One that keeps its size is left as it is."""
         super().__init__(matrix)
         self._sides = sides
-        self._height = len(parameter)
+        self._shape = parameter.shape
         self._device = parameter.device
         self.shrunk_shape = tuple(side.k for side in sides)
         self._kept_dims = [dim for dim in (0, 1) if parameter.shape[dim] == sides[dim].k]
         self._factors = factors
-        self._factor_copies: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
+        self._sides_by_kind: dict[tuple[torch.device, torch.dtype], tuple[Side, Side]] = {}
 
-    def add(self, gradient: Gradient, total: LayerSum) -> None:
+    def add(self, gradient: Gradient, total: SketchSum, scale: float) -> None:
         if isinstance(gradient, Outer):
-            rows = self._finished(self.shrink(gradient.rows, 0), 0)
-            gradient = Outer(rows, self._finished(self.shrink(gradient.columns, 1), 1))
-        elif isinstance(gradient, Lookup):
+            rows, columns = gradient
+            total.add_outer(self._matrix, rows, columns, scale, self._sides_like(rows))
+            return
+        if isinstance(gradient, Lookup):
             ids, columns, height = self.shrunk_lookup(gradient)
             if 0 in self._kept_dims:
                 columns = self._times_factors_of_rows(columns, ids)
-            gradient = Lookup(ids, self._finished(columns, 1), height)
+            gradient = Lookup(ids, finished(columns, self._sides_like(columns)[1]), height)
         else:
             values = self._times_factors(gradient.dense(), (0, 1))
             for dim, side in enumerate(self._sides, 1):
                 if values.shape[dim] != side.k:
                     values = side.project(values, dim, True)
             gradient = Dense(values)
-        gradient.project(self._matrix, total)
+        gradient.project(self._matrix, total, scale)
 
     def shrink(self, factor: Tensor, dim: int) -> Tensor:
-        side = self._sides[dim]
-        if factor.shape[-1] == side.k:
-            return factor
-        if self._factors:
-            factor = factor * self._factors_like(factor, dim)
-        return project_tokens(factor, side.k, side.seed)
+        return shrunk(factor, self._sides_like(factor)[dim])
 
     def shrunk_lookup(self, gradient: Lookup) -> Lookup:
         ids = gradient.ids
@@ -107,11 +99,6 @@ class TwoSided(Projector):
             values = self._sides[dim].transpose(values, shape[dim], dim)
         return self._times_factors(values, shrunk_dims)
 
-    def _finished(self, factor: Tensor, dim: int) -> Tensor:
-        if self._factors and dim in self._kept_dims:
-            return factor * self._factors_like(factor, dim)
-        return factor
-
     def _times_factors(self, matrices: Tensor, dims: Iterable[int]) -> Tensor:
         for dim in dims if self._factors else ():
             factors = self._factors_like(matrices, dim)
@@ -124,15 +111,23 @@ class TwoSided(Projector):
         )
 
     def _factors_like(self, tensor: Tensor, dim: int) -> Tensor:
-        assert self._factors is not None
-        key = dim, tensor.device, tensor.dtype
-        if key not in self._factor_copies:
-            self._factor_copies[key] = self._factors[dim].to(tensor.device, tensor.dtype)
-        return self._factor_copies[key]
+        factors = self._sides_like(tensor)[dim].factors
+        assert factors is not None
+        return factors
+
+    def _sides_like(self, tensor: Tensor) -> tuple[Side, Side]:
+        kind = tensor.device, tensor.dtype
+        if kind not in self._sides_by_kind:
+            self._sides_by_kind[kind] = self._side(0, *kind), self._side(1, *kind)
+        return self._sides_by_kind[kind]
+
+    def _side(self, dim: int, device: torch.device, dtype: torch.dtype) -> Side:
+        factors = self._factors[dim].to(device, dtype) if self._factors else None
+        return Side(self._shape[dim], self._sides[dim].k, self._sides[dim].seed, factors)
 
     @functools.cached_property
     def _row_tables(self) -> tuple[Tensor, Tensor]:
-        ids = torch.arange(self._height, device=self._device)
+        ids = torch.arange(self._shape[0], device=self._device)
         rows, signs = self._sides[0].entries(self._device)(ids)
         return rows, signs.to(torch.int8)
 
@@ -145,8 +140,8 @@ class Masked(Projector):
         self._selection = selection
         self._scale = scale
 
-    def add(self, gradient: Gradient, total: LayerSum) -> None:
-        total.add_projection(self._matrix, scaled(gradient.entries(self._selection), self._scale))
+    def add(self, gradient: Gradient, total: SketchSum, scale: float) -> None:
+        total.add_projection(self._matrix, gradient.entries(self._selection), self._scale * scale)
 
 
 class FactoredWeight(Projector):
@@ -172,9 +167,9 @@ class FactoredWeight(Projector):
         self._shrunk_masks = [torch.arange(len(mask), device=weight.device) for mask in self._masks]
         self.shrunk_shape = tuple(map(len, self._kept))
 
-    def add(self, gradient: Gradient, total: LayerSum) -> None:
+    def add(self, gradient: Gradient, total: SketchSum, scale: float) -> None:
         if isinstance(gradient, Dense):
-            total.add_projection(self._matrix, scaled(self._masked(gradient.values), self._scale))
+            total.add_projection(self._matrix, self._masked(gradient.values), self._scale * scale)
             return
         if isinstance(gradient, Lookup):
             one_hot = gradient.ids[..., None] == self._kept[0]
@@ -186,7 +181,7 @@ class FactoredWeight(Projector):
             sketches = factgrass(self._matrix, *columns, *rows)
         else:
             sketches = factgrass(self._matrix, *rows, *columns)
-        total.add(scaled(sketches, self._scale))
+        total.add(sketches, self._scale * scale)
 
     def shrink(self, factor: Tensor, dim: int) -> Tensor:
         return features(factor, self._kept[dim])
@@ -212,6 +207,6 @@ class FactoredBias(Projector):
         self._scale = scale
         self._selection = Selection(output_mask, 1)
 
-    def add(self, gradient: Gradient, total: LayerSum) -> None:
-        column = scaled(gradient.entries(self._selection), self._scale)
-        total.add_projection(self._matrix, pad(column[..., None], (self._width - 1, 0)))
+    def add(self, gradient: Gradient, total: SketchSum, scale: float) -> None:
+        block = pad(gradient.entries(self._selection)[..., None], (self._width - 1, 0))
+        total.add_projection(self._matrix, block, self._scale * scale)

@@ -5,11 +5,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from sjlt._core.tokens import SketchSum
 from sjlt.attribution._methods.adam import Adam, HeldGradient
 from sjlt.attribution._methods.assignment import first_columns
 from sjlt.attribution._methods.gradients import Gradient
 from sjlt.attribution._methods.plan import Plan
-from sjlt.attribution._methods.sums import LayerSum, WaitingSum
 
 MAX_STEP_BYTES = 2**28  # Adam's steps gain nothing from larger pieces
 
@@ -31,12 +31,13 @@ class GradientSketches:
         samples: int,
         max_bytes: int,
         weights: Tensor | None = None,  # that the samples' gradients carry, and that we divide out
-        make_sum: type[LayerSum] = WaitingSum,
+        is_simple: bool = False,  # as `SketchSum` takes it
     ) -> None:
         self._plan = plan
         self._samples = samples
         self._weights = weights
-        self._layers = [make_sum(max_bytes) for _ in plan.layer_names]
+        self._max_bytes = max_bytes
+        self._layers = [SketchSum(max_bytes, is_simple) for _ in plan.layer_names]
         # By layer, the sum of the terms that came with `owners`.
         self._scattered: dict[int, Tensor] = {}
 
@@ -46,17 +47,17 @@ class GradientSketches:
         layer = self._plan.layer_of[index]
         total = self._layers[layer]
         if owners is not None:
-            self._scatter(layer, self._plan.sketch(index, gradient, total.max_bytes), owners)
+            self._scatter(layer, self._plan.sketch(index, gradient, self._max_bytes), owners)
             return
         self._plan.add(index, gradient, total)
         if self._plan.settings.per_layer:  # or terms would wait in every layer at once
-            total.result()
+            total.flush()
 
     def stacked(self) -> Tensor:
         """(layers, samples, k), in at least float32, on the device of the first parameter."""
         while self._scattered:
             layer, sketches = self._scattered.popitem()
-            self._layers[layer].add(sketches)
+            self._layers[layer].add(sketches, 1)
         stacked = _stacked(self._plan, self._samples, self._layers)
         if self._weights is None:
             return stacked
@@ -96,7 +97,7 @@ class StepSketches:
     def stacked(self) -> Tensor:
         """A parameter that got no gradient has a step too, as its momentum still moves it."""
         plan = self._plan
-        layers: list[LayerSum] = [WaitingSum(self._max_bytes) for _ in plan.layer_names]
+        layers = [SketchSum(self._max_bytes, is_simple=False) for _ in plan.layer_names]
         starts = first_columns(plan.parameters)
         moments = self._adam.moments()
         max_bytes = min(self._max_bytes, MAX_STEP_BYTES)
@@ -104,13 +105,13 @@ class StepSketches:
             total = layers[plan.layer_of[index]]
             for offset, steps in held.steps(moments[index], max_bytes, self._weights):
                 matrix = plan.settings.matrix.shifted(starts[index] + offset)
-                total.times(plan.factors[index]).add_projection(matrix, steps)
+                total.add_projection(matrix, steps, plan.factors[index])
             if plan.settings.per_layer:
-                total.result()
+                total.flush()
         return _stacked(plan, self._samples, layers)
 
 
-def _stacked(plan: Plan, samples: int, layers: list[LayerSum]) -> Tensor:
+def _stacked(plan: Plan, samples: int, layers: list[SketchSum]) -> Tensor:
     first = plan.parameters[0]
     zero = first.new_zeros((), dtype=torch.promote_types(first.dtype, torch.float32))
     results = []

@@ -23,7 +23,6 @@ from sjlt.attribution._engine.step import Step
 from sjlt.attribution._methods.gradients import Dense
 from sjlt.attribution._methods.plan import Plan
 from sjlt.attribution._methods.sketches import GradientSketches, Sums
-from sjlt.attribution._methods.sums import LayerSum
 from sjlt.attribution._randomness import preserved_randomness
 from sjlt.attribution._sketching.consumer import GradientConsumer
 from sjlt.attribution._sketching.diagnosis import ParameterTotals, culprits
@@ -131,7 +130,7 @@ class Audit:
 
     def _sketch_of(self, reference: Reference) -> Tensor:
         """(layers, k). It adds its terms in a simpler way than the fast path does."""
-        sums = GradientSketches(self._plan, 1, self._max_bytes, make_sum=LayerSum)
+        sums = GradientSketches(self._plan, 1, self._max_bytes, is_simple=True)
         self._add_reference(reference, sums)
         with private.no_torch_function():
             return sums.stacked()[:, 0].double() / reference.scale

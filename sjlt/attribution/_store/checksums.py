@@ -1,7 +1,7 @@
 """Checksums of tensors, computed where the tensors are, and the same on every device.
 
-Every call reads every byte, as nothing tells of a write through `.data`. To need few kernels, it
-joins small tensors, with zeros between them so that each starts a block.
+Every call reads every byte, as nothing tells of a write through `.data`. csrc/core/block_sums.h
+defines the sums that a checksum is made from.
 """
 
 import functools
@@ -11,17 +11,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from sjlt._integers import ceil_div, round_up
-from sjlt.attribution._torch_private import no_autocast
+from sjlt._backend.extension import native
+from sjlt._backend.fallback import with_kernels
+from sjlt._integers import ceil_div
 
 WORDS_PER_BLOCK = 2**16
 BLOCK_BYTES = 4 * WORDS_PER_BLOCK
-# Blocks that are summed at once. A few stay in a CPU's cache, and many keep a GPU busy.
-BLOCKS_ON_CPU = 4
-BLOCKS_ON_GPU = 256
-JOINED_AS_THEY_ARE = torch.float32, torch.bfloat16, torch.float16  # others are joined as bytes
 
 
 def checksum(tensor: Tensor) -> str:
@@ -36,19 +32,18 @@ class Checksums(Mapping[str, str]):
         self, tensors: Mapping[str, Tensor], gather: Callable[[Tensor], Tensor] | None = None
     ) -> None:
         """`gather` makes a tensor whole. It gets one at a time, as all may not fit in memory."""
-        self._queues: dict[Hashable, _Queue] = {}
+        self._queues: dict[torch.device, _Queue] = {}
         self._entries: dict[str, _Entry] = {}
         by_place: dict[Hashable, _Entry] = {}  # so that tied weights are read once
-        with no_autocast():
-            for name, tensor in tensors.items():
-                place = _place_of(tensor)
-                if place not in by_place:
-                    parts = _dense_parts(gather(tensor) if gather else tensor)
-                    spans = [self._add(part) for part in parts]
-                    by_place[place] = _Entry(f"{tensor.dtype} {list(tensor.shape)}", spans)
-                self._entries[name] = by_place[place]
-            for queue in self._queues.values():
-                queue.finish()
+        for name, tensor in tensors.items():
+            place = _place_of(tensor)
+            if place not in by_place:
+                parts = _dense_parts(gather(tensor) if gather else tensor)
+                spans = [self._add(part, tensor) for part in parts]
+                by_place[place] = _Entry(f"{tensor.dtype} {list(tensor.shape)}", spans)
+            self._entries[name] = by_place[place]
+        for queue in self._queues.values():
+            queue.flush()
 
     def __getitem__(self, name: str) -> str:
         kind, spans = self._entries[name]
@@ -64,19 +59,18 @@ class Checksums(Mapping[str, str]):
     def __len__(self) -> int:
         return len(self._entries)
 
-    def _add(self, part: Tensor) -> tuple["_Queue", int, int]:
-        if part.is_conj() or part.is_neg() or not part.is_contiguous():
-            part = part.resolve_conj().resolve_neg().contiguous()
-        # A single element counts as contiguous with any stride, which view() would refuse.
-        flat = part.as_strided((part.numel(),), (1,))
-        if flat.dtype not in JOINED_AS_THEY_ARE:
-            flat = flat.view(torch.uint8)
-        key = flat.device, flat.dtype
-        if key not in self._queues:
-            self._queues[key] = _Queue(BLOCKS_ON_CPU if flat.is_cpu else BLOCKS_ON_GPU)
-        queue = self._queues[key]
+    def _add(self, part: Tensor, source: Tensor) -> tuple["_Queue", int, int]:
+        is_plain = type(part) is Tensor and not (part.is_conj() or part.is_neg())
+        if not (is_plain and part.is_contiguous()):  # a subclass may have no memory of its own
+            part = torch.empty(part.shape, dtype=part.dtype, device=part.device).copy_(part)
+        part = with_kernels(part)
+        if part.device not in self._queues:
+            self._queues[part.device] = _Queue()
+        queue = self._queues[part.device]
         first = queue.blocks
-        queue.add(flat)
+        queue.add(part)
+        if part is not source:  # a copy, whose memory is then free again
+            queue.flush()
         return queue, first, queue.blocks
 
 
@@ -86,47 +80,22 @@ class _Entry(NamedTuple):
 
 
 class _Queue:
-    """Sums the blocks of flat tensors that have one dtype and device."""
+    """Sums the blocks of contiguous tensors on one device, many of them in one call."""
 
-    def __init__(self, blocks_at_once: int) -> None:
+    def __init__(self) -> None:
         self.blocks = 0
-        self._blocks_at_once = blocks_at_once
-        self._flushed_blocks = 0
         self._waiting: list[Tensor] = []
         self._sums: list[Tensor] = []
-        self._gaps: dict[int, Tensor] = {}  # by their bytes
 
-    def add(self, flat: Tensor) -> None:
-        most = self._blocks_at_once * BLOCK_BYTES // flat.itemsize
-        for piece in flat.split(most) if flat.numel() > most else [flat]:
-            blocks = ceil_div(piece.nbytes, BLOCK_BYTES)
-            if self.blocks + blocks - self._flushed_blocks > self._blocks_at_once:
-                self._flush()
-            self._fill_block()
-            self._waiting.append(piece)
-            self.blocks += blocks
+    def add(self, tensor: Tensor) -> None:
+        self._waiting.append(tensor)
+        self.blocks += ceil_div(tensor.nbytes, BLOCK_BYTES)
 
-    def finish(self) -> None:
-        self._flush()
-        self._gaps.clear()
-
-    def _flush(self) -> None:
-        if len(self._waiting) > 1:
-            self._fill_block()
-            self._waiting = [torch.cat(self._waiting)]
-        self._sums += map(_block_sums, self._waiting)
-        self._waiting = []
-        self._flushed_blocks = self.blocks
-
-    def _fill_block(self) -> None:
-        """Adds zeros after the last piece that is waiting."""
-        gap = -self._waiting[-1].nbytes % BLOCK_BYTES if self._waiting else 0
-        if not gap:
-            return
-        if gap not in self._gaps:
-            last = self._waiting[-1]
-            self._gaps[gap] = last.new_zeros(gap // last.itemsize)
-        self._waiting.append(self._gaps[gap])
+    def flush(self) -> None:
+        if self._waiting:
+            multipliers = _multipliers(self._waiting[0].device)
+            self._sums.append(native._block_sums(self._waiting, multipliers))
+            self._waiting = []
 
     @functools.cached_property
     def sums(self) -> bytes:
@@ -153,24 +122,7 @@ def _dense_parts(tensor: Tensor) -> list[Tensor]:
     return _dense_parts(entries.indices()) + _dense_parts(entries.values())
 
 
-def _block_sums(flat: Tensor) -> Tensor:
-    width = min(WORDS_PER_BLOCK, ceil_div(flat.nbytes, 4))
-    padding = round_up(flat.nbytes, 4 * width) - flat.nbytes
-    if padding or flat.storage_offset() * flat.itemsize % 4:
-        flat = pad(flat.view(torch.uint8), (0, padding))  # it copies, which also aligns the words
-    words = flat.view(torch.int32).view(-1, width)
-    multipliers = _multipliers(flat.device, width)
-    if words.is_cpu:  # this takes fewer passes, but a GPU has no such product of integers
-        return words.long() @ multipliers
-    return (words * multipliers).sum(1)
-
-
-def _multipliers(device: torch.device, count: int) -> Tensor:
-    multipliers = _all_multipliers(device)
-    return multipliers if count == WORDS_PER_BLOCK else multipliers[:count]
-
-
 @functools.cache
-def _all_multipliers(device: torch.device) -> Tensor:
+def _multipliers(device: torch.device) -> Tensor:
     stream = hashlib.shake_128(b"sjlt").digest(8 * WORDS_PER_BLOCK)
     return torch.frombuffer(bytearray(stream), dtype=torch.int64).to(device)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from sjlt._backend.extension import native
+from sjlt._backend.fallback import with_kernels
 from sjlt._integers import ceil_div, round_up
 from sjlt.attribution._store.digits import Digits
 from sjlt.attribution._store.pieces import Piece, Queries
@@ -63,9 +65,9 @@ class Quantizer:
         self.bits = bits
         self.k = basis.shape[1]
         self.first_code = HEAD_BYTES + 2 * len(basis)  # its byte in a row
-        self._shifts = torch.arange(0, 8, bits, device=basis.device)  # of the codes in a byte
+        shifts = torch.arange(0, 8, bits, device=basis.device)  # of the codes in a byte
         all_bytes = torch.arange(256, device=basis.device)
-        codes = (all_bytes[:, None] >> self._shifts) % 2**bits
+        codes = (all_bytes[:, None] >> shifts) % 2**bits
         levels = (2 * codes + 1 - 2**bits).half()
         # View a byte's levels as one wide number, so that one lookup fetches them all.
         wide_dtype = {1: torch.cdouble, 2: torch.int64, 4: torch.int32}[bits]
@@ -103,16 +105,12 @@ class Quantizer:
         residuals = rows.addmm_(leading, basis, alpha=-1)
         residual_norms = residuals.norm(dim=1, keepdim=True)
 
-        level_count = 2**self.bits
         steps = one_if_zero(residual_norms) * (STEPS[self.bits] / self.k**0.5)
-        codes = (residuals / steps).add_(level_count / 2).floor_()
-        codes.clamp_(0, level_count - 1).nan_to_num_(0)
-        code_bytes = self._code_bytes(codes)
-        levels = codes.mul_(2).add_(1 - level_count)
-        level_norms = levels.norm(dim=1, keepdim=True)
+        levels, code_bytes, sums = _rounded(residuals, steps, self.bits)
+        overlaps = sums[:, :1]
+        level_norms = sums[:, 1:].sqrt()
 
         # This scale leaves inner products unbiased.
-        overlaps = residuals.mul_(levels).sum(1, keepdim=True)
         scales = (residual_norms**2 / one_if_zero(overlaps)).float()
         # The weights also cancel what the rounding adds in the leading directions.
         added = levels @ basis.T * scales
@@ -136,11 +134,15 @@ class Quantizer:
         others = torch.addmm(2 * residuals_in_basis, weights, self._basis_overlaps)
         return (residual_norms**2 + (others * weights).sum(1, keepdim=True)).sqrt()
 
-    def _code_bytes(self, codes: Tensor) -> Tensor:
-        codes_per_byte = len(self._shifts)
-        padded = _padded_to_multiple(codes.byte(), codes_per_byte)
-        groups: Tensor = padded.unflatten(1, (-1, codes_per_byte))
-        return (groups << self._shifts.byte()).sum(2, dtype=torch.uint8)
+
+def _rounded(values: Tensor, steps: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The levels, their codes, and each row's sums of value × level and of level².
+
+    The levels may take the memory of the values.
+    """
+    levels = with_kernels(values)
+    codes, sums = native._round_rows(levels, steps.to(levels.device), bits)
+    return levels.to(values.device), codes.to(values.device), sums.to(values.device)
 
 
 def _padded_to_multiple(rows: Tensor, multiple: int) -> Tensor:

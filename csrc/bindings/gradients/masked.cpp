@@ -1,4 +1,4 @@
-#include "bindings/gradients/gradients.h"
+#include "bindings/gradients/masked.h"
 
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
@@ -90,77 +90,6 @@ at::Tensor project_factored(const MatrixArguments& matrix, const at::Tensor& lef
                             tokens[1], counted ? flags.const_data_ptr<bool>() : nullptr};
   CudaBackend::project_factored(job, factors, seed);
   return sums;
-}
-
-bool can_sum_tokens(const at::Tensor& terms, const std::optional<at::Tensor>& factors) {
-  const auto suits = [&](const at::Tensor& tensor) {
-    if (!is_plain(tensor, terms) || tensor.dim() != 3 || tensor.stride(2) != 1) return false;
-    const int64_t steps = tensor.stride(0) | tensor.stride(1) | tensor.size(2);
-    const auto address = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
-    return tensor.sizes() == terms.sizes() && tensor.dtype() == terms.dtype() &&
-           (address | steps * tensor.element_size()) % cuda::kWordBytes == 0;
-  };
-  return suits(terms) && (!factors || suits(*factors)) &&
-         terms.size(0) * terms.size(2) <= INT32_MAX;
-}
-
-at::Tensor sum_tokens(const at::Tensor& terms, const std::optional<at::Tensor>& factors) {
-  TORCH_CHECK_VALUE(can_sum_tokens(terms, factors), "the kernel cannot read the tensors");
-  const c10::DeviceGuard guard(terms.device());
-  at::Tensor sums =
-      at::empty({terms.size(0), terms.size(2)}, terms.options().dtype(sum_type(terms)));
-  CudaBackend::token_sums(terms, factors, sums);
-  return sums;
-}
-
-bool can_sum_depthwise(const at::Tensor& x, const at::Tensor& delta) {
-  const auto suits = [&](const at::Tensor& tensor) {
-    const auto address = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
-    return tensor.dim() == 4 && tensor.is_contiguous() && tensor.dtype() == x.dtype() &&
-           tensor.size(0) == x.size(0) && tensor.size(3) == x.size(3) &&
-           tensor.numel() / x.size(0) <= INT32_MAX && address % (2 * x.element_size()) == 0;
-  };
-  return is_plain(x, x) && is_plain(delta, x) && suits(x) && suits(delta) && x.size(3) % 2 == 0;
-}
-
-at::Tensor sum_depthwise(const at::Tensor& x, const at::Tensor& delta,
-                         const std::array<std::array<int, 4>, 2>& axes) {
-  constexpr int64_t kEnoughThreads = 1 << 17;
-  TORCH_CHECK_VALUE(can_sum_depthwise(x, delta), "the kernel cannot read the tensors");
-  const auto axis = [&](int dim) {
-    const auto [taps, stride, padding, dilation] = axes.at(dim - 1);
-    const auto inputs = static_cast<int>(x.size(dim));
-    return ConvolutionAxis{inputs,  static_cast<int>(delta.size(dim)), taps, stride, padding,
-                           dilation};
-  };
-  const int64_t threads = x.size(0) * axis(1).taps * x.size(3) / 2;
-  const auto parts = static_cast<int>(std::min(ceil_div(kEnoughThreads, threads), delta.size(1)));
-  const c10::DeviceGuard guard(x.device());
-  at::Tensor sums = at::empty({x.size(0), parts, axis(1).taps, axis(2).taps, x.size(3)},
-                              x.options().dtype(sum_type(x)));
-  const auto channels = static_cast<int>(x.size(3));
-  const DepthwiseJob job{
-      x.const_data_ptr(), delta.const_data_ptr(), sums.data_ptr(), x.size(0), channels, parts,
-      {axis(1), axis(2)}};
-  CudaBackend::depthwise_sums(job, dtype_of(x));
-  return sums;
-}
-
-bool can_project_tokens(const at::Tensor& tokens, int64_t k) {
-  if (!is_plain(tokens, tokens) || tokens.dim() == 0 || !tokens.is_contiguous()) return false;
-  const int64_t d = tokens.size(-1);
-  const auto address = reinterpret_cast<intptr_t>(tokens.const_data_ptr());
-  return dtype_of(tokens) != DType::kFloat64 && k > 0 && k <= d && d <= kTilesPerSignWord * k &&
-         d <= INT32_MAX / 2 && tokens.numel() / d * k <= INT32_MAX &&
-         (address | (d | k) * tokens.element_size()) % cuda::kWordBytes == 0;
-}
-
-at::Tensor project_tokens(const at::Tensor& tokens, int64_t k, int64_t seed) {
-  TORCH_CHECK_VALUE(can_project_tokens(tokens, k), "the kernel cannot read the tokens");
-  const c10::DeviceGuard guard(tokens.device());
-  const Call call = prepare_call(tokens, k, -1, 1, 0, /*transposed=*/false, /*unrounded=*/false);
-  CudaBackend::project_short_rows(call.job, {static_cast<uint64_t>(seed), nullptr, 0});
-  return call.output;
 }
 
 }  // namespace sjlt::bindings
