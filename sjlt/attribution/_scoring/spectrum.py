@@ -81,13 +81,17 @@ class Spectrum:
 
     def _plain_shift(self, damping: float | None) -> Tensor:
         k = self.directions.shape[1]
-        tail_count = min(self.count, k) - len(self.values)
-        all_values = torch.cat([self.values, (self.tail / max(1, tail_count)).expand(tail_count)])
+        all_values = torch.cat([self.values, self._other_values(min(self.count, k))])
 
         def mean_log(shift: Tensor) -> Tensor:
             return (all_values + shift).log().mean()
 
         return shift_for(damping, all_values.sum(), self.count, k, mean_log)
+
+    def _other_values(self, rank: int) -> Tensor:
+        """What the eigenvalues that were not kept are taken to be, if H has `rank` in all."""
+        count = rank - len(self.values)
+        return (self.tail / max(1, count)).expand(count)
 
 
 class Spectra:

@@ -1,15 +1,19 @@
 """Leading directions that take the place of an exact H, when that would be too large."""
 
+import torch
 from torch import Tensor
 
 from sjlt.attribution._scoring.spectrum import Spectrum
 
+MAX_EXPONENT = 64.0
+BISECTIONS = 32
+
 
 class StandIn(Spectrum):
-    """It scores about as the exact H would, so that one more row does not make the scores jump.
+    """Its scores are about as large as the exact H's, so that one more row makes no jump.
 
-    Few rows do not spread the other eigenvalues over all k directions. The rows of H lie where
-    those are large, and any other row mostly where they are zero.
+    All other directions share one weight. Their mean eigenvalue would make that too high, as most
+    of a score comes from the strongest of them. So they are taken to fall as a power law.
     """
 
     def __init__(self, fitted: Spectrum, samples: int, has_all_scored_rows: bool) -> None:
@@ -20,12 +24,33 @@ class StandIn(Spectrum):
 
     def _shift_and_tail_value(self, damping: float | None) -> tuple[Tensor, Tensor]:
         shift = self._plain_shift(damping)
-        k = self.directions.shape[1]
-        others = max(1, k - len(self.values))
-        spanned = max(1, min(k, self._samples) - len(self.values))
-        value = self.tail / spanned
-        if self._has_all_scored_rows:
-            return shift, value
-        share = spanned / others
-        # With this, 1 / (value + λ) is its mean over the spanned directions and the empty ones.
-        return shift, share * value * shift / (shift + (1 - share) * value)
+        if self.tail == 0:
+            return shift, self.tail
+        others = self._other_values(min(self.directions.shape[1], self._samples))
+        # Each direction adds to a score in proportion to its eigenvalue. Keep the scores' norm.
+        floor = others.norm() / (others / (others + shift)).norm()
+        if not self._has_all_scored_rows:
+            floor = floor * self._own_rows_factor(torch.cat([self.values, others]), shift)
+        return shift, (floor - shift).clamp_min(0)
+
+    def _own_rows_factor(self, values: Tensor, shift: Tensor) -> Tensor:
+        """A row's being in H multiplies its scores by 1 − its leverage. This is the mean."""
+        return ((shift / (values + shift)).sum() + (self._samples - len(values))) / self._samples
+
+    def _other_values(self, rank: int) -> Tensor:
+        """The power law that goes on from the last eigenvalue kept, and has the others' sum."""
+        if self.tail == 0:
+            return super()._other_values(rank)
+        kept = len(self.values)
+        places = torch.arange(kept + 1, rank + 1, dtype=torch.float64, device="cpu") / kept
+        wanted_sum = float(self.tail / self.values[-1])
+        low = 0.0
+        high = MAX_EXPONENT
+        for _ in range(BISECTIONS):
+            exponent = (low + high) / 2
+            if places.pow(-exponent).sum() > wanted_sum:
+                low = exponent
+            else:
+                high = exponent
+        shape = places.pow(-low)
+        return self.tail * (shape / shape.sum()).to(self.tail.device)
