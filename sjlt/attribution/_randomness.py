@@ -26,6 +26,12 @@ class RandomState:
         random.setstate(self._python_state)
         numpy.random.set_state(self._numpy_state)
 
+    def has_drawn(self) -> bool:
+        if self.has_torch_drawn() or random.getstate() != self._python_state:
+            return True
+        pairs = zip(numpy.random.get_state(), self._numpy_state, strict=True)
+        return not all(numpy.array_equal(now, before) for now, before in pairs)
+
     def has_torch_drawn(self) -> bool:
         pairs = zip(self._generators, self._torch_states, strict=True)
         return not all(torch.equal(generator.get_state(), state) for generator, state in pairs)

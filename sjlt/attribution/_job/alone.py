@@ -17,7 +17,7 @@ from torch import Tensor
 from sjlt.attribution._batch import is_flat, part_of
 from sjlt.attribution._copies import copied
 from sjlt.attribution._job.batching import spread
-from sjlt.attribution._job.samples import Samples, random_states
+from sjlt.attribution._job.samples import Samples
 from sjlt.attribution._randomness import RandomState, preserved_randomness
 
 CANDIDATES = 32  # among which the shortest samples are sought
@@ -126,15 +126,14 @@ def _repeatable_error(outcomes: Iterator[_Outcome | None], count: int) -> float 
 def _outcome(trial: Trial, sketch: SketchFirst, devices: list[torch.device]) -> _Outcome | None:
     """None if the trial shows nothing."""
     state = RandomState(devices)
-    states = random_states()
     try:
         alone, _ = sketch(copied(trial.alone), 1)
-        if state.has_torch_drawn() or random_states() != states:
+        if state.has_drawn():
             return None
         in_batch, tolerance = sketch(copied(trial.batch), trial.samples)
     except Exception:  # as for an empty text
         return None
-    if state.has_torch_drawn() or random_states() != states:
+    if state.has_drawn():
         return None
     if not all(0 < each.double().norm() < math.inf for each in (alone, in_batch)):
         return None

@@ -17,6 +17,7 @@ from sjlt.attribution._job.batching import spread
 from sjlt.attribution._job.digests import PARTS, digest_of
 from sjlt.attribution._job.order import reorders
 from sjlt.attribution._job.outlines import differ_by_rounding, outlines_of
+from sjlt.attribution._randomness import RandomState
 from sjlt.attribution._store.manifest import MAX_SAMPLES
 from sjlt.attribution._store.shards import OUTLINE, Array
 
@@ -124,9 +125,9 @@ class Samples:
         is_random = False
         if read_all := getattr(self._dataset, "__getitems__", None):  # as a DataLoader does
             self.reseed("sample", rows[0])
-            before = random_states()
+            before = RandomState([])
             samples = read_all(rows)
-            is_random = random_states() != before
+            is_random = before.has_drawn()
         else:
             samples = self._read_each(rows)
         is_list = isinstance(samples, list) and len(samples) == len(rows)  # or a whole batch
@@ -140,9 +141,9 @@ class Samples:
 
     def _read_each(self, rows: list[int]) -> list[Any]:
         if not self._is_random:  # seeding takes longer than most reads
-            before = random_states()
+            before = RandomState([])
             samples = [self._dataset[row] for row in rows]
-            self._is_random = random_states() != before
+            self._is_random = before.has_drawn()
         if self._is_random:
             samples = []
             for row in rows:
@@ -163,9 +164,9 @@ class Samples:
         if self._collate_fn is None:
             return loaded._replace(batch=default_collate(loaded.batch))
         self.reseed("collate 0", rows[0])
-        before = random_states()
+        before = RandomState([])
         batch = collate(loaded.batch)
-        is_random = loaded.is_random or random_states() != before
+        is_random = loaded.is_random or before.has_drawn()
         is_list = isinstance(loaded.batch, list)
         if is_list and reorders(collate, loaded.batch, batch, self._collated):
             raise ValueError(
@@ -200,9 +201,3 @@ def _copied(samples: Any) -> Any:
     if isinstance(samples, list):
         return [copied(sample) for sample in samples]
     return copied(samples)
-
-
-def random_states() -> tuple[Any, ...]:
-    state: Any = numpy.random.get_state()
-    _, key, *rest = state
-    return random.getstate(), bytes(key), rest, torch.get_rng_state().numpy().tobytes()
