@@ -54,7 +54,6 @@ def sketch_dataset(
 
     state = checked_state(sketcher)
     check_order(batches)
-    state.check_parameters()
     with (
         origin_meanwhile(state.model, state.plan) as origin,
         state.sketching_batches(loss) as sketching,
@@ -88,6 +87,7 @@ def checked_state(sketcher: GradientSketcher) -> State:
     if not isinstance(sketcher, GradientSketcher):
         raise TypeError(f"sketcher must be a GradientSketcher, but is {type(sketcher).__name__}")
     state = internals(sketcher)
+    state.check_parameters()
     if state.plan.adam and not state.plan.adam.steps_taken():
         warnings.warn(
             "the optimizer has taken no step, so only the signs of the gradients count: load its "

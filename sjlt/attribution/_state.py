@@ -111,8 +111,10 @@ class State:
 
     @contextlib.contextmanager
     def watching(self, loss: Loss) -> Iterator[tuple[Trainable, Loss]]:
-        """Readies the model for passes of our own. Gives its parameters, and the loss to call."""
-        self.check_parameters()
+        """Readies the model for passes of our own. Gives its parameters, and the loss to call.
+
+        `check_parameters` must come first.
+        """
         modules = dict(self.model.named_modules())
         check_batch_norms(modules)
         check_dropouts(modules)

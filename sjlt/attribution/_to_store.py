@@ -90,7 +90,6 @@ def sketch_to_store(
     batching = Batching(count, batch_size, lengths, max_tokens)
     num_workers = _checks.in_range("num_workers", num_workers, 0)
     bits = checked_bits(bits, dtype, state)
-    state.check_parameters()
     with Ranks() as ranks, contextlib.ExitStack() as held:
         if ranks.count > 1:
             _check_independent(state)
