@@ -41,7 +41,7 @@ def explain(sketcher: GradientSketcher, direction: Tensor, batch: Any, loss: Los
         direction = (direction.detach().double() / scale).to(plan.devices[0])
         with state.sharding.whole_parameters():
             names = LayerNames(state.model, plan.parameters, names_without_wrappers(state.model))
-        places = Places(names)
+        places = Places(names, state.model.buffers())
         state.sharding.start_batch()
         replay = Replay(trainable, loss_in_lockstep, batch, History("never"))
         tapped = Purpose(is_uncompiled=True, has_one_sample=True, observer=places)

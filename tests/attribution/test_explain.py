@@ -317,6 +317,46 @@ def test_a_loop_over_experts(dispatch, wrapper, device):
     assert explanation.positions().shape == (TOKENS,)
 
 
+ONE_HOT_PRODUCTS = {
+    "matmul": lambda mask, x: mask @ x,
+    "einsum": lambda mask, x: torch.einsum("btw,st->bsw", x, mask),
+}
+
+
+@pytest.mark.parametrize("product", ONE_HOT_PRODUCTS)
+@pytest.mark.parametrize("source", ["input", "convolution", "linear"])
+def test_as_many_one_hot_slots_as_tokens(device, product, source):
+    layers = {"expert": nn.Linear(WIDTH, WIDTH), "head": nn.Linear(WIDTH, 3)}
+    layers |= {"convolution": nn.Conv1d(WIDTH, WIDTH, 1), "linear": nn.Linear(WIDTH, WIDTH)}
+    model, _, x = prepared(nn.ModuleDict(layers), device)
+    mask = torch.eye(TOKENS, dtype=torch.float64, device=device).roll(2, 0)
+
+    def loss(x, has_slots=True):
+        if source == "convolution":
+            x = model.convolution(x.mT).mT
+        elif source == "linear":
+            x = model.linear(x)
+        if not has_slots:
+            return squashed(model.head(x + model.expert(x)))
+        take = ONE_HOT_PRODUCTS[product]
+        return squashed(model.head(x + take(mask.T, model.expert(take(mask, x)))))
+
+    plain = functools.partial(loss, has_slots=False)
+    expected = position_by_position(model, plain, x, pulled_back(model), ["expert", "head"])
+    explanation = explained(model, loss, x)
+    found = {name: explanation.positions(name, like="head") for name in expected}
+    assert_shares(found, expected)
+
+
+def test_one_hot_tokens_times_a_table_of_as_many_rows(device):
+    model = nn.Sequential(nn.Linear(WIDTH, 3))
+    model.register_buffer("table", torch.randn(TOKENS, WIDTH))
+    model, _, _ = prepared(model, device)
+    tokens = torch.eye(TOKENS, dtype=torch.float64, device=device)[None, [3, 3, 0, 6, 1, 1, 2]]
+    explanation = checked(model, lambda x: squashed(model(x @ model.table)), tokens)
+    assert shapes_of(explanation) == {"0": (TOKENS,)}
+
+
 def test_rows_that_cannot_be_traced_have_no_positions(device):
     model, _, x = prepared(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 3)), device)
 

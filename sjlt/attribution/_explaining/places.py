@@ -1,6 +1,7 @@
 """Finds where each site's shares belong: in which layer, and at which positions."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -59,10 +60,10 @@ class Place(NamedTuple):
 class Places:
     """The observer of a forward pass."""
 
-    def __init__(self, names: LayerNames) -> None:
+    def __init__(self, names: LayerNames, buffers: Iterable[Tensor]) -> None:
         self.of_site: dict[Site, Place] = {}
         self._names = names
-        self._tracker = Tracker()
+        self._tracker = Tracker(buffers)
         self._site: Site | None = None
 
     def note_site(self, site: Site) -> None:

@@ -48,9 +48,9 @@ def by_subscripts(
 
     has_sample_chosen = False
     for place, label, ids in summed:
-        features = of_operands[place][-1]
-        is_mixed = features == of_result[-1] and features not in of_operands[1 - place]
-        if not is_mixed or varies_along(ids, -1):  # then it is the one that mixes
+        if not _keeps_features(subscripts, place) or varies_along(
+            ids, -1
+        ):  # then it is the one that mixes
             has_sample_chosen = True
             continue
         chosen = _chosen_ids(call, operands[1 - place], operands[place], ids, result)
@@ -58,6 +58,24 @@ def by_subscripts(
             return Label(label.stream, label.shape, chosen, is_gathered=True)
     # Mixtures of tokens that the sample chose are not tokens, even if they are equally many.
     return Label(Stream()) if has_sample_chosen or len(summed) == 2 else None
+
+
+def takes_rows(
+    call: AnyCall, subscripts: Subscripts, operands: list[Tensor], place: int, result: Tensor
+) -> bool:
+    """Whether the other operand is a one-hot mask, which takes rows of the one at this place."""
+    x = operands[place]
+    mask = operands[1 - place]
+    loses_rows = not set(subscripts[place]) <= set(subscripts[2])
+    if x is mask or not loses_rows or not _keeps_features(subscripts, place):
+        return False
+    any_ids = torch.zeros((), dtype=torch.int32, device=x.device).expand(x.shape)
+    return _chosen_ids(call, mask, x, any_ids, result) is not None
+
+
+def _keeps_features(subscripts: Subscripts, place: int) -> bool:
+    features = subscripts[place][-1]
+    return features == subscripts[2][-1] and features not in subscripts[1 - place]
 
 
 def _rearranged(ids: Tensor, letters: str, of_result: str, result: Tensor) -> Tensor:

@@ -4,6 +4,8 @@ An operation that only moves entries is run on their positions' numbers too. Tha
 rows find their tokens.
 """
 
+from collections.abc import Iterable
+
 from torch import Tensor
 
 from sjlt.attribution._capture.arguments import call_with, name_of
@@ -27,12 +29,18 @@ from sjlt.attribution._explaining.merges import (
     with_new_positions,
 )
 from sjlt.attribution._explaining.operations import MATMULS, Kind
-from sjlt.attribution._explaining.products import by_subscripts, subscripts_of_matmul
+from sjlt.attribution._explaining.products import (
+    by_subscripts,
+    subscripts_of_matmul,
+    takes_rows,
+)
+from sjlt.attribution._torch_private import base_of
 
 
 class Tracker:
-    def __init__(self) -> None:
+    def __init__(self, buffers: Iterable[Tensor]) -> None:
         self.labels = Labels()
+        self._buffers = {id(buffer): buffer for buffer in buffers}  # the model's
 
     def follow(
         self,
@@ -135,7 +143,7 @@ class Tracker:
         """An einsum, or a matrix product whose first operand does not give the rows."""
         func, args, _ = call
         name = name_of(func)
-        if len(operands) != 2 or not labelled or result.dim() < 2:
+        if len(operands) != 2 or result.dim() < 2:
             return None
         subscripts = None
         if name == "einsum":
@@ -144,7 +152,26 @@ class Tracker:
             subscripts = subscripts_of_matmul(operands[0], operands[1], result)
         if subscripts is None:
             return None
+        for place, x in enumerate(operands):
+            may_hold_tokens = self._may_hold_tokens(operands, place, result)
+            if may_hold_tokens and takes_rows(call, subscripts, operands, place, result):
+                others = [(each, label) for each, label in labelled if each is not x]
+                labelled = [*others, (x, self.rows_of(x, x.dim() - 1))]
         return by_subscripts(call, subscripts, operands, labelled, result)
+
+    def _may_hold_tokens(self, operands: list[Tensor], place: int, result: Tensor) -> bool:
+        """For rows that no layer has numbered, as in the model's input or after a convolution."""
+        x = operands[place]
+        if x.dim() < 2 or self.labels.get(operands[1 - place]) is CONSTANT:
+            return False
+        label = self.labels.get(x)
+        if label is not None:
+            return label is not CONSTANT and label.ids is None and not label.is_lost
+        if id(x) in self._buffers or id(base_of(x)) in self._buffers:
+            return False
+        # It may yet be a table. So the slots stay new positions, unless they could pass for rows.
+        rows = x.shape[:-1].numel()
+        return rows == result.shape[:-1].numel() or rows in result.shape[:-1]
 
     def _mix(self, operands: list[Tensor], labelled: Labelled) -> Label | None:
         if len(labelled) > 1 or not operands[0].is_floating_point():
