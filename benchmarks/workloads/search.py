@@ -86,7 +86,7 @@ def random_store(samples: int, k: int, form: int | str, source: Gradients) -> It
                 writes.append(threads.submit(Shards(path, manifest).write, *shard))
                 while len(writes) > (12 if start + step < samples else 0):
                     writes.popleft().result()
-            folder.finish(path, [])
+            folder.finish(path)
         yield SketchStore(path)
 
 

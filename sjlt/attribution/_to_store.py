@@ -3,25 +3,28 @@
 import collections
 import contextlib
 import dataclasses
+import functools
+import itertools
 import os
 import reprlib
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy
 import torch
 from torch import Tensor
 
 from sjlt import _checks
+from sjlt._integers import ceil_div
 from sjlt.attribution._batch import tensors_of
 from sjlt.attribution._dataset import checked_state, sketched
 from sjlt.attribution._description import describe, device_name
 from sjlt.attribution._engine.rounding import tolerance
 from sjlt.attribution._job import alone, stale
 from sjlt.attribution._job.batching import Batching, spread
-from sjlt.attribution._job.comparison import Limits, Replayed, limits_for
+from sjlt.attribution._job.comparison import Limits, Replayed, between_rounds, limits_for
 from sjlt.attribution._job.samples import Loaded, Samples, check_count, length_of
 from sjlt.attribution._model import copy_to_host
 from sjlt.attribution._notes import noting
@@ -41,11 +44,14 @@ from sjlt.attribution._store.shards import RECORD, Array, Shards, cover
 from sjlt.attribution._store.writer import Writer
 from sjlt.attribution._weights import all_weights
 
+T = TypeVar("T")
+
 COMPARED_ROWS = 1024  # between processes
 
-CHANGED_ITSELF = (
-    "the model wrote to {} as it was sketched, so a row may depend on those before it. Queries and "
-    "a second run need the weights that this job began with"
+WRITES_TO_ITSELF = (
+    "the model writes to {} as it runs, and {}. So a row depends on the samples before it. Stop "
+    "those writes, as by disabling a quantisation observer, and load the weights again. If only "
+    "noise from a generator of your own moves the rows, make those buffers with persistent=False"
 )
 
 
@@ -104,8 +110,11 @@ def sketch_to_store(
         samples.seed = manifest.noise_seed if manifest.format > 1 else None
         job = _Job(state, loss, samples, batching, Shards(folder, manifest))
         job.prepare(ranks, stored)
+        if not stored:
+            job.check_own_writes(ranks, wanted, job.try_twice)
         _, gaps = cover(stored, count)
-        if manifest.shards != [[rows.start, rows.stop] for rows in stored]:
+        is_unfinished = manifest.shards != [[rows.start, rows.stop] for rows in stored]
+        if is_unfinished:
             devices = ranks.each(lambda: wanted.device) if gaps else []
             ranks.first(lambda: store_folder.reopen(folder, job.shards.manifest, devices))
         if gaps:
@@ -116,10 +125,9 @@ def sketch_to_store(
                 store_folder.distrust(folder, str(error))
                 raise
         ranks.wait_for_all()
-        changed = _changed_tensors(state, wanted) if gaps else []
-        ranks.first(lambda: store_folder.finish(folder, changed))
-    if changed:
-        warnings.warn(CHANGED_ITSELF.format(differences.listed(changed)), stacklevel=2)
+        if is_unfinished:
+            job.check_own_writes(ranks, wanted, job.try_stored_rows)
+        ranks.first(lambda: store_folder.finish(folder))
     return SketchStore(folder)
 
 
@@ -133,24 +141,57 @@ class _Job:
 
     def prepare(self, ranks: Ranks, stored: list[range]) -> None:
         """Checks the stored rows. For a new store it tries the batching, and fits any basis."""
-
-        def on_first_rank(work: Callable[[BatchSketcher], Any]) -> Any:
-            def run() -> Any:
-                with self.state.sketching_batches(self.loss) as sketching:  # FSDP2 needs them all
-                    return None if ranks.rank else work(sketching)
-
-            return ranks.each(run)[0]
-
         if stored:
             share = stored[ranks.rank :: ranks.count]
             found = ranks.each(lambda: stale.check_samples(self.shards, share, self.samples))
             doubtful = [row for rows in found for row in rows]
-            on_first_rank(lambda sketching: self._check_sketches(sketching, stored, doubtful))
+            self._on_first_rank(
+                ranks, lambda sketching: self._sketch_check(sketching, stored).run(doubtful)
+            )
             return
-        if problem := on_first_rank(self._check_alone):
+        if problem := self._on_first_rank(ranks, self._check_alone):
             warnings.warn(problem, stacklevel=3)
         if self.shards.manifest.bits:
-            self.shards = Shards(self.shards.folder, on_first_rank(self._fit_basis))
+            self.shards = Shards(self.shards.folder, self._on_first_rank(ranks, self._fit_basis))
+
+    def check_own_writes(
+        self, ranks: Ranks, at_start: Manifest, find_change: Callable[[BatchSketcher], str]
+    ) -> None:
+        """A model may write to its own tensors, such as a counter, unless that moves the rows."""
+        before = all_weights(self.state.model)
+        names = [name for name in at_start.weights if name in before.checksums]
+        by_rank = ranks.each(
+            lambda: differences.changed_values(before, at_start.model_weights, names)
+        )
+        changed = sorted({name for names_of_rank in by_rank for name in names_of_rank})
+        if not changed:
+            return
+        folder = self.shards.folder
+        if change := self._on_first_rank(ranks, find_change):
+            problem = WRITES_TO_ITSELF.format(differences.listed(changed), change)
+            if ranks.first(self.shards.present):
+                ranks.first(lambda: store_folder.distrust(folder, problem))
+            raise RuntimeError(problem)
+        after = all_weights(self.state.model)
+        rewritten = {}
+        for name in changed:
+            has_settled = after.checksums[name] == before.checksums[name]
+            rewritten[name] = after.checksums[name] if has_settled else ""
+        manifest = ranks.first(lambda: store_folder.add_rewritten(folder, rewritten))
+        self.shards = Shards(folder, manifest)
+
+    def try_twice(self, sketching: BatchSketcher) -> str:
+        """For a store with no rows, so that a long job does not fail only at its end."""
+        all_batches = self.batching.batches([range(self.shards.manifest.samples)])
+        count = ceil_div(stale.REPLAYED_ROWS, self.batching.size)
+        batches = [rows for _, rows in itertools.islice(all_batches, count)]
+        results = list(self._replay(sketching, batches + batches))
+        comparison = between_rounds(results[: len(batches)], results[len(batches) :])
+        return comparison.change(self._limits(sketching), self.shards.folder)
+
+    def try_stored_rows(self, sketching: BatchSketcher) -> str:
+        stored, _ = cover(self.shards.present(), self.shards.manifest.samples)
+        return self._sketch_check(sketching, stored).find_change([], may_be_noisy=False)
 
     def write(self, share: list[range], missing: int, is_shown: bool) -> None:
         from tqdm.auto import tqdm  # in a notebook without widgets, importing it warns
@@ -176,23 +217,31 @@ class _Job:
                 bar.update(done_by_all - shown)
                 shown = done_by_all
 
-    def _check_sketches(
-        self, sketching: BatchSketcher, stored: list[range], doubtful: list[int]
-    ) -> None:
+    def _on_first_rank(self, ranks: Ranks, work: Callable[[BatchSketcher], T]) -> T:
+        def run() -> Any:
+            with self.state.sketching_batches(self.loss) as sketching:  # FSDP2 needs them all
+                return None if ranks.rank else work(sketching)
+
+        result: T = ranks.each(run)[0]
+        return result
+
+    def _sketch_check(self, sketching: BatchSketcher, stored: list[range]) -> stale.SketchCheck:
+        replay = functools.partial(self._replay, sketching)
+        limits = functools.partial(self._limits, sketching)
+        return stale.SketchCheck(self.shards, stored, self.samples, self.batching, replay, limits)
+
+    def _replay(
+        self, sketching: BatchSketcher, batches: list[list[int]]
+    ) -> Generator[Replayed, None, None]:
+        for loaded in self.samples.loader(batches, True, in_turn=True):
+            ((sketches, records),) = self._sketched(sketching, [loaded], None)
+            norms = torch.linalg.vector_norm(sketches, dim=(1, 2), dtype=torch.float64)
+            yield Replayed(loaded.rows, records, norms.numpy())
+
+    def _limits(self, sketching: BatchSketcher) -> Limits:
         manifest = self.shards.manifest
         is_same_device = manifest.device == device_name(self.state.plan.devices[0])
-
-        def replay(batches: list[list[int]]) -> Generator[Replayed, None, None]:
-            for loaded in self.samples.loader(batches, True, in_turn=True):
-                ((sketches, records),) = self._sketched(sketching, [loaded], None)
-                norms = torch.linalg.vector_norm(sketches, dim=(1, 2), dtype=torch.float64)
-                yield Replayed(loaded.rows, records, norms.numpy())
-
-        def limits() -> Limits:
-            return limits_for(manifest, tolerance(sketching.dtypes), is_same_device)
-
-        check = stale.SketchCheck(self.shards, stored, self.samples, self.batching, replay, limits)
-        check.run(doubtful)
+        return limits_for(manifest, tolerance(sketching.dtypes), is_same_device)
 
     def _check_alone(self, sketching: BatchSketcher) -> str:
         count = self.shards.manifest.samples
@@ -258,12 +307,6 @@ def _is_empty(batch: Any, has_no_tokens: bool) -> bool:
     if has_no_tokens:
         return any(are_empty) or not are_empty  # the loss may make the tensors itself
     return any(are_empty) and all(are_empty)
-
-
-def _changed_tensors(state: State, before: Manifest) -> list[str]:
-    now = all_weights(state.model)
-    names = [name for name in before.weights if name in now.checksums]
-    return differences.changed_values(now, before.model_weights, names)
 
 
 def checked_bits(bits: SupportsIndex | None, dtype: torch.dtype, state: State) -> int | None:

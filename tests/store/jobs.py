@@ -51,7 +51,7 @@ def expected(samples):
 
 def is_checking():
     callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
-    return not callers.isdisjoint({"_check_sketches", "_check_alone"})
+    return not callers.isdisjoint({"_replay", "_check_alone"})
 
 
 def run(

@@ -173,6 +173,28 @@ def test_noise_from_a_generator_of_its_own(tmp_path, place):
         job.run()
 
 
+@pytest.mark.parametrize("place", ["augment", "noise"])
+@pytest.mark.parametrize("change", ["activation", "scale"])
+def test_a_change_shows_through_noise_from_a_generator_of_its_own(tmp_path, device, place, change):
+    job, generator = Job(tmp_path, device, samples=120), torch.Generator().manual_seed(0)
+    setattr(job, place, lambda x: x + 0.1 * torch.randn(x.shape, generator=generator).to(x))
+    job.run(batch_size=5)
+    with pytest.warns(UserWarning, match="may go unnoticed"):
+        job.run()
+    before, loss = contents(tmp_path), job.loss
+    if change == "scale":
+        job.loss = lambda batch: 1.5 * loss(batch)
+    else:
+        job.model[1] = nn.GELU()
+    with (
+        warnings.catch_warnings(),
+        pytest.raises(ValueError, match=r"of 24 batches .* more than their noise"),
+    ):
+        warnings.simplefilter("ignore")
+        job.run()
+    assert contents(tmp_path) == before
+
+
 def test_a_finished_store_takes_few_passes(tmp_path):
     job = Job(tmp_path, samples=2000)
     job.run(batch_size=500)

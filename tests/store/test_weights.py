@@ -1,5 +1,6 @@
 """Sketches from other weights are refused, whichever tensor differs, and the error says how."""
 
+import copy
 from pathlib import Path
 
 import jobs
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sjlt.attribution import (
     Curvature,
     GradientSketcher,
+    Index,
     SketchStore,
     scores,
     sketch_dataset,
@@ -165,17 +167,66 @@ def test_a_table_with_a_max_norm(tmp_path, device, kind, dtype):
         store.search(job.queries())
 
 
-def test_a_model_that_writes_to_its_own_tensors(tmp_path, device):
-    model = nn.Linear(4, 1, device=device)
-    model.register_buffer("calls", torch.zeros((), device=device))
+def self_writing_job(path, device, write, samples=8):
+    """`write` runs before each forward pass, and may return another input."""
+    model = nn.Sequential(nn.Linear(4, 3), nn.Tanh()).to(device)
+    model.register_buffer("seen", torch.zeros((), device=device))
+    model.register_forward_pre_hook(lambda module, inputs: write(module, inputs[0]))
+    return Job(path, model, torch.randn(samples, 4))
 
-    def count(module, inputs):
-        module.calls += 1
 
-    model.register_forward_pre_hook(count)
-    job = Job(tmp_path, model, torch.randn(8, 4))
-    with pytest.warns(UserWarning, match="the model wrote to calls as it was sketched"):
-        store = job.store()
-    for use in (job.store, lambda: store.search(job.queries())):
-        with pytest.raises(ValueError, match=r"in calls \(the model writes to its own tensors"):
-            use()
+def count(model, x):
+    model.seen += len(x)
+
+
+def prune(model, x):
+    model[0].weight.data[:, 0] = 0
+
+
+@pytest.mark.parametrize("write", [count, prune])
+def test_writes_that_move_no_row(tmp_path, device, write):
+    job = self_writing_job(tmp_path, device, write)
+    at_start = copy.deepcopy(job.model.state_dict())
+    store = job.store()
+    for _ in range(2):
+        assert store.search(job.queries(), 1)[1][:, 0].tolist() == [0, 1]
+        assert len(job.store()) == 8
+        job.model.load_state_dict(at_start)
+    job.model[0].weight.data[0, 1] += 1
+    with pytest.raises(ValueError, match=r"the weights differ in 0\.weight"):
+        store.search(job.queries())
+
+
+def test_an_index_of_a_model_that_counts(tmp_path, device):
+    job = self_writing_job(tmp_path, device, count)
+    Index.build(tmp_path, job.model, job.data, job.loss, batch_size=4, progress=False)
+    job.model.seen.zero_()
+    index = Index(tmp_path, job.model, job.loss)
+    assert index.search(job.data[:2], 1, kind="cosine")[1][:, 0].tolist() == [0, 1]
+
+
+def test_writes_that_move_the_rows_stop_a_job_at_once(tmp_path, device):
+    observer = torch.ao.quantization.FakeQuantize(quant_min=0, quant_max=15)
+    model = nn.Sequential(nn.Linear(4, 3), observer, nn.Tanh()).to(device)
+    job = Job(tmp_path, model, torch.randn(64, 4))
+    with pytest.raises(RuntimeError, match=r"writes to 1\.activation.* depends on the samples"):
+        job.store()
+    assert not jobs.rows_on_disk(tmp_path)
+    observer.disable_observer()
+    assert len(job.store()) == 64
+
+
+def test_writes_that_move_the_rows_only_late_in_a_job(tmp_path, device):
+    def scale_to_largest(model, x):
+        model.seen.copy_(model.seen.maximum(x.abs().max().clamp_min(10)))
+        return x / model.seen
+
+    job = self_writing_job(tmp_path, device, scale_to_largest, samples=1000)
+    job.data[900, 0] = 100
+    with pytest.raises(RuntimeError, match="the model writes to seen as it runs, and the rows"):
+        job.store()
+    job.model.seen.zero_()
+    with pytest.raises(ValueError, match="its rows may be wrong"):
+        job.store()
+    with pytest.raises(ValueError, match="is incomplete"):
+        SketchStore(tmp_path)

@@ -129,6 +129,14 @@ class Comparison:
         ]
 
 
+def between_rounds(first: list[Replayed], second: list[Replayed]) -> Comparison:
+    """For the same batches, sketched twice."""
+    records = numpy.concatenate([result.records for result in first])
+    rows = numpy.concatenate([result.rows for result in first])
+    order = rows.argsort()
+    return Comparison(second, rows[order], records[order])
+
+
 class _Shift(NamedTuple):
     size: float
     scatter: float  # of the rows around it

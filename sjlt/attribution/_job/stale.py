@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from sjlt._core.matrix import Matrix
+from sjlt.attribution._job import own_noise
 from sjlt.attribution._job.batching import Batching, spread
-from sjlt.attribution._job.comparison import Comparison, Limits, Replayed
+from sjlt.attribution._job.comparison import Comparison, Limits, Replayed, between_rounds
 from sjlt.attribution._job.outlines import differ_by_rounding
 from sjlt.attribution._job.samples import UNSEEDED_GENERATOR, Loaded, Samples
 from sjlt.attribution._store.manifest import DTYPES
@@ -24,8 +25,12 @@ MIN_WHOLE_BATCHES = 6
 ADVICE = "The store is unchanged. Choose another folder, or delete this one"
 WORKERS_IN_FORMAT_2 = ", or its floats round otherwise, as they may with another num_workers"
 
+UNREPLAYABLE = ("the loss or collate_fn draws random numbers that cannot be replayed", "either")
+
 # Sketches each of these batches again.
 Replay = Callable[[list[list[int]]], Generator[Replayed, None, None]]
+# The reason and the subject of a warning.
+Noise = tuple[str, str]
 
 
 def sums_of(sketches: Tensor) -> Tensor:
@@ -89,11 +94,28 @@ class SketchCheck:
     limits: Callable[[], Limits]  # which depend on the dtypes that the batches have shown
 
     def run(self, doubtful_rows: list[int]) -> None:
+        if change := self.find_change(doubtful_rows, may_be_noisy=True):
+            raise ValueError(
+                f"{change}: the loss, collate_fn, the precision or the model's code has changed. "
+                + ADVICE
+            )
+
+    def find_change(self, doubtful_rows: list[int], may_be_noisy: bool) -> str:
+        """In words. With `may_be_noisy`, a loss that never repeats itself is no change yet."""
         rows = self._chosen_rows(doubtful_rows)
         apart = self._replay_apart(rows)
         if len(apart.rows) == len(rows) and apart.is_surely_unchanged(self.limits()):
-            return
-        self._check_whole_batches(self._whole_batches(self._by_suspicion(rows, apart)))
+            return ""
+        batches = self._whole_batches(self._by_suspicion(rows, apart), MIN_WHOLE_BATCHES)
+        change, noise = self._compare_whole_batches(batches)
+        if change and not (noise and may_be_noisy):
+            return change
+        if not noise:
+            return ""
+        change = self._change_beyond_noise(rows)
+        if not change:
+            self.samples.warn_once(*noise)
+        return change
 
     def _chosen_rows(self, doubtful_rows: list[int]) -> Array:
         sizes = numpy.array([len(shard) for shard in self.stored])
@@ -129,41 +151,50 @@ class SketchCheck:
         pairs = itertools.zip_longest(suspects, others)
         return [row for pair in pairs for row in pair if row is not None]
 
-    def _whole_batches(self, rows: list[int]) -> list[list[int]]:
+    def _whole_batches(self, rows: list[int], min_batches: int) -> list[list[int]]:
         """Those in which the first few of these rows were sketched."""
         batches: list[list[int]] = []
         covered: set[int] = set()
         for row in rows:
-            if len(covered) >= REPLAYED_ROWS and len(batches) >= MIN_WHOLE_BATCHES:
+            if len(covered) >= REPLAYED_ROWS and len(batches) >= min_batches:
                 break
             if row not in covered:
                 batches.append(self._batch_of(row))
                 covered.update(batches[-1])
         return batches
 
-    def _check_whole_batches(self, batches: list[list[int]]) -> None:
+    def _compare_whole_batches(self, batches: list[list[int]]) -> tuple[str, Noise | None]:
+        """How they differ from their records, and the noise that may cause or hide that."""
         rows = numpy.unique(numpy.concatenate(batches))
         # One loader reads both rounds, as a new worker would start its generators anew.
         with contextlib.closing(self.replay(batches + batches)) as replayed:
             first = list(itertools.islice(replayed, len(batches)))
             comparison = Comparison(first, rows, self._records(rows))
-            if len(comparison.rows) < len(rows):
-                self.samples.warn_once(*UNSEEDED_GENERATOR)
             change = comparison.change(self.limits(), self.shards.folder)
             if not change:
-                return
-            second = list(replayed)
-        records = numpy.concatenate([result.records for result in first])
-        first_rows = numpy.concatenate([result.rows for result in first])
-        order = first_rows.argsort()
-        repeated = Comparison(second, first_rows[order], records[order])
+                return "", UNSEEDED_GENERATOR if len(comparison.rows) < len(rows) else None
+            repeated = between_rounds(first, list(replayed))
         if not len(repeated.rows) or repeated.change(self.limits(), self.shards.folder):
-            reason = "the loss or collate_fn draws random numbers that cannot be replayed"
-            self.samples.warn_once(reason, "either")
-            return
-        raise ValueError(
-            f"{change}: the loss, collate_fn, the precision or the model's code has changed. "
-            + ADVICE
+            return change, UNREPLAYABLE
+        return change, None
+
+    def _change_beyond_noise(self, rows: Array) -> str:
+        """It takes batches at random, as those under suspicion were chosen for being odd."""
+        shuffled = numpy.random.default_rng(0).permutation(rows).tolist()
+        batches = self._whole_batches(shuffled, own_noise.BATCHES)
+        count = len(batches)
+        if not own_noise.is_beyond_chance(count, count):
+            return ""
+        records = [result.records for result in self.replay(batches + batches)]
+        odd = 0
+        for batch, first, second in zip(batches, records[:count], records[count:], strict=True):
+            stored = self._records(numpy.array(batch))
+            odd += own_noise.is_odd_one_out(stored, first, second, self.limits().typical)
+        if not own_noise.is_beyond_chance(odd, count):
+            return ""
+        return (
+            f"{odd} of {count} batches of {self.shards.folder} differ by more than their noise "
+            "when they are sketched again"
         )
 
     def _shard_of(self, row: int) -> range:

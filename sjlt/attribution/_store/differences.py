@@ -15,8 +15,8 @@ class Weights(NamedTuple):
 
     checksums: Mapping[str, str]
     dtypes: Mapping[str, str]  # empty for stores of formats 1 and 2
-    # The tensors that the model writes to as it runs. A table with a max_norm has its checksum once
-    # all its rows are within that, and any other has an empty text.
+    # The tensors that the model writes to as it runs. Each has its checksum once the writes no
+    # longer change it. One that keeps changing, but moves no sketch, has an empty text.
     rewritten: Mapping[str, str]
 
 
@@ -63,12 +63,12 @@ def of_parameters(ours: list[Any], theirs: list[Any], shared_names: set[str]) ->
 
 
 def changed_values(ours: Weights, theirs: Weights, names: list[str]) -> list[str]:
-    """Those of the names whose tensors differ by more than lookups with a max_norm can do."""
+    """Those of the names whose tensors differ by more than the model's own writes explain."""
 
     def is_same(name: str) -> bool:
-        if ours.checksums.get(name) == theirs.checksums.get(name):
-            return True
-        return bool(ours.rewritten.get(name)) and ours.rewritten[name] == theirs.rewritten.get(name)
+        forms = {ours.checksums.get(name), ours.rewritten.get(name)} - {None}
+        their_forms = {theirs.checksums.get(name), theirs.rewritten.get(name)} - {None}
+        return "" in forms | their_forms or not forms.isdisjoint(their_forms)
 
     return [name for name in names if not is_same(name)]
 

@@ -90,7 +90,16 @@ def add_basis(shards: Shards, basis: Tensor) -> Manifest:
     return manifest
 
 
-def finish(folder: Path, changed_tensors: list[str]) -> None:
+def add_rewritten(folder: Path, rewritten: dict[str, str]) -> Manifest:
+    """A tensor that was once seen to keep changing stays so."""
+    manifest = Manifest.read(folder)
+    restless = {name: "" for name, checksum in manifest.rewritten.items() if not checksum}
+    manifest = dataclasses.replace(manifest, rewritten=manifest.rewritten | rewritten | restless)
+    manifest.write(folder)
+    return manifest
+
+
+def finish(folder: Path) -> None:
     """Lists the shards in the manifest, which marks the store as complete."""
     manifest = Manifest.read(folder)
     if manifest.shards is None:
@@ -101,8 +110,7 @@ def finish(folder: Path, changed_tensors: list[str]) -> None:
                 "share the folder, and nothing else may change it"
             )
         listed = [[rows.start, rows.stop] for rows in used]
-        rewritten = dict.fromkeys(changed_tensors, "") | manifest.rewritten
-        dataclasses.replace(manifest, shards=listed, rewritten=rewritten).write(folder)
+        dataclasses.replace(manifest, shards=listed).write(folder)
 
 
 def open_complete(folder: Path) -> tuple[Shards, list[range]]:
