@@ -25,7 +25,7 @@ from sjlt.attribution._engine.rounding import tolerance
 from sjlt.attribution._job import alone, stale
 from sjlt.attribution._job.batching import Batching, spread
 from sjlt.attribution._job.comparison import Limits, Replayed, between_rounds, limits_for
-from sjlt.attribution._job.samples import Loaded, Samples, check_count, length_of
+from sjlt.attribution._job.samples import Loaded, ReorderedError, Samples, check_count, length_of
 from sjlt.attribution._model import copy_to_host
 from sjlt.attribution._notes import noting
 from sjlt.attribution._randomness import preserved_randomness
@@ -123,6 +123,10 @@ def sketch_to_store(
                 job.write(share, sum(map(len, gaps)), is_shown=progress and ranks.rank == 0)
             except UncheckedSketchesError as error:
                 store_folder.distrust(folder, str(error))
+                raise
+            except ReorderedError as error:
+                if sum(map(len, job.shards.present())) > stale.REPLAYED_ROWS:  # too many to check
+                    store_folder.distrust(folder, str(error))
                 raise
         ranks.wait_for_all()
         if is_unfinished:

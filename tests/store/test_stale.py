@@ -428,6 +428,26 @@ def test_collators_that_mix_mask_or_interleave(tmp_path, collate, is_refused):
         assert len(run()) == len(run()) == 18
 
 
+@pytest.mark.parametrize(("first_moved", "workers"), [(40, 0), (360, 0), (360, 1)])
+def test_rows_before_a_refused_batch_are_all_checked_or_refused(tmp_path, first_moved, workers):
+    model, data = jobs.linear(), list(enumerate(torch.randn(400, jobs.WIDTH)))
+
+    def run(key):
+        def collate(samples):
+            return torch.stack([x for _, x in sorted(samples, key=key)])
+
+        job = GradientSketcher(model, 4, seed=0), data, lambda x: model(x)[:, 0], tmp_path
+        return sketch_to_store(*job, batch_size=20, collate_fn=collate, num_workers=workers)
+
+    with pytest.raises(ValueError, match="must keep the order"):
+        run(lambda sample: sample[0] >= first_moved and -sample[0])
+    if first_moved < 300:
+        assert len(run(lambda sample: 0)) == 400
+    else:
+        with pytest.raises(ValueError, match="its rows may be wrong"):
+            run(lambda sample: 0)
+
+
 def test_a_collate_fn_may_change_its_samples(tmp_path):
     model, data = (
         jobs.linear(),

@@ -32,6 +32,10 @@ UNSEEDED_GENERATOR = (
 )
 
 
+class ReorderedError(ValueError):
+    """`collate_fn` has moved samples, and may have done so unseen in earlier batches."""
+
+
 class Loaded(NamedTuple):
     rows: list[int]
     digests: Array
@@ -169,7 +173,7 @@ class Samples:
         is_random = loaded.is_random or before.has_drawn()
         is_list = isinstance(loaded.batch, list)
         if is_list and reorders(collate, loaded.batch, batch, self._collated):
-            raise ValueError(
+            raise ReorderedError(
                 "collate_fn must keep the order of the samples, or rows would hold other samples' "
                 "sketches. To batch texts of like length, pass lengths="
             )
