@@ -50,8 +50,8 @@ COMPARED_ROWS = 1024  # between processes
 
 WRITES_TO_ITSELF = (
     "the model writes to {} as it runs, and {}. So a row depends on the samples before it. Stop "
-    "those writes, as by disabling a quantisation observer, and load the weights again. If only "
-    "noise from a generator of your own moves the rows, make those buffers with persistent=False"
+    "those writes, as of a quantisation observer or a max_norm, and load the weights again. If "
+    "only noise from a generator of your own moves the rows, give those buffers persistent=False"
 )
 
 
@@ -163,11 +163,12 @@ class _Job:
     ) -> None:
         """A model may write to its own tensors, such as a counter, unless that moves the rows."""
         before = all_weights(self.state.model)
-        names = [name for name in at_start.weights if name in before.checksums]
-        by_rank = ranks.each(
-            lambda: differences.changed_values(before, at_start.model_weights, names)
-        )
-        changed = sorted({name for names_of_rank in by_rank for name in names_of_rank})
+        own = [
+            name
+            for name, checksum in at_start.weights.items()
+            if before.checksums.get(name, checksum) != checksum
+        ]
+        changed = sorted({name for names in ranks.each(lambda: own) for name in names})
         if not changed:
             return
         folder = self.shards.folder
@@ -179,6 +180,8 @@ class _Job:
         after = all_weights(self.state.model)
         rewritten = {}
         for name in changed:
+            if name in after.rewritten:  # a table with a max_norm, whose last form is known
+                continue
             has_settled = after.checksums[name] == before.checksums[name]
             rewritten[name] = after.checksums[name] if has_settled else ""
         manifest = ranks.first(lambda: store_folder.add_rewritten(folder, rewritten))

@@ -350,3 +350,31 @@ def test_only_frozen_weights_are_sharded(tmp_path):
 
 def test_a_mistake_on_one_rank_is_an_error_on_all(tmp_path):
     assert on_ranks(2, disagree, tmp_path) == [0, 0]
+
+
+def write_with_a_model_that_counts(folder):
+    def count(module, inputs):
+        module.calls += 1
+
+    def drift(module, inputs):
+        module.scale *= 1.1
+
+    ids = texts("cpu")
+    for name, wrap in {"ddp": DistributedDataParallel, "fsdp": sharded}.items():
+        torch.manual_seed(0)
+        inner = Net()
+        inner.register_buffer("calls", torch.tensor(0))
+        inner.register_forward_pre_hook(count)
+        model = wrap(inner)
+        sketcher = GradientSketcher(model, K, seed=SEED)
+        store = sketch_to_store(sketcher, ids, model, folder / name, batch_size=2)
+        queries = sketch_dataset(sketcher, [ids], model)
+        assert store.search(queries, 1)[1][:, 0].tolist() == list(range(SAMPLES))
+        inner.calls.zero_()  # as the ranks have counted different batches
+        inner.register_forward_pre_hook(drift)
+        with pytest.raises(RuntimeError, match="the model writes to calls, scale as it runs"):
+            sketch_to_store(sketcher, ids, model, folder / f"{name} drifts", batch_size=2)
+
+
+def test_a_model_that_writes_to_itself(tmp_path):
+    assert on_ranks(2, write_with_a_model_that_counts, tmp_path) == [0, 0]

@@ -167,6 +167,14 @@ def test_a_table_with_a_max_norm(tmp_path, device, kind, dtype):
         store.search(job.queries())
 
 
+def test_a_table_with_a_max_norm_that_is_also_the_head(tmp_path, device):
+    table = nn.Embedding(500, 8, max_norm=1.0, device=device)
+    job = Job(tmp_path, table, torch.randint(500, (40, 9)))
+    job.loss = lambda ids: (table(ids.to(device)) @ table.weight.T).logsumexp(2).sum(1)
+    with pytest.raises(RuntimeError, match="the model writes to weight as it runs"):
+        job.store()
+
+
 def self_writing_job(path, device, write, samples=8):
     """`write` runs before each forward pass, and may return another input."""
     model = nn.Sequential(nn.Linear(4, 3), nn.Tanh()).to(device)
