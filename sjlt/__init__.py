@@ -12,7 +12,7 @@ from sjlt._modules.grass import FactGraSSProjection, GraSSProjection
 from sjlt._modules.projection import SJLTProjection
 from sjlt._sparse.sampled import sampled_matmul
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "CUDA_AVAILABLE",
