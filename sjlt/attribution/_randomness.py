@@ -3,6 +3,7 @@
 import contextlib
 import random
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy
 import torch
@@ -18,7 +19,7 @@ class RandomState:
                 self._generators.append(torch.cuda.default_generators[device.index])
         self._torch_states = [generator.get_state() for generator in self._generators]
         self._python_state = random.getstate()
-        self._numpy_state = numpy.random.get_state()
+        self._numpy_state: Any = numpy.random.get_state()
 
     def rewind(self) -> None:
         for generator, state in zip(self._generators, self._torch_states, strict=True):
@@ -29,7 +30,8 @@ class RandomState:
     def has_drawn(self) -> bool:
         if self.has_torch_drawn() or random.getstate() != self._python_state:
             return True
-        pairs = zip(numpy.random.get_state(), self._numpy_state, strict=True)
+        numpy_state: Any = numpy.random.get_state()
+        pairs = zip(numpy_state, self._numpy_state, strict=True)
         return not all(numpy.array_equal(now, before) for now, before in pairs)
 
     def has_torch_drawn(self) -> bool:
