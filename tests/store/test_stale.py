@@ -173,6 +173,28 @@ def test_noise_from_a_generator_of_its_own(tmp_path, place):
         job.run()
 
 
+@pytest.mark.parametrize("place", ["augment", "noise"])
+@pytest.mark.parametrize("change", ["activation", "scale"])
+def test_a_change_shows_through_noise_from_a_generator_of_its_own(tmp_path, device, place, change):
+    job, generator = Job(tmp_path, device, samples=120), torch.Generator().manual_seed(0)
+    setattr(job, place, lambda x: x + 0.1 * torch.randn(x.shape, generator=generator).to(x))
+    job.run(batch_size=5)
+    with pytest.warns(UserWarning, match="may go unnoticed"):
+        job.run()
+    before, loss = contents(tmp_path), job.loss
+    if change == "scale":
+        job.loss = lambda batch: 1.5 * loss(batch)
+    else:
+        job.model[1] = nn.GELU()
+    with (
+        warnings.catch_warnings(),
+        pytest.raises(ValueError, match=r"of 24 batches .* more than their noise"),
+    ):
+        warnings.simplefilter("ignore")
+        job.run()
+    assert contents(tmp_path) == before
+
+
 def test_a_finished_store_takes_few_passes(tmp_path):
     job = Job(tmp_path, samples=2000)
     job.run(batch_size=500)
@@ -404,6 +426,26 @@ def test_collators_that_mix_mask_or_interleave(tmp_path, collate, is_refused):
             run()
     else:
         assert len(run()) == len(run()) == 18
+
+
+@pytest.mark.parametrize(("first_moved", "workers"), [(40, 0), (360, 0), (360, 1)])
+def test_rows_before_a_refused_batch_are_all_checked_or_refused(tmp_path, first_moved, workers):
+    model, data = jobs.linear(), list(enumerate(torch.randn(400, jobs.WIDTH)))
+
+    def run(key):
+        def collate(samples):
+            return torch.stack([x for _, x in sorted(samples, key=key)])
+
+        job = GradientSketcher(model, 4, seed=0), data, lambda x: model(x)[:, 0], tmp_path
+        return sketch_to_store(*job, batch_size=20, collate_fn=collate, num_workers=workers)
+
+    with pytest.raises(ValueError, match="must keep the order"):
+        run(lambda sample: sample[0] >= first_moved and -sample[0])
+    if first_moved < 300:
+        assert len(run(lambda sample: 0)) == 400
+    else:
+        with pytest.raises(ValueError, match="its rows may be wrong"):
+            run(lambda sample: 0)
 
 
 def test_a_collate_fn_may_change_its_samples(tmp_path):
