@@ -23,10 +23,12 @@ from benchmarks.workloads import (
     least_squares,
     losses,
     model_kinds,
+    model_sweep,
     models,
     scikit_learn,
     search,
     sparse,
+    steps,
     store,
 )
 from sjlt import _C
@@ -41,6 +43,8 @@ COMPARISONS = {
     "audit": models.long_job,
     "models": models.other_models,
     "kinds": model_kinds.model_kinds,
+    "steps": steps.steps,
+    "model-sweep": model_sweep.sweep,
     "explain": explanations.explanations,
     "few-tokens": few_tokens.plain_networks,
     "losses": losses.losses,

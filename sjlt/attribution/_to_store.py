@@ -261,7 +261,8 @@ class _Job:
         batches = self.batching.split(spread(self.shards.manifest.samples, FITTED_ROWS))
         results = self._sketched(sketching, self.samples.loader(batches, True), None)
         rows = torch.cat([sketches[:, 0].clone() for sketches, _ in results])
-        basis = leading_directions(rows, self.shards.manifest.directions)
+        rows = rows.to(self.state.plan.devices[0])
+        basis = leading_directions(rows, self.shards.manifest.directions).cpu()
         return store_folder.add_basis(self.shards, basis)
 
     def _sketched(

@@ -49,12 +49,13 @@ def leading_directions(rows: Tensor, count: int) -> Tensor:
     """Of the normalised rows, rotated and in bfloat16. Those that the rows lack are zero."""
     units = rows.to(torch.float64, copy=True)
     units.div_(units.norm(dim=1, keepdim=True)).nan_to_num_(0)
-    values, vectors = torch.linalg.eigh(units @ units.T)
+    values, vectors = torch.linalg.eigh((units @ units.T).cpu())  # which starts sooner there
     # eigh sorts the eigenvalues in rising order.
     values = values.flip(-1)[:count]
     vectors = vectors.flip(-1)[:, :count]
     scales = values.rsqrt().where(values > 1e-9, 0)
-    directions = (vectors * scales).T @ units
+    directions = (vectors * scales).T.to(units.device) @ units
+    del units
     return rotated(directions).bfloat16()
 
 
