@@ -112,7 +112,7 @@ class Capture(TorchFunctionMode):
 
     def _run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         tensors = arguments.operands_of(func, args, kwargs)
-        if self.trainable.any_has_source(tensors) and self.purpose.uses_taps:
+        if self.purpose.uses_taps and self.trainable.any_has_source(tensors):
             self._follow_checkpoint()
             result = run_tracked(self.tapper, func, args, kwargs, tensors)
         else:

@@ -1,6 +1,7 @@
 """Digests of samples. Stores hold them, so what they are must never change."""
 
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Mapping, Set
@@ -23,7 +24,7 @@ def digest_of(sample: Any) -> tuple[list[int], str]:
 
     Fields go to different parts, so that a changed label shows beside an image that is random.
     """
-    if type(sample) is not tuple and dataclasses.is_dataclass(sample):
+    if type(sample) not in (Tensor, tuple) and dataclasses.is_dataclass(sample):
         sample = {field.name: getattr(sample, field.name) for field in dataclasses.fields(sample)}
     if isinstance(sample, (tuple, list)):
         fields = sample if len(sample) <= MAX_FIELDS else [sample]
@@ -62,7 +63,8 @@ def stand_in(value: Any) -> Any:
             return value.tolist()
         if not value.ndim:
             return repr(value.tolist())
-        return f"{value.dtype.str} {list(value.shape)} {crc32(value.tobytes())}"
+        data = value if value.flags.c_contiguous and value.dtype.kind in "biuf" else value.tobytes()
+        return f"{_kind_of(value.dtype, value.shape)} {crc32(data)}"
     if isinstance(value, (bytes, bytearray, memoryview)):
         return crc32(bytes(value))
     if isinstance(value, (os.PathLike, torch.dtype, torch.device)):
@@ -80,6 +82,11 @@ def stand_in(value: Any) -> Any:
     arguments_and_state = parts[:2]
     items = [list(iterator or ()) for iterator in parts[2:4]]
     return arguments_and_state + items
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_of(dtype: numpy.dtype[Any], shape: tuple[int, ...]) -> str:
+    return f"{dtype.str} {list(shape)}"
 
 
 _ENCODER = json.JSONEncoder(sort_keys=True, default=stand_in)

@@ -4,6 +4,7 @@ A digest changes with the last bit of a float, and so with the number of threads
 `x.mean()`. An outline has a short projection of the sample's floats, and a checksum of all else.
 """
 
+import collections
 import os
 import platform
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ from sjlt.attribution._store.shards import OUTLINE, Array
 
 MATRIX = Matrix(OUTLINE["floats"].shape[0] - 1, 1)  # the last number is for the length
 TOLERANCE = 1e-4  # of a change, relative to the norm of its array
+MAX_STACKED_BYTES = 2**14  # copying an array of this size takes about as long as a call
 
 
 def outlines_of(samples: list[Any]) -> Array:
@@ -28,12 +30,13 @@ def outlines_of(samples: list[Any]) -> Array:
     outlines = numpy.zeros(len(samples), OUTLINE)
     arrays: list[Tensor] = []
     places: list[tuple[int, int]] = []  # each array's sample, and its number there
+    rests: list[int] = []  # for each array, that of its sample
     for row, sample in enumerate(samples):
         found: list[Tensor] = []
         try:
             rest = _without_floats(sample, found)
             if found:
-                outlines["rest"][row] = crc32(text_of(rest).encode())
+                rests += [crc32(text_of(rest).encode())] * len(found)
         except DIGEST_ERRORS:
             continue
         arrays += found
@@ -42,6 +45,7 @@ def outlines_of(samples: list[Any]) -> Array:
         rows, numbers = numpy.array(places).T
         weights = 1 + numbers * 0.618034 % 1  # all differ, so that a swap of two arrays shows
         numpy.add.at(outlines["floats"], rows, weights[:, None] * _summaries(arrays))
+        outlines["rest"][rows] = rests
         outlines["reader"][rows] = _reader()
     return outlines
 
@@ -87,7 +91,7 @@ def _as_floats(value: Any) -> Tensor | None:
             return None
         if type(value) is not Tensor:  # a subclass may not let itself be projected
             return torch.from_numpy(value.double().numpy(force=True))
-        return value.detach().cpu()
+        return value.detach().cpu() if value.requires_grad or not value.is_cpu else value
     if isinstance(value, (numpy.ndarray, numpy.generic)):
         if value.dtype.kind == "c":
             return _as_floats(torch.from_numpy(numpy.array(value, complex)))
@@ -101,15 +105,23 @@ def _as_floats(value: Any) -> Tensor | None:
 
 def _summaries(arrays: list[Tensor]) -> Array:
     """For each array, the direction of its projection and the logarithm of its length."""
-    projections = torch.stack([_projection(array) for array in arrays]).double().numpy()
+    alike: dict[Any, list[int]] = collections.defaultdict(list)
+    for index, array in enumerate(arrays):
+        is_small = array.nbytes <= MAX_STACKED_BYTES
+        alike[(array.shape, array.dtype) if is_small else index].append(index)
+    projections = numpy.empty((len(arrays), MATRIX.k))
+    for indices in alike.values():
+        projections[indices] = _projections([arrays[index] for index in indices])
     for index in numpy.flatnonzero(~numpy.isfinite(projections).all(1)):
-        projections[index] = _projection(arrays[index].double().nan_to_num(0, 0, 0)).numpy()
+        projections[index] = _projections([arrays[index].double().nan_to_num(0, 0, 0)])[0]
     lengths = numpy.hypot.reduce(projections, axis=1, keepdims=True)
     lengths[lengths == 0] = 1
     return numpy.hstack([projections / lengths, numpy.log(lengths)])
 
 
-def _projection(array: Tensor) -> Tensor:
-    if not array.numel():
-        return torch.zeros(MATRIX.k, device="cpu")
-    return MATRIX.project(array.reshape(-1), 0, True)
+def _projections(arrays: list[Tensor]) -> Array:
+    """Of arrays that have one shape and dtype."""
+    if not arrays[0].numel():
+        return numpy.zeros((len(arrays), MATRIX.k))
+    stacked = arrays[0] if len(arrays) == 1 else torch.stack(arrays)
+    return MATRIX.project(stacked.reshape(len(arrays), -1), 1, True).numpy()
