@@ -22,7 +22,7 @@ constexpr int64_t kMinFormedSamples = 16;
 bool is_quicker_in_place(const at::Tensor& values, const MatrixArguments& matrix) {
   constexpr double kLaunchBytes = 8e6;
   const bool is_cuda = values.is_cuda();
-  const double full_band = is_cuda ? 128 : 32;  // a lower one leaves lanes idle
+  const double full_band = is_cuda ? 64 : 32;  // a lower one is read in short runs
   const auto c = static_cast<double>(matrix.c);
   const auto k = static_cast<double>(matrix.k);
   const double reads = c * std::max(1.0, full_band * c / k) * (is_cuda ? 1.25 : 2);

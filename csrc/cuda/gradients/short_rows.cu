@@ -3,33 +3,16 @@
 // A thread owns one 16-byte word of the result, in a few rows. A tile lands on the result rotated,
 // so the thread's terms lie in two neighbouring words of the tile. It reads both and shifts. With
 // no shared memory and no barrier, a block of so little work starts and ends at once.
-#include "cuda/common/basics.cuh"
+#include "cuda/gradients/words.cuh"
 
 namespace sjlt::cuda {
 namespace {
 
 constexpr int kRows = 4;  // they share the hashing
-constexpr int kParts = kWordBytes / 4;
-using Word = Pack<uint32_t, kParts>;
-
-// The word that starts `bytes` into the first of two.
-__device__ __forceinline__ Word shifted(const Word& first, const Word& second, int bytes) {
-  uint32_t parts[2 * kParts];
-#pragma unroll
-  for (int i = 0; i < 2 * kParts; ++i) parts[i] = i < kParts ? first[i] : second[i - kParts];
-#pragma unroll
-  for (int i = 0; i < kParts + 2; ++i) parts[i] = (bytes & 8) != 0 ? parts[i + 2] : parts[i];
-#pragma unroll
-  for (int i = 0; i < kParts + 1; ++i) parts[i] = (bytes & 4) != 0 ? parts[i + 1] : parts[i];
-  Word word;
-#pragma unroll
-  for (int i = 0; i < kParts; ++i) word[i] = __funnelshift_r(parts[i], parts[i + 1], bytes * 8);
-  return word;
-}
 
 template <class T, bool kHasFactors>
 __global__ void __launch_bounds__(kShortRowThreads, kHasFactors ? 4 : 5)
-    short_rows_kernel(const Job job, const Word* factors, const Tiling tiling, const Seed seed) {
+    short_rows_kernel(const Job job, const RawWord* factors, const Tiling tiling, const Seed seed) {
   constexpr int kCount = kWordBytes / sizeof(T);
   wait_for_earlier_kernels();
   const int words = job.k / kCount;  // of a tile
@@ -41,11 +24,11 @@ __global__ void __launch_bounds__(kShortRowThreads, kHasFactors ? 4 : 5)
   const SeededMatrix matrix(tiling, seed);
   uint32_t signs[kCount];
   matrix.sign_words<kCount>(0, own * kCount, 1, [&](int i, uint32_t word) { signs[i] = word; });
-  const Word* rows[kRows];
+  const RawWord* rows[kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     const int64_t row = first_row + r < job.samples ? first_row + r : first_row;
-    rows[r] = reinterpret_cast<const Word*>(job.in.at<T>(0, row));
+    rows[r] = reinterpret_cast<const RawWord*>(job.in.at<T>(0, row));
   }
 
   Pack<float, kCount> sums[kRows]{};
@@ -55,19 +38,20 @@ __global__ void __launch_bounds__(kShortRowThreads, kHasFactors ? 4 : 5)
     const int start = position < 0 ? position + job.k : position;
     const int low = base + start / kCount;
     const int high = low + 1 < base + words ? low + 1 : base;
-    Word lows[kRows];
-    Word highs[kRows];
+    RawWord lows[kRows];
+    RawWord highs[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      lows[r] = low < end ? rows[r][low] : Word{};
-      highs[r] = high < end ? rows[r][high] : Word{};
+      lows[r] = low < end ? rows[r][low] : RawWord{};
+      highs[r] = high < end ? rows[r][high] : RawWord{};
     }
-    const auto landed = [&](const Word& first, const Word& second) {
+    const auto landed = [&](const RawWord& first, const RawWord& second) {
       return bit_cast<Pack<T, kCount>>(shifted(first, second, start % kCount * sizeof(T)));
     };
     Pack<T, kCount> own_factors{};
     if constexpr (kHasFactors)
-      own_factors = landed(low < end ? factors[low] : Word{}, high < end ? factors[high] : Word{});
+      own_factors =
+          landed(low < end ? factors[low] : RawWord{}, high < end ? factors[high] : RawWord{});
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const Pack<T, kCount> terms = landed(lows[r], highs[r]);
@@ -102,7 +86,7 @@ cudaError_t project_short_rows(const Job& job, const void* factors, const Seed& 
       const int64_t threads = ceil_div(job.samples, kRows) * (job.k / (kWordBytes / sizeof(T)));
       return enqueue(factors != nullptr ? short_rows_kernel<T, true> : short_rows_kernel<T, false>,
                      ceil_div(threads, kShortRowThreads), kShortRowThreads, 0, queue, job,
-                     static_cast<const Word*>(factors), tiling_of(job, seed), seed);
+                     static_cast<const RawWord*>(factors), tiling_of(job, seed), seed);
     }
   });
 }

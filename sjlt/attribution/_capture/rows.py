@@ -18,16 +18,19 @@ class Rows:
     groups: int
     layout: int = 1  # flattened, the rows are (layout, groups, others)
     order: Tensor | None = None  # or else these are each group's rows, padded with -1
-    padding: Tensor | None = None  # the places in `order` that only pad, if any
+    is_padded: bool = False
     owners: Tensor | None = None
     # What a rule has worked out from these rows, for the next site that has them.
     memo: Any = None
 
     def group(self, tensor: Tensor, leading_dims: int) -> Tensor:
         """The first `leading_dims` dimensions count the rows. Padding repeats the last row."""
-        rest = tensor.shape[leading_dims:]
+        shape = tensor.shape
+        rest = shape[leading_dims:]
         if self.order is not None:
             tensor = tensor.reshape(-1, *rest)[self.order]
+        elif leading_dims == 2 and self.layout == 1 and shape[0] == self.groups:
+            return tensor
         if self.layout == 1:
             return tensor.reshape(self.groups, -1, *rest)
         interleaved = tensor.reshape(self.layout, self.groups, -1, *rest)
@@ -35,10 +38,10 @@ class Rows:
 
     def group_with_zeros(self, tensor: Tensor, leading_dims: int) -> Tensor:
         """The same, padded with zeros."""
-        grouped = self.group(tensor, leading_dims)
-        if self.padding is None:
-            return grouped
-        return grouped.flatten(0, 1).index_fill_(0, self.padding, 0).view(grouped.shape)
+        if not self.is_padded:
+            return self.group(tensor, leading_dims)
+        rows = tensor.reshape(-1, *tensor.shape[leading_dims:])
+        return self.group(torch.cat([rows, torch.zeros_like(rows[:1])]), 1)
 
 
 class Use:
@@ -72,12 +75,10 @@ class Use:
         return self.rows.group_with_zeros(self.ungrouped_delta, self._leading_dims)
 
 
-def padded_runs(
-    order: Tensor, sizes: Tensor, lengths: Tensor, total: int, real: int
-) -> tuple[Tensor, Tensor | None]:
-    """`order` starts with runs of these sizes, `real` in all. Pads each to its length with -1.
+def padded_runs(order: Tensor, sizes: Tensor, lengths: Tensor, total: int) -> Tensor:
+    """`order` starts with runs of these sizes. Pads each to its length with -1, to `total` in all.
 
-    It returns the `order` and the `padding` of a `Rows`, and never waits for the GPU.
+    It never waits for the GPU.
     """
     run_of_place = torch.repeat_interleave(lengths, output_size=total)
     padded_starts = lengths.cumsum(0) - lengths
@@ -85,8 +86,7 @@ def padded_runs(
     starts = sizes.cumsum(0) - sizes
     places = (starts[run_of_place] + offsets).clamp(max=len(order) - 1)
     is_real = offsets < sizes[run_of_place]
-    padding = None if real == total else is_real.byte().argsort()[: total - real]
-    return order[places].where(is_real, -1), padding
+    return order[places].where(is_real, -1)
 
 
 def by_matrix(rows: Rows, matrix_of_row: Tensor, matrices: int) -> tuple[Rows, dict[int, int]]:
@@ -98,8 +98,8 @@ def by_matrix(rows: Rows, matrix_of_row: Tensor, matrices: int) -> tuple[Rows, d
     groups, device = rows.groups, matrix_of_row.device
     numbers = rows.group(torch.arange(len(matrix_of_row), device=device), 1)
     matrix_of_place = matrix_of_row[numbers]
-    if rows.padding is not None:
-        matrix_of_place = matrix_of_place.flatten().index_fill_(0, rows.padding, matrices)
+    if rows.order is not None and rows.is_padded:
+        matrix_of_place = matrix_of_place.flatten().where(rows.order >= 0, matrices)
     group_of_place = torch.arange(groups, device=device)[:, None]
     run_of_place = matrix_of_place.view(groups, -1) * groups + group_of_place
     sorted_runs, places = run_of_place.flatten().sort(stable=True)
@@ -112,5 +112,5 @@ def by_matrix(rows: Rows, matrix_of_row: Tensor, matrices: int) -> tuple[Rows, d
     tokens = {place: length for place, length in enumerate(all_longest) if length}
     lengths = longest[:, None].expand(matrices, groups).flatten()
     total = groups * sum(all_longest)
-    order, padding = padded_runs(numbers.flatten()[places], sizes, lengths, total, real)
-    return Rows(1, order=order, padding=padding), tokens
+    order = padded_runs(numbers.flatten()[places], sizes, lengths, total)
+    return Rows(1, order=order, is_padded=real < total), tokens

@@ -208,5 +208,6 @@ def grouped(owners: Tensor, samples: int, may_split: bool, device: torch.device)
 
     owned_rows = moved(owners).argsort(stable=True)[count - owned_count :]  # NOBODY comes first
     lengths = moved(groups_of_sample * length)
-    order, padding = padded_runs(owned_rows, moved(sizes), lengths, groups * length, owned_count)
-    return Rows(groups, 1, order, padding, moved(group_owners) if splits else None)
+    order = padded_runs(owned_rows, moved(sizes), lengths, groups * length)
+    is_padded = owned_count < groups * length
+    return Rows(groups, 1, order, is_padded, moved(group_owners) if splits else None)
