@@ -75,7 +75,8 @@ def check_nvcc_version(nvcc: Path) -> None:
 def check_nvcc_compiles(nvcc: Path, targets: list[str]) -> None:
     """Compiles an empty file: only nvcc knows which host compilers and GPUs it accepts."""
     host = ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []  # as PyTorch passes it
-    command = [nvcc, *host, *targets, "-x", "cu", "-c", os.devnull, "-o", os.devnull]
+    headers = ["--pre-include", "cublas_v2.h,cusparse.h"]  # which a toolkit with only nvcc lacks
+    command = [nvcc, *host, *targets, *headers, "-x", "cu", "-c", os.devnull, "-o", os.devnull]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode == 0:
         return

@@ -58,13 +58,12 @@ def experts(device: str) -> Job:
     return model, models.text_losses(model), models.texts(model, 16, 512, BATCHES)
 
 
-def llama(device: str, rank: int = 0) -> Job:
+def llama(device: str, rank: int) -> Job:
     import peft
 
     model = models.llama("1B", device)
-    if rank:
-        config = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False)
-        model = peft.get_peft_model(model, config, autocast_adapter_dtype=False).eval()
+    config = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(model, config, autocast_adapter_dtype=False).eval()
     return model, models.text_losses(model), models.texts(model, 8, 1024, BATCHES)
 
 
@@ -91,19 +90,18 @@ KINDS: dict[str, Callable[[str], Job]] = {
     "OLMoE, 16 × 512": experts,
     "Llama 1B, 16 texts in 4 × 2048": packed,
     "Llama 1B with LoRA, 8 × 1024": functools.partial(llama, rank=64),
-    "Llama 1B, k = 262,144": llama,
 }
 
 
 @models.without_alarms()
-def sketch_costs(model: nn.Module, loss: Loss, batches: list[Tensor], k: int) -> dict[str, Cost]:
-    run = models.sketching(model, loss, "never", k=k)
+def sketch_costs(model: nn.Module, loss: Loss, batches: list[Tensor]) -> dict[str, Cost]:
+    run = models.sketching(model, loss, "never")
     costs = {"twosided": models.cost(run, batches)}
-    costs["twosided, audited"] = models.audited_cost(model, loss, batches, k)
+    costs["twosided, audited"] = models.audited_cost(model, loss, batches)
     alone = run([batches[0][-1:]])
     torch.cuda.reset_peak_memory_stats()
     began = time.perf_counter()
-    first = models.sketching(model, loss, "sometimes", k=k)(batches[:1])
+    first = models.sketching(model, loss, "sometimes")(batches[:1])
     costs["a new sketcher's first batch"] = (
         time.perf_counter() - began,
         torch.cuda.max_memory_allocated(),
@@ -139,7 +137,7 @@ def model_kinds(device: str) -> Iterator[Comparison]:
     for name, make in KINDS.items():
         model, loss, batches = job = make(device)
         costs = {"plain": models.plain_cost(*job)}
-        costs |= sketch_costs(*job, 262_144 if "262,144" in name else K)
+        costs |= sketch_costs(*job)
         if batches[0].is_floating_point():
             with contextlib.suppress(torch.OutOfMemoryError):
                 costs["vmap(grad)"] = vmap_cost(model, batches)

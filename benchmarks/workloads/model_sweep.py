@@ -28,7 +28,7 @@ TIMM = {
     "efficientnet_b0": (64, 224),
     "densenet121": (64, 128),
     "convnext_nano": (64, 224),
-    "vgg11_bn": (32, 64),
+    "vgg11_bn": (224, 256),
     "vit_small_patch16_224": (224,),
     "swin_tiny_patch4_window7_224": (224,),
     "mixer_s16_224": (224,),

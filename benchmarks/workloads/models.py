@@ -20,7 +20,7 @@ from benchmarks.workloads.comparisons import Comparison, check
 from sjlt.attribution import GradientSketcher, next_token_losses, sketch_dataset
 
 K = 4096
-BATCHES = 20
+BATCHES = 10
 AUDITED_BATCHES = 3
 LONG_JOB = 200  # batches
 LLAMAS = {"1B": (16, 2048, 8192), "8B": (32, 4096, 14_336)}
@@ -121,9 +121,9 @@ def sketch_cost(
 
 
 @without_alarms()
-def audited_cost(model: nn.Module, loss: Loss, batches: list[Tensor], k: int = K) -> Cost:
+def audited_cost(model: nn.Module, loss: Loss, batches: list[Tensor]) -> Cost:
     """Of a batch that is audited."""
-    return cost(sketching(model, loss, "always", k=k), batches[:AUDITED_BATCHES])
+    return cost(sketching(model, loss, "always"), batches[:AUDITED_BATCHES])
 
 
 def peer_cost(name: str, model: nn.Module, loss: Loss, batches: list[Tensor]) -> Cost:

@@ -85,35 +85,11 @@ def by_length(model: Any, parent: str) -> Comparison:
     return {"name": "GPT-2, 2,048 texts of 100 to 1,000 tokens", "times": times, "ratios": shares}
 
 
-def in_one_bit(device: str, parent: str) -> Comparison:
-    """Each row is sketched twice here, as there are too few to leave any out of the basis."""
-    model, starts = models.llama("1B", device), []
-    batches, losses = models.texts(model, 8, 1024, 32), models.text_losses(model)
-    plain = models.plain_cost(model, losses, batches[:8])[0] * len(batches)
-
-    def loss(ids: Tensor) -> Tensor:
-        starts.append(time.perf_counter())
-        return losses(ids.to(device, non_blocking=True))
-
-    sketcher = GradientSketcher(model, 262_144, seed=0, method="twosided")
-    job = parent, sketcher, torch.cat(batches).cpu(), loss
-    whole = seconds(lambda: to_new_store(*job, batch_size=8, bits=1))
-    writing = time.perf_counter() - starts[len(batches)]
-    return {
-        "name": "Llama 1B, 32 batches of 8 × 1024, k = 262,144 in 1 bit",
-        "times": {"plain": plain, "the basis": whole - writing, "writing": writing},
-        "ratios": {"writing ÷ plain": writing / plain},
-    }
-
-
 def writing(device: str) -> Iterator[Comparison]:
     gpt2 = models.build("AutoModelForCausalLM", "GPT2Config", device)
     with tempfile.TemporaryDirectory() as parent:
-        yield from (
-            plain_writing(gpt2, parent),
-            by_length(gpt2, parent),
-            in_one_bit(device, parent),
-        )
+        yield plain_writing(gpt2, parent)
+        yield by_length(gpt2, parent)
 
 
 def resuming(device: str) -> Iterator[Comparison]:
