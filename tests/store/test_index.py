@@ -271,6 +271,17 @@ def test_a_failing_loss_is_told_what_it_was_given(built, tmp_path):
         index.search(index.store[:2])
     with pytest.raises(ZeroDivisionError, match=r"the samples \[\d+, \d+\]"):
         build(tmp_path, curvature_loss=lambda batch: 1 / 0)
+    with pytest.raises(ValueError, match=r"(?s)returned a scalar.*trying curvature_loss\(batch\)"):
+        build(tmp_path, curvature_loss=lambda batch: torch.zeros(()))
+
+
+def test_a_data_set_that_gives_no_batches_is_told_the_fix(tmp_path):
+    unequal = [(torch.zeros(length), 0) for length in range(1, 9)]
+    with pytest.raises(ValueError, match="If they need padding, pass a collate_fn"):
+        build(tmp_path, network(), unequal)
+    with pytest.raises(TypeError, match=r"DataLoader\. Pass its \.dataset"):
+        build(tmp_path, network(), DataLoader(samples()))
+    assert len(build(tmp_path)) == SAMPLES  # the folder is still usable
 
 
 def test_samples_as_users_hold_them(built):
@@ -354,7 +365,7 @@ def partly_frozen():
 )
 def test_another_model_is_refused(built, make_model, message):
     before = all_files(built)
-    with pytest.raises(ValueError, match=f"In the index, .*{message}"):
+    with pytest.raises(ValueError, match=f"In the index, .*{message}.*Load the checkpoint"):
         opened(built, make_model())
     with pytest.raises(ValueError, match=f"{message}|must have a trainable"):
         build(built, make_model())

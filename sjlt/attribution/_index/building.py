@@ -25,6 +25,7 @@ from sjlt.attribution._index.stage import Job
 from sjlt.attribution._index.stamps import digest
 from sjlt.attribution._methods.factors import Factor
 from sjlt.attribution._model import trainable
+from sjlt.attribution._notes import noting
 from sjlt.attribution._randomness import preserved_randomness
 from sjlt.attribution._ranks.group import Ranks
 from sjlt.attribution._ranks.torch_private import sync_ddp_buffers
@@ -70,7 +71,9 @@ def build(folder: Folder, model: nn.Module, data: Data, loss: Loss, options: Opt
             sync_ddp_buffers(model)
         with preserved_randomness(unbalanced.plan.devices):
             # This comes first, so that a faulty loss does not show only after the long work.
-            probed = probe_loss(job, unbalanced, options.curvature_loss, curvature_rows)
+            name = "loss" if options.curvature_loss is loss else "curvature_loss"
+            with noting(f"sjlt was making a few batches, and trying {name}(batch) on them"):
+                probed = probe_loss(job, unbalanced, options.curvature_loss, curvature_rows)
             factors = _ensure_factors(job, unbalanced, loss)
         sketcher = make_sketcher(model, k, c, seed, factors)
         store = sketch_to_store(

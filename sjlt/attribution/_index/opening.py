@@ -24,7 +24,11 @@ def make_sketcher(
 
 def reopened_sketcher(folder: Folder, model: nn.Module, manifest: Manifest) -> GradientSketcher:
     if found := model_differences(model, manifest):
-        raise ValueError(f"{folder.path} was built from another model. In the index, {found}")
+        raise ValueError(
+            f"{folder.path} was built from another model. In the index, {found}. Load the "
+            "checkpoint that it was built from, with the same dtypes and trainable parameters, or "
+            "build another index for this model"
+        )
     _, factors = folder.read_factors()
     settings = manifest.settings
     if len(factors) == len(manifest.parameters):

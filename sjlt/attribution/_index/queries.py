@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from sjlt.attribution._index.data import Collate, is_indexed_otherwise
-from sjlt.attribution._job.samples import Samples
+from sjlt.attribution._job.samples import ADVICE, Samples
 
-ADVICE = "For one sample, pass [sample]. For tensors x and y, pass list(zip(x, y))"
 SEARCH_NOTE = f"sjlt was sketching the queries, which must be like the data set's items. {ADVICE}"
 EXPLAIN_NOTE = "explain takes two samples like dataset[row], and not lists, batches or row numbers"
 
@@ -38,16 +37,8 @@ def batches_of(samples: Any, rows: range, size: int, collate_fn: Collate | None)
     """It checks that `collate_fn` keeps their order."""
     batches = (list(rows[first : first + size]) for first in range(0, len(rows), size))
     loader = Samples(samples, collate_fn, 0, None).loader(batches, True, has_outlines=False)
-    try:
-        for loaded in loader:
-            yield loaded.batch
-    except (TypeError, RuntimeError) as error:
-        if collate_fn is not None:
-            raise
-        raise ValueError(
-            f"cannot make a batch of these samples ({error}). If they need padding, pass Index a "
-            f"collate_fn. {ADVICE}"
-        ) from error
+    for loaded in loader:
+        yield loaded.batch
 
 
 def check_sketch_count(samples: int, sketches: int) -> None:

@@ -27,8 +27,9 @@ MASK = "attention_mask"
 
 DEPENDS_ON_BATCH = (
     "a sample alone gives another sketch than in its batch: they differ by {:.0%}. Scores then "
-    "depend on how samples are batched and padded. If texts are padded on the left, pad them on "
-    "the right, or pass the model position_ids=(attention_mask.cumsum(1) - 1).clamp(min=0)"
+    "depend on how samples are batched and padded. The loss must leave padding out, as "
+    "next_token_losses does if it gets the attention_mask. If texts are padded on the left, pad "
+    "them on the right, or pass the model position_ids=(attention_mask.cumsum(1) - 1).clamp(min=0)"
 )
 
 # From a batch and its number of samples, to the first one's sketch and the error of rounding.

@@ -30,6 +30,7 @@ UNSEEDED_GENERATOR = (
     "a part of the samples is drawn from a generator of its own",
     "it or to the loss",
 )
+ADVICE = "For one sample, pass [sample]. For tensors x and y, pass list(zip(x, y))"
 
 
 class ReorderedError(ValueError):
@@ -166,7 +167,7 @@ class Samples:
             return self._collate_fn(_copied(samples))
 
         if self._collate_fn is None:
-            return loaded._replace(batch=default_collate(loaded.batch))
+            return loaded._replace(batch=_stacked(loaded.batch))
         self.reseed("collate 0", rows[0])
         before = RandomState([])
         batch = collate(loaded.batch)
@@ -182,6 +183,11 @@ class Samples:
 
 
 def length_of(dataset: Any) -> int:
+    if isinstance(dataset, DataLoader):
+        raise TypeError(
+            "dataset must have a length and give a sample for each index, but is a DataLoader. "
+            "Pass its .dataset, and its collate_fn if you gave it one"
+        )
     is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not is_indexed or isinstance(dataset, IterableDataset):
         raise TypeError(
@@ -198,6 +204,18 @@ def check_count(rows: list[int], sketches: int) -> None:
             f"{sketches}: collate_fn must keep every sample, and loss should return one value for "
             "each"
         )
+
+
+def _stacked(samples: Any) -> Any:
+    try:
+        return default_collate(samples)
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(
+            f"cannot make a batch of these samples ({error}). If they need padding, pass a "
+            f"collate_fn. {ADVICE}"
+        ) from error
 
 
 def _copied(samples: Any) -> Any:
