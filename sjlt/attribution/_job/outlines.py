@@ -112,7 +112,7 @@ def _summaries(arrays: list[Tensor]) -> Array:
     projections = numpy.empty((len(arrays), MATRIX.k))
     for indices in alike.values():
         projections[indices] = _projections([arrays[index] for index in indices])
-    for index in numpy.flatnonzero(~numpy.isfinite(projections).all(1)):
+    for index in numpy.flatnonzero(~numpy.isfinite(projections).all(1)).tolist():
         projections[index] = _projections([arrays[index].double().nan_to_num(0, 0, 0)])[0]
     lengths = numpy.hypot.reduce(projections, axis=1, keepdims=True)
     lengths[lengths == 0] = 1
