@@ -10,6 +10,8 @@ struct ConvolutionAxis {
   int inputs, outputs, taps, stride, padding, dilation;
 };
 
+constexpr ConvolutionAxis kTrivialAxis{1, 1, 1, 1, 0, 1};
+
 // Tensors are contiguous, with an even number of channels last, and aligned to two elements.
 struct DepthwiseJob {
   const void* x;

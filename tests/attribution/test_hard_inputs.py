@@ -784,3 +784,23 @@ def test_eval_mode_and_hugging_faces_checkpoints():
         warnings.filterwarnings("error", ".*eval mode")
         assert_rows_close(sketched(model, losses, batch, audit="never"), expected, torch.float32)
     assert len(activations) == 2  # it was computed again
+
+
+@pytest.mark.parametrize("frozen", ["", "norm", "head"])
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.InstanceNorm2d])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_a_norm_whose_gradient_has_another_layout_in_a_batch_of_one(frozen, norm, memory_format):
+    """PyTorch's own gradient is wrong here, so the truth comes from a larger batch."""
+    layers = {"stem": nn.Conv2d(3, 8, 3), "norm": norm(8, affine=True), "head": nn.Linear(8, 4)}
+    model = nn.ModuleDict(layers).double().eval()
+    if frozen:
+        model[frozen].requires_grad_(False)
+    x = torch.randn(3, 3, 6, 7, dtype=torch.float64).contiguous(memory_format=memory_format)
+
+    def losses(x):
+        return model.head(model.norm(model.stem(x)).flatten(2).mT).sin().sum((1, 2))
+
+    expected = expected_sketch(model, entry_by_entry(model, losses, x))
+    for audit in ("never", "always"):
+        with path():
+            assert_rows_close(sketched(model, losses, *x.split(1), audit=audit), expected)

@@ -46,7 +46,7 @@ def test_terms_of_small_integers_are_exact(device, dtype, case, is_simple):
     result = total.result()
     assert result.dtype == torch.promote_types(dtype, torch.float32)
     assert result.cpu().double().equal(expected)
-    assert total.result() is None
+    assert total.result().equal(result)
 
 
 def test_random_lists_of_any_dtypes_and_seeds(device):

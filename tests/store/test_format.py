@@ -25,6 +25,7 @@ from sjlt.attribution import (
     sketch_dataset,
     sketch_to_store,
 )
+from sjlt.attribution._job.digests import digest_of
 from sjlt.attribution._store import writer
 from sjlt.attribution._store.checksums import Checksums, checksum
 
@@ -195,3 +196,8 @@ def test_a_view_has_the_checksum_of_its_values():
     numbers = torch.tensor([[1 + 2j, 3 - 4j]])
     for view in (numbers[:, 1], numbers.conj(), numbers.conj().imag[:, 1]):
         assert checksum(view) == checksum(torch.tensor(view.tolist()))
+
+
+def test_the_digest_of_a_masked_array_is_that_of_its_filled_values():
+    masked = np.ma.masked_greater(np.arange(4.0), 1)
+    assert digest_of(masked) == digest_of(masked.filled())

@@ -55,7 +55,7 @@ at::Tensor depthwise_gradients(const Convolved& convolved, const Axes& axes) {
   const at::Tensor x = with_channels_last(convolved.x);
   const at::Tensor delta = with_channels_last(convolved.delta);
   // The kernel takes a 1-D convolution as a 2-D one of height 1.
-  const ConvolutionAxis down = axes.size() == 2 ? axes.front() : ConvolutionAxis{1, 1, 1, 1, 0, 1};
+  const ConvolutionAxis down = axes.size() == 2 ? axes.front() : kTrivialAxis;
   const ConvolutionAxis across = axes.back();
   const int64_t images = x.size(0) * x.size(1);
   const int64_t channels = convolved.groups;
@@ -77,7 +77,7 @@ void hand_over(const Patches& patches, const at::Tensor& delta, bool allows_tf32
   const int64_t features = patches.features();
   int64_t padded_positions = patches.positions();
   int64_t padded_features = features;
-  if (Outer{delta, delta, allows_tf32}.wants_alignment() && !patches.are_by_position() &&
+  if (wants_alignment(delta, allows_tf32) && !patches.are_by_position() &&
       padded_positions >= kMinPaddedPositions) {
     const int64_t word = cuda::kWordBytes / delta.element_size();
     padded_positions = round_up(padded_positions, word);
@@ -109,7 +109,8 @@ void for_each_part(const Convolved& convolved, const PartReceivers& receivers) {
   const int64_t feature_bytes = whole.features() * x.element_size();
   const int64_t patch_bytes =
       whole.are_pixels() ? 0 : whole.groups * whole.positions() * feature_bytes;
-  const bool may_be_formed_here = whole.groups > 1 || feature_bytes % cuda::kWordBytes != 0;
+  const bool may_be_formed_here = whole.groups > 1 || (wants_alignment(x, convolved.allows_tf32) &&
+                                                       feature_bytes % cuda::kWordBytes != 0);
   const int64_t held = patch_bytes + (may_be_formed_here ? delta.size(2) * feature_bytes : 0);
   const int64_t samples = even_size(x.size(0), held == 0 ? x.size(0) : convolved.max_bytes / held);
 

@@ -49,8 +49,8 @@ at::Tensor as_kernel_reads(const at::Tensor& tensor, bool by_channel) {
   return is_read ? view : at::Tensor();
 }
 
-std::optional<Statistics> as_kernel_reads(const std::optional<ChannelStatistics>& statistics,
-                                          const at::Tensor& terms) {
+std::optional<Statistics> plain_statistics(const std::optional<ChannelStatistics>& statistics,
+                                           const at::Tensor& terms) {
   if (!statistics) return Statistics{};
   const at::Tensor& mean = std::get<0>(*statistics);
   const at::Tensor& variance = std::get<1>(*statistics);
@@ -63,6 +63,16 @@ std::optional<Statistics> as_kernel_reads(const std::optional<ChannelStatistics>
                     dtype_of(mean)};
 }
 
+// The kernels give each sum to one block of threads, or each 128 bytes of features. A few such
+// blocks with much to read would leave the GPU idle.
+bool has_few_long_sums(const at::Tensor& terms) {
+  constexpr int64_t kEnoughBlocks = 32;
+  constexpr int64_t kMaxBlockBytes = int64_t{1} << 21;
+  const int64_t features_per_block = terms.size(3) > 1 ? 1 : 128 / terms.element_size();
+  const int64_t blocks = terms.size(0) * ceil_div(terms.size(2), features_per_block);
+  return blocks < kEnoughBlocks && bytes_of(terms) / blocks > kMaxBlockBytes;
+}
+
 std::optional<Sums> by_kernel(const Request& request) {
   const bool has_factors = request.factors.defined();
   const at::Tensor& other = has_factors ? request.factors : request.terms;
@@ -73,11 +83,12 @@ std::optional<Sums> by_kernel(const Request& request) {
   }
   const at::Tensor terms = as_kernel_reads(request.terms, request.by_channel);
   const at::Tensor factors = has_factors ? as_kernel_reads(other, request.by_channel) : terms;
-  const std::optional<Statistics> statistics = as_kernel_reads(request.statistics, request.terms);
+  const std::optional<Statistics> statistics = plain_statistics(request.statistics, request.terms);
   if (!terms.defined() || !factors.defined() || factors.sizes() != terms.sizes() || !statistics ||
       terms.size(0) * terms.size(2) > INT32_MAX) {
     return std::nullopt;
   }
+  if (has_few_long_sums(terms)) return std::nullopt;
 
   at::DimVector shape{terms.size(0)};
   shape.append(request.shape().begin(), request.shape().end());

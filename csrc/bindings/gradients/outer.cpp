@@ -50,15 +50,15 @@ at::Tensor product_of(const at::Tensor& rows, const at::Tensor& columns, bool al
 
 }  // namespace
 
-bool Outer::wants_alignment() const {
-  return rows.is_cuda() &&
-         (rows.element_size() == 2 || (allows_tf32 && rows.scalar_type() == at::kFloat));
+bool wants_alignment(const at::Tensor& factor, bool allows_tf32) {
+  return factor.is_cuda() &&
+         (factor.element_size() == 2 || (allows_tf32 && factor.scalar_type() == at::kFloat));
 }
 
 at::Tensor Outer::formed() const {
   const int64_t height = rows.size(2);
   const int64_t padding = round_up(height, cuda::kWordBytes / rows.element_size()) - height;
-  const bool is_padded = padding > 0 && wants_alignment() && rows.stride(2) == 1 &&
+  const bool is_padded = padding > 0 && wants_alignment(rows, allows_tf32) && rows.stride(2) == 1 &&
                          std::min(height, columns.size(2)) >= kMinPaddedSide &&
                          bytes_of(rows) <= kMaxPaddedBytes;
   if (!is_padded) return product_of(rows, columns, allows_tf32);

@@ -11,11 +11,12 @@ struct Outer {
   at::Tensor columns;
   bool allows_tf32 = false;
 
-  // Whether cuBLAS forms it at full speed only if the factors' lines are whole words.
-  bool wants_alignment() const;
   // (samples, the rows' features, the columns' features)
   at::Tensor formed() const;
 };
+
+// Whether cuBLAS multiplies such a factor at full speed only if its lines are whole words.
+bool wants_alignment(const at::Tensor& factor, bool allows_tf32);
 
 // Whether `add_unformed` can take it, and should take less time than forming it in so many pieces.
 bool is_quicker_unformed(const Outer& outer, const MatrixArguments& matrix, int64_t pieces);

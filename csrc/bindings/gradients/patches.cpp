@@ -45,7 +45,7 @@ at::Tensor by_kernel(const Patches& patches, bool by_position, int64_t positions
   for (int axis = 0; axis < kPatchAxes; ++axis) {
     const int own = axis - trivial_axes;
     job.strides[axis] = own < 0 ? 0 : x.stride(kFirstAxis + own);
-    job.axes[axis] = own < 0 ? ConvolutionAxis{1, 1, 1, 1, 0, 1} : patches.axes[own];
+    job.axes[axis] = own < 0 ? kTrivialAxis : patches.axes[own];
   }
   job.samples = x.size(0);
   job.images = x.size(1);
@@ -60,14 +60,19 @@ at::Tensor by_kernel(const Patches& patches, bool by_position, int64_t positions
                         {size, by_position ? features : 1, by_position ? 1 : positions});
 }
 
-// The stretch of x that the patches cover, with its margins of zeros and the channels first.
+int64_t extent_of(const ConvolutionAxis& along) {
+  return int64_t{along.outputs - 1} * along.stride + int64_t{along.taps - 1} * along.dilation + 1;
+}
+
+// The stretch of x that the patches cover, with any margins of zeros.
 at::Tensor covered(const Patches& patches) {
   at::DimVector shape(patches.x.sizes());
-  for (size_t axis = 0; axis < patches.axes.size(); ++axis) {
-    const ConvolutionAxis& along = patches.axes[axis];
-    shape[kFirstAxis + axis] =
-        int64_t{along.outputs - 1} * along.stride + int64_t{along.taps - 1} * along.dilation + 1;
-  }
+  for (size_t axis = 0; axis < patches.axes.size(); ++axis)
+    shape[kFirstAxis + axis] = extent_of(patches.axes[axis]);
+  const auto has_margin = [](const ConvolutionAxis& along) {
+    return along.padding != 0 || extent_of(along) > along.inputs;
+  };
+  if (std::none_of(patches.axes.begin(), patches.axes.end(), has_margin)) return patches.x;
   at::Tensor padded = patches.x.new_zeros(shape);
   at::Tensor target = padded;
   at::Tensor source = patches.x;
@@ -86,7 +91,7 @@ at::Tensor covered(const Patches& patches) {
 
 at::Tensor by_operations(const Patches& patches, bool by_position, int64_t positions,
                          int64_t features) {
-  const at::Tensor x = patches.are_pixels() ? patches.x : covered(patches);
+  const at::Tensor x = covered(patches);
   const int64_t channels = x.size(2) / patches.groups;
   struct Dims {
     at::DimVector sizes;
@@ -143,7 +148,9 @@ bool Patches::are_pixels() const {
 }
 
 bool Patches::are_by_position() const {
-  return has_channels_last(x) && (are_pixels() || suits_kernel_by_position(*this));
+  const bool is_copied_by_channel = !x.is_cuda() && taps_of(axes) == 1;
+  return has_channels_last(x) &&
+         (are_pixels() || is_copied_by_channel || suits_kernel_by_position(*this));
 }
 
 at::Tensor Patches::matrices(int64_t padded_positions, int64_t padded_features) const {

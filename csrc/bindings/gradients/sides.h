@@ -5,8 +5,7 @@
 
 namespace sjlt::bindings {
 
-// One dimension of a matrix. Its factors are applied as it shrinks. If it keeps its size, they come
-// at the end. So the size of a tensor always tells whether it has had them.
+// Python's Side, which says when the factors are applied.
 struct Side {
   int64_t size;
   int64_t shrunk_size;

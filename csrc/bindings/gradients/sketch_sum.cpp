@@ -91,7 +91,7 @@ std::optional<at::Tensor> SketchSum::result() {
   flush();
   const WithoutAutograd guard;
   std::optional<at::Tensor> all;
-  for (const Total& total : std::exchange(totals_, {}))
+  for (const Total& total : totals_)
     all = all ? all->add(total.sums.to(all->device())) : total.sums;
   return all;
 }

@@ -29,7 +29,8 @@ class SketchSum {
 
   // Adds the terms that wait.
   void flush();
-  // (samples, k) on the first term's device, or nothing if there was no term. It empties the sum.
+  // (samples, k) on the first term's device, or nothing if there was no term. Later terms may
+  // change it.
   std::optional<at::Tensor> result();
 
  private:

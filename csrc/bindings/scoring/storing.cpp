@@ -15,6 +15,10 @@ at::Tensor block_sums(const std::vector<at::Tensor>& tensors, const at::Tensor& 
   int64_t blocks = 0;
   for (const at::Tensor& tensor : tensors) {
     check_dense("every tensor", tensor, tensor.scalar_type(), tensor.sizes(), multipliers);
+    TORCH_CHECK(tensor.storage().nbytes() >=
+                        tensor.storage_offset() * tensor.itemsize() + tensor.nbytes() ||
+                    tensor.numel() == 0,
+                "a tensor's memory has been freed, as offloading does, so it cannot be read");
     blocks += ceil_div(size_of(tensor), kBlockBytes);
   }
   at::Tensor sums = at::empty({blocks}, multipliers.options());

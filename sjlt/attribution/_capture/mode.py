@@ -17,7 +17,7 @@ from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
 
 from sjlt.attribution import _torch_private as private
-from sjlt.attribution._capture import arguments, checks, indexing
+from sjlt.attribution._capture import arguments, checks, indexing, norm_gradients
 from sjlt.attribution._capture.arguments import Args, Kwargs
 from sjlt.attribution._capture.calls import READERS
 from sjlt.attribution._capture.purpose import Purpose
@@ -44,7 +44,7 @@ WATCHED = {
     *VIEW_GETTERS,
     *indexing.MARKED,
     *checks.DROPOUTS,
-    *checks.BATCH_NORMS,
+    *norm_gradients.NORMS,
 }
 
 # A mode gets this function as one call. A copy that does not look for modes shows us its steps.
@@ -169,6 +169,8 @@ class Capture(TorchFunctionMode):
         if func in indexing.MARKED:
             # What a checkpoint computes again is never walked.
             indexing.mark(func, args, kwargs, result, self._notes or indexing.Notes())
+        elif func in norm_gradients.NORMS:
+            norm_gradients.lay_out_like_input(func, args[0] if args else kwargs["input"], result)
         return result
 
     def _register_hook(self, tensor: Tensor, hook: Callable[[Tensor], Any]) -> Any:

@@ -63,7 +63,8 @@ def stand_in(value: Any) -> Any:
             return value.tolist()
         if not value.ndim:
             return repr(value.tolist())
-        data = value if value.flags.c_contiguous and value.dtype.kind in "biuf" else value.tobytes()
+        is_plain = type(value) is numpy.ndarray and value.dtype.kind in "biuf"
+        data = value if is_plain and value.flags.c_contiguous else value.tobytes()
         return f"{_kind_of(value.dtype, value.shape)} {crc32(data)}"
     if isinstance(value, (bytes, bytearray, memoryview)):
         return crc32(bytes(value))

@@ -60,9 +60,11 @@ class Checksums(Mapping[str, str]):
         return len(self._entries)
 
     def _add(self, part: Tensor, source: Tensor) -> tuple["_Queue", int, int]:
-        is_plain = type(part) is Tensor and not (part.is_conj() or part.is_neg())
-        if not (is_plain and part.is_contiguous()):  # a subclass may have no memory of its own
-            part = torch.empty(part.shape, dtype=part.dtype, device=part.device).copy_(part)
+        if part.is_conj() or part.is_neg() or not part.is_contiguous():
+            part = part.resolve_conj().resolve_neg().contiguous()
+        if type(part) is not Tensor:  # it may have no memory of its own
+            flat = part.as_strided((part.numel(),), (1,))
+            part = torch.empty(flat.shape, dtype=flat.dtype, device=flat.device).copy_(flat)
         part = with_kernels(part)
         if part.device not in self._queues:
             self._queues[part.device] = _Queue()
