@@ -28,9 +28,10 @@ def test_block_sums_of_any_sizes_and_addresses(device):
     assert found.tolist() == numpy.concatenate(expected).tolist()
     with pytest.raises(ValueError, match="contiguous"):
         _C._block_sums([tensors[-1][::2]], multipliers.to(device))
-    tensors[-1].untyped_storage().resize_(0)
+    freed = torch.ones(100, device=device)
+    freed.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="has been freed"):
-        _C._block_sums(tensors[-1:], multipliers.to(device))
+        _C._block_sums([freed], multipliers.to(device))
 
 
 @pytest.mark.parametrize("bits", [1, 2, 4])
