@@ -249,6 +249,34 @@ def wide_sweep(count: int = 200, seed: int = 0) -> list[Case]:
     return cases
 
 
+def hard_sweep(count: int = 150, seed: int = 1) -> list[Case]:
+    """Three kinds of shape that the wide sweep seldom draws: few seeded samples in 16 bits, tables
+    with a large k, and a small k with few or unaligned samples.
+    """
+    generator = random.Random(seed)
+    log_uniform = functools.partial(_log_uniform, generator)
+    cases: list[Case] = []
+    while len(cases) < count:
+        kind = ("few", "many rows", "few rows")[len(cases) % 3]
+        dtype = generator.choice(["float16", "bfloat16"])
+        layout, size = generator.choice(["rows", "dim=0"]), log_uniform(2**27, 2**29)
+        c, transposed, tables = generator.randint(2, 4), generator.random() < 0.5, ""
+        if kind == "few":
+            batch, k = log_uniform(1, 2 if layout == "rows" else 32), log_uniform(16, 8192)
+        elif kind == "many rows":
+            dtype = generator.choice([dtype, dtype, "float32", "float64"])
+            batch, k = log_uniform(2, 8192), log_uniform(8192, 262_144)
+            c, transposed, tables = generator.randint(1, 4), False, "random"
+        else:
+            dtype = generator.choice([dtype, "float64"])
+            batch, k = 2 * log_uniform(64, 8192), 2 * log_uniform(8, 128)
+        column_bytes = batch * getattr(torch, dtype).itemsize + TABLE_ENTRY_BYTES * c * bool(tables)
+        d = size // column_bytes // 2 * 2
+        if k <= d:
+            cases.append(Case(kind, batch, d, k, c, dtype, None, layout, transposed, tables))
+    return cases
+
+
 def tensor_core_sweep(count: int = 80, seed: int = 1) -> list[Case]:
     """Short, aligned samples with a small k, which the wide sweep seldom draws."""
     generator, cases = random.Random(seed), []

@@ -22,7 +22,10 @@ SUITES = {
     "sweep": cases.sweep(),
     "wide": cases.wide_sweep(),
     # Other shapes, so that the planner is not fitted to what judges it.
-    "fitting": cases.tensor_core_sweep() + cases.wide_sweep(800, seed=1),
+    "fitting": cases.tensor_core_sweep()
+    + cases.wide_sweep(800, seed=1)
+    + cases.hard_sweep()
+    + cases.hard_sweep(seed=5),
     "awkward": cases.AWKWARD,
     "extra": cases.EXTRA,
     "small": cases.SMALL,

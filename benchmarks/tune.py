@@ -16,7 +16,17 @@ from benchmarks.cases import Case
 from benchmarks.measure import SUITES, module_for, operation
 from sjlt import _C
 
-KIND = "kernel", "is_wide", "interleaved", "samples", "items", "packed", "lanes"
+KIND = (
+    "kernel",
+    "merges",
+    "is_ragged",
+    "copied_samples",
+    "interleaved",
+    "samples",
+    "items",
+    "packed",
+    "lanes",
+)
 HOPELESS = 4  # times the cheapest plan's cost
 
 

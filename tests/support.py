@@ -87,10 +87,21 @@ LAYOUTS = ["contiguous", "unaligned", "strided", "transposed", "transposed_unali
 
 
 def kind_of(plan):
-    counts = [plan.get(key, 0) > 1 for key in ("splits", "windows", "teams", "replicas")]
+    counts = [
+        plan.get(key, 0) > 1 for key in ("splits", "windows", "teams", "replicas", "copied_samples")
+    ]
     return *(
         plan.get(key)
-        for key in ("kernel", "is_wide", "interleaved", "samples", "items", "packed", "stages")
+        for key in (
+            "kernel",
+            "is_ragged",
+            "merges",
+            "interleaved",
+            "samples",
+            "items",
+            "packed",
+            "stages",
+        )
     ), *counts
 
 

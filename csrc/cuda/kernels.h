@@ -34,12 +34,14 @@ struct Launch {
   Queue queue;
 };
 
-// Sorts the entries of so many columns from the first on, stably. The result lasts until the next.
-struct WideSorted {
-  const int64_t* starts;   // k + 1 places in `entries`
-  const int64_t* entries;  // counted from the first column's first
+// A copy of pieces into one (samples, columns) matrix, where their offsets place them and zeros
+// fill their gaps. Either its rows are contiguous, or its columns are aligned packs of 16 bytes.
+struct Join {
+  View out;
+  int64_t first_sample;  // of the pieces
+  int64_t samples;
+  DType dtype;
 };
-using WideSort = std::function<WideSorted(int64_t first, int64_t columns)>;
 
 // The type of the plan says which operation runs.
 cudaError_t run(const Launch& launch, const ProjectPlan& chosen, const Seed& seed);
@@ -48,20 +50,25 @@ cudaError_t run(const Launch& launch, const ProjectPlan& chosen, const std::vect
 // The pieces have contiguous samples, and follow one another from the seed's offset on.
 cudaError_t run(const Launch& launch, const StreamedListPlan& plan,
                 const std::vector<TypedPiece>& list, const Seed& seed);
+cudaError_t run(const Launch& launch, const ProjectPairedPlan& plan, const Seed& seed);
 cudaError_t run(const Launch& launch, const TransposePlan& chosen, const Seed& seed);
+cudaError_t run(const Launch& launch, const TransposePairedPlan& plan, const Seed& seed);
 cudaError_t run(const Launch& launch, const ColumnPlan& plan, const Tables& tables);
 cudaError_t run(const Launch& launch, const ScatterStagedPlan& plan, const Tables& tables,
                 const std::vector<Piece>& pieces);
 cudaError_t run(const Launch& launch, const SortedStagedPlan& plan, const Tables& tables,
                 std::vector<Piece> pieces);
-cudaError_t run(const Launch& launch, const SortedDirectPlan& plan, const Tables& tables,
-                const WideSort& sort);
+cudaError_t run(const Launch& launch, const SortedDirectPlan& plan, const Tables& tables);
+cudaError_t run(const Launch& launch, const SortedWidePlan& plan, const Tables& tables,
+                const std::vector<Piece>& pieces);
 cudaError_t run(const Launch& launch, const TransposeTablesPlan& chosen, const Tables& tables);
 cudaError_t run(const Launch& launch, const SmallPlan& plan, const Matrix& matrix);
 cudaError_t run(const Launch& launch, const FactoredPlan& plan, const FactoredJob& factors,
                 const Seed& seed);
-// The scratch space starts as (d + 1, k) zeros. `multiply` finds the signs in its first d rows.
-cudaError_t run(const Launch& launch, const DensePlan& plan, const Matrix& matrix,
+// The scratch space starts as (d + 1, k) zeros. `multiply` finds the signs in its first d rows, and
+// writes the output. If the plan has sums, it writes those instead, unscaled and in the same
+// layout.
+cudaError_t run(const Launch& launch, const DensePlan& plan, const Matrix& matrix, void* sums,
                 const std::function<void()>& multiply);
 
 // Copies these columns of the pieces into (samples, count), and leaves others of the `width` alone.
@@ -97,6 +104,8 @@ cudaError_t project_short_rows(const Job& job, const void* factors, const Seed& 
                                const Queue& queue);
 
 cudaError_t copy_matrices(const std::vector<Copy>& copies, DType dtype, const Queue& queue);
+// Up to kMaxPieces pieces with contiguous samples, in the order of their columns.
+cudaError_t join_pieces(const std::vector<Piece>& pieces, const Join& join, const Queue& queue);
 
 cudaError_t block_sums(const BlockSumsJob& job, const Queue& queue);
 cudaError_t round_rows(const RoundingJob& job, const Queue& queue);

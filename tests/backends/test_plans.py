@@ -44,7 +44,9 @@ def test_plans_respect_the_limits(gpu, batch, d, k, c, element, dim, transposed,
         assert plan["threads"] in range(32, 1025, 32)
         assert plan["shared_bytes"] <= gpu[3]
         sorted_bytes = plan["scratch_bytes"] - plan.get("partial_bytes", plan["scratch_bytes"])
-        assert sorted_bytes <= 2**26 + 256
+        copied_bytes = plan.get("copied_samples", 0) * plan.get("columns_per_round", 0) * x.itemsize
+        assert copied_bytes <= 32e6
+        assert sorted_bytes - copied_bytes <= 2**26 + 256 + 4 * k * (k > 2**20)
         assert plan["scratch_bytes"] - sorted_bytes <= max(32e6, (8 * batch * k + 128) * tables)
         assert 0 < plan["cost"] < float("inf")
 
@@ -97,6 +99,11 @@ SHAPES = [  # batch, d, k, c, offset
     (131, 777, 301, 5, 1_000),
     (2, 300_001, 70_001, 3, 1),
     (1100, 4096, 64, 3, 5),
+    (1, 300_007, 31, 4, 2**40 + 3),
+    (2, 100_001, 64, 3, 700),
+    (13, 20_011, 512, 4, 0),
+    (37, 9_001, 130, 4, 33),
+    (70, 20_001, 9_000, 2, 0),
 ]
 LAYOUTS = [("contiguous", 1), ("unaligned", 1), ("transposed", 1), ("transposed", 0)]
 
@@ -150,6 +157,9 @@ def test_one_plan_of_each_kind(form, dtype):
     for shape in [(24, 9001, 1100, 4, 5), (3, 20_001, 1100, 3, 5), (3, 9001, 600, 1, 7)]:
         check_plans(form, dtype, shape, "transposed", 0, seen)
     check_plans(form, dtype, (11, 901, 100, 2, 0), "transposed", 0, set())
+    check_plans(form, dtype, (1, 9001, 31, 4, 3), "unaligned", 1, seen)
+    for layout, dim in [("unaligned", 1), ("transposed", 0)]:
+        check_plans(form, dtype, (19, 5001, 4100, 2, 0), layout, dim, seen)
     assert SJLTProjection(1001, 50, 3).to_dense().count_nonzero() == 3003
 
 
@@ -170,6 +180,24 @@ def test_transposes_of_several_rounds(shape, dim):
     expected = Matrix.seeded(d, k, c, 5, offset).transpose(y, dim).to("cuda")
     for plan in each_plan((y, d, dim, c, offset, True, False), set()):
         check_and_poison(expected, sjlt.transpose(y, d, c, seed=5, offset=offset, dim=dim), plan)
+
+
+@needs_cuda
+@pytest.mark.parametrize("element", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("batch", "k", "c"), [(1, 31, 4), (1, 1259, 4), (3, 130, 3)])
+def test_pairs_keep_a_nan_to_its_own_outputs(element, batch, k, c):
+    """Its neighbour in a word, and the zeros of a seam, must stay as they are."""
+    d = 20_001
+    project, transpose, matrix = calls_and_oracle("seeded", d, k, c, 9)
+    for transposed, width, size in [(False, d, k), (True, k, d)]:
+        call, reference = (transpose, matrix.transpose) if transposed else (project, matrix.project)
+        x = integers(width, batch, dtype=element, device="cuda")
+        x[0, 0], x[k // c - 10, 0], x[-1, -1] = torch.inf, torch.nan, -torch.inf
+        expected = reference(x, 0).value.to(element)
+        seen = set()
+        for _ in each_plan((x, size, 0, c, 9, transposed, False), seen):
+            torch.testing.assert_close(call(x, dim=0).cpu(), expected, equal_nan=True)
+        assert any("paired" in kind for kind, *_ in seen)
 
 
 def test_slow_float64_keeps_a_dense_product_from_being_chosen():
@@ -193,14 +221,17 @@ def on_the_tensor_cores(call, x, size, dim, *rest):
 @needs_cuda
 @pytest.mark.parametrize(
     ("element", "transposed"),
-    [*product([torch.bfloat16, torch.float16], [False, True]), (torch.float64, False)],
+    list(product([torch.bfloat16, torch.float16, torch.float64], [False, True])),
     ids=str,
 )
 @pytest.mark.parametrize("dim", [0, 1])
-@pytest.mark.parametrize(("d", "k", "c"), [(264, 40, 3), (2048, 8, 2)])
-def test_one_plan_on_the_tensor_cores(form, element, dim, transposed, d, k, c):
+@pytest.mark.parametrize(
+    ("batch", "d", "k", "c"),
+    [(20_008, 264, 40, 3), (20_008, 2048, 8, 2), (20_002, 262, 22, 3), (1002, 8190, 20, 2)],
+)
+def test_one_plan_on_the_tensor_cores(form, element, dim, transposed, batch, d, k, c):
     """A NaN or an infinity must reach only its own outputs, and a sum is rounded once."""
-    x = torch.randn(20_008 + 3 * dim, k if transposed else d, device="cuda").to(element)
+    x = torch.randn(batch + 3 * dim, k if transposed else d, device="cuda").to(element)
     x[5, 3], x[6, 0], x[-1, -1], x[-1, -2] = torch.nan, torch.inf, torch.inf, -torch.inf
     project, transpose, matrix = calls_and_oracle(form, d, k, c, 77)
     call, reference = (transpose, matrix.transpose) if transposed else (project, matrix.project)
@@ -209,7 +240,7 @@ def test_one_plan_on_the_tensor_cores(form, element, dim, transposed, d, k, c):
     result, again = (on_the_tensor_cores(call, *job) for _ in range(2))
     assert result.view(torch.int16).equal(again.view(torch.int16))
     result = result.movedim(dim, 1)
-    reference(x[7:2000]).check(result[7:2000])
+    reference(x[7:1000]).check(result[7:1000])
     expected = reference(x[[5, 6, -1]]).value.to(element)
     torch.testing.assert_close(result[[5, 6, -1]].cpu(), expected, equal_nan=True)
 

@@ -3,7 +3,16 @@
 import pytest
 import torch
 from reference import Matrix
-from support import check_and_poison, concatenated, each_plan, integers, make, needs_cuda, normal
+from support import (
+    check_and_poison,
+    concatenated,
+    each_plan,
+    guarded,
+    integers,
+    make,
+    needs_cuda,
+    normal,
+)
 
 from sjlt import SJLTProjection
 
@@ -30,7 +39,13 @@ def tables(kind, d, k, c):
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize(
     ("batch", "d", "k", "c"),
-    [(8, 40_003, 1000, 1), (5, 40_003, 9001, 3), (2, 40_003, 70_001, 2), (67, 300, 20, 3)],
+    [
+        (8, 40_003, 1000, 1),
+        (5, 40_003, 9001, 3),
+        (2, 40_003, 70_001, 2),
+        (67, 300, 20, 3),
+        (37, 9001, 70_001, 2),
+    ],
 )
 def test_one_plan_of_each_kind(dtype, kind, dim, batch, d, k, c):
     indices, signs = tables(kind, d, k, c)
@@ -57,7 +72,7 @@ def test_several_rounds_repeat_bit_for_bit(k, dim):
         check_and_poison(expected, y, plan)
 
 
-@pytest.mark.parametrize(("batch", "k", "c"), [(9, 50, 3), (3, 17_000, 1)])
+@pytest.mark.parametrize(("batch", "k", "c"), [(9, 50, 3), (3, 17_000, 1), (19, 4100, 2)])
 def test_one_plan_of_each_kind_for_a_list(dtype, batch, k, c):
     torch.use_deterministic_algorithms(False)  # so that the scatter is among them
     # Few are thin, or they would be joined.
@@ -70,17 +85,57 @@ def test_one_plan_of_each_kind_for_a_list(dtype, batch, k, c):
         check_and_poison(expected, proj(grads), plan)
 
 
-def test_a_nan_reaches_only_its_own_rows():
-    proj, _ = make("tables", 50_000, 1000, 3, "cuda")
-    x = normal(4, 50_000, device="cuda")
+def copying_plans(x, k, c, pieces=1):
+    plans = each_plan((x, k, 1, c, 0, False, True), None, pieces)
+    return (plan for plan in plans if plan.get("copied_samples"))
+
+
+@pytest.mark.parametrize("d", [100_003, 1_100_003])
+def test_samples_that_are_copied_in_several_turns(d):
+    batch, k, c = 20_000_000 // d + 1, 70_001, 2
+    proj, matrix = make("tables", d, k, c, "cuda")
+    x = integers(batch, d, device="cuda")
+    expected = matrix.project(x).to("cuda")
+    turns = []
+    for plan in copying_plans(x, k, c):
+        turns.append(batch / plan["copied_samples"])
+        check_and_poison(expected, proj(x), plan)
+    assert max(turns) > 1
+
+
+def test_one_plan_for_copied_pieces_with_gaps_and_overlaps(dtype):
+    batch, d, k, c = 19, 60_000, 4100, 2
+    proj, matrix = make("tables", d, k, c, "cuda")
+    spans = [(40_000, 9000), (7, 5000), (6000, 5001), (9000, 8000), (17_000, 4500)]
+    pieces = [integers(batch, width, dtype=dtype, device="cuda") for _, width in spans]
+    whole = torch.zeros(batch, d, dtype=dtype, device="cuda")
+    for piece, (start, width) in zip(pieces, spans, strict=True):
+        whole[:, start : start + width] += piece
+    expected = matrix.project(whole, parts=len(spans)).to("cuda")
+    arguments = [start for start, _ in spans], k, c, 0, None, proj.rand_indices, proj.rand_signs
+    results = [
+        torch.ops.sjlt.project_list(pieces, *arguments)
+        for _ in copying_plans(concatenated(pieces), k, c, len(spans))
+    ]
+    assert results
+    for result in results:
+        expected.check(result)
+
+
+@pytest.mark.parametrize("k", [1000, 9001])
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_a_nan_reaches_only_its_own_rows(k, layout):
+    proj, _ = make("tables", 50_000, k, 3, "cuda")
+    x = guarded(normal(5, 50_000, device="cuda"), layout)
     x[1, 777] = torch.nan
     own = [[1, row] for row in proj.rand_indices[777].unique().tolist()]
-    for _ in each_plan((x, 1000, 1, 3, 0, False, True), set()):
+    for _ in each_plan((x, k, 1, 3, 0, False, True), set()):
         assert proj(x).isnan().nonzero().tolist() == own
 
 
-def test_unseen_writes_reach_the_next_call_and_the_next_replay():
-    d, k, c = 300_000, 512, 2
+@pytest.mark.parametrize("k", [512, 100_000])
+def test_unseen_writes_reach_the_next_call_and_the_next_replay(k):
+    d, c = 300_000, 2
     proj = SJLTProjection.from_tables(*(each.cuda() for each in tables("random", d, k, c)), k)
     x = integers(16, d, device="cuda")
     proj(x)

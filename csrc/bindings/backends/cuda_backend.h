@@ -34,9 +34,13 @@ struct CudaBackend {
   static void project_list(const Job& job, const std::vector<Piece>& pieces, const Seed& seed);
   // For pieces with contiguous samples. Returns false, having done nothing, if no kernel suits.
   static bool project_list(const Job& job, const std::vector<Piece>& pieces, const Tables& tables);
+  // Whether that would copy so many pieces, which makes a thin one cost no more than its bytes.
+  static bool copies_list(const Job& job, size_t pieces);
   // For pieces with contiguous samples that follow one another from the seed's offset on.
   static void stream_list(const Job& job, const std::vector<TypedPiece>& pieces, const Seed& seed);
   static void copy_matrices(const std::vector<Copy>& copies, DType dtype);
+  // Copies pieces with contiguous samples to the columns of `out` that their offsets name.
+  static void join_pieces(const std::vector<Piece>& pieces, const at::Tensor& out);
   static void gather_columns(const std::vector<Piece>& pieces, const at::Tensor& columns,
                              int64_t width, const at::Tensor& out);
   static void project_factored(const Job& job, const FactoredJob& factors, const Seed& seed);

@@ -11,6 +11,11 @@ void CudaBackend::copy_matrices(const std::vector<Copy>& copies, DType dtype) {
   check_launch(cuda::copy_matrices(copies, dtype, current_device().queue()));
 }
 
+void CudaBackend::join_pieces(const std::vector<Piece>& pieces, const at::Tensor& out) {
+  const cuda::Join join{view_of(out), 0, out.size(0), dtype_of(out)};
+  check_launch(cuda::join_pieces(pieces, join, current_device().queue()));
+}
+
 at::Tensor CudaBackend::as_operand(const at::Tensor& rows) {
   const int64_t word = 16 / rows.element_size();
   const View in = view_of(rows);

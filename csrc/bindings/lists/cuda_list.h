@@ -3,6 +3,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
 #include <map>
 
 #include "bindings/backends/cuda_backend.h"
@@ -105,7 +106,21 @@ class CudaList {
       joined[i - 1] = joined[i] = true;
       saved += thin;
     }
-    return 2 * saved > width ? joined : std::vector<bool>(pieces.size());
+    return 2 * saved > width && !are_copied_anyway(pieces, width)
+               ? joined
+               : std::vector<bool>(pieces.size());
+  }
+
+  // Under tables with a large k, the kernel may copy them itself, by way of the cache.
+  bool are_copied_anyway(const std::vector<TypedPiece>& pieces, int64_t width) const {
+    const DType dtype = pieces[0].dtype;
+    const auto is_alike = [&](const TypedPiece& piece) { return piece.dtype == dtype; };
+    if (is_seeded() || pieces.size() > cuda::kMaxPieces ||
+        !std::all_of(pieces.begin(), pieces.end(), is_alike))
+      return false;
+    Job job = job_into(empty_sums(dtype), width, c_, dtype);
+    job.in = pieces[0].in;
+    return CudaBackend::copies_list(job, pieces.size());
   }
 
   void add(const TypedPiece& piece) {
@@ -130,19 +145,58 @@ class CudaList {
 
   void launch(Views& views) {
     if (views.tensors.empty()) return;
-    const at::Tensor flat = at::empty({samples_, views.width}, views.tensors[0].first.options());
-    std::vector<Copy> copies;
+    // Stores are quicker if each sample starts with a sector.
+    const at::Tensor& first = views.tensors[0].first;
+    const int64_t pitch = round_up(views.width, cuda::kSectorBytes / first.element_size());
+    const at::Tensor flat = at::empty({samples_, pitch}, first.options());
+    if (!join(views, flat)) copy(views, flat);
     std::vector<Piece> pieces;
     int64_t column = 0;
     for (const auto& [tensor, offset] : views.tensors) {
       const int64_t d = tensor.numel() / samples_;
-      View target = view_of(flat);
-      target.data = static_cast<char*>(target.data) + column * flat.element_size();
+      if (!pieces.empty() && pieces.back().offset + pieces.back().d == offset) {
+        pieces.back().d += d;
+      } else {
+        pieces.push_back({from_column(flat, column), d, offset});
+      }
+      column += d;
+    }
+    launch(pieces, dtype_of(flat));
+    views = {};
+  }
+
+  static View from_column(const at::Tensor& flat, int64_t column) {
+    View view = view_of(flat);
+    view.data = static_cast<char*>(view.data) + column * flat.element_size();
+    return view;
+  }
+
+  // The quick way to copy many contiguous samples. Returns false, having done nothing, for others.
+  bool join(const Views& views, const at::Tensor& flat) const {
+    if (samples_ < cuda::kSamplesToJoin) return false;
+    std::vector<Piece> pieces;
+    uint64_t column = 0;
+    for (const auto& [tensor, offset] : views.tensors) {
+      const std::optional<View> rows = view_as_rows(tensor);
+      if (!rows || rows->stride != 1) return false;
+      pieces.push_back({*rows, tensor.numel() / samples_, column});
+      column += pieces.back().d;
+    }
+    CudaBackend::join_pieces(pieces, flat);
+    return true;
+  }
+
+  void copy(const Views& views, const at::Tensor& flat) const {
+    std::vector<Copy> copies;
+    int64_t column = 0;
+    for (const auto& [tensor, offset] : views.tensors) {
+      const int64_t d = tensor.numel() / samples_;
+      const View target = from_column(flat, column);
       if (const auto matrices = view_as_matrices(tensor);
           matrices && copies_well(d / matrices->second, matrices->second, tensor.numel())) {
         const auto& [view, columns] = *matrices;
         copies.push_back({view,
-                          {target.data, views.width, columns, 1},
+                          {target.data, target.sample_stride, columns, 1},
                           samples_,
                           d / columns,
                           columns,
@@ -153,16 +207,9 @@ class CudaList {
       } else {
         flat.narrow(1, column, d).view(tensor.sizes()).copy_(tensor);
       }
-      if (!pieces.empty() && pieces.back().offset + pieces.back().d == offset) {
-        pieces.back().d += d;
-      } else {
-        pieces.push_back({target, d, offset});
-      }
       column += d;
     }
     CudaBackend::copy_matrices(copies, dtype_of(flat));
-    launch(pieces, dtype_of(flat));
-    views = {};
   }
 
   // The kernel moves squares, of which a thin matrix fills little.

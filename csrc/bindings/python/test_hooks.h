@@ -26,6 +26,9 @@ inline py::dict describe(const cuda::ProjectStagedPlan& plan) {
   return py::dict("lanes"_a = plan.lanes, "windows"_a = staging.windows, "teams"_a = staging.teams,
                   "stages"_a = staging.stages);
 }
+inline py::dict describe(const cuda::ProjectPairedPlan& plan) {
+  return py::dict("lanes"_a = plan.lanes, "teams"_a = plan.teams, "run"_a = plan.run);
+}
 inline py::dict describe(const cuda::ScatterStagedPlan& plan) {
   return py::dict("replicas"_a = plan.replicas);
 }
@@ -34,7 +37,13 @@ inline py::dict describe(const cuda::SortedStagedPlan& plan) {
                   "partial_bytes"_a = plan.partial_bytes);
 }
 inline py::dict describe(const cuda::SortedDirectPlan& plan) {
-  return py::dict("is_wide"_a = plan.is_wide, "columns_per_round"_a = plan.columns_per_round,
+  return py::dict("is_ragged"_a = plan.is_ragged, "columns_per_round"_a = plan.columns_per_round,
+                  "partial_bytes"_a = plan.partial_bytes);
+}
+inline py::dict describe(const cuda::SortedWidePlan& plan) {
+  return py::dict("lanes"_a = plan.lanes, "is_ragged"_a = plan.is_ragged, "merges"_a = plan.merges,
+                  "copied_samples"_a = plan.copied_samples,
+                  "columns_per_round"_a = plan.columns_per_round,
                   "partial_bytes"_a = plan.partial_bytes);
 }
 

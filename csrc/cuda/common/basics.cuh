@@ -60,6 +60,17 @@ __device__ __forceinline__ Size peel(Index& index, Size size) {
   return coordinate;
 }
 
+// Divides with one product. It is exact if the dividend times the divisor is below 2³¹.
+class SmallDivisor {
+ public:
+  __host__ __device__ explicit SmallDivisor(uint32_t divisor)
+      : reciprocal_(ceil_div(1U << 31, divisor)) {}
+  __device__ int divide(uint32_t number) const { return __umulhi(2 * number, reciprocal_); }
+
+ private:
+  uint32_t reciprocal_;
+};
+
 // The samples and columns that a block, or a thread of a direct kernel, works on.
 struct Slice {
   int64_t group;
@@ -104,6 +115,9 @@ cudaError_t with_plan(const Launch& launch, const Chosen& chosen, const Matrix& 
   const auto run_own = [&](const auto& plan) {
     if constexpr (std::is_same_v<decltype(plan), const SmallPlan&>) {
       return run(launch, plan, matrix);  // compiled once for all operations
+    } else if constexpr (std::is_same_v<decltype(plan), const ProjectPairedPlan&> ||
+                         std::is_same_v<decltype(plan), const TransposePairedPlan&>) {
+      return run(launch, plan, std::get<Seed>(matrix));  // for 16 bits only
     } else if constexpr (std::is_same_v<decltype(plan), const DensePlan&>) {
       return cudaErrorInvalidConfiguration;  // the bindings run it, with cuBLAS
     } else {

@@ -5,10 +5,10 @@
 
 namespace sjlt::cuda {
 
-inline ColumnPlan column_plan(const Job& job, Variant variant) {
+inline ColumnPlan column_plan(const Job& job, Variant variant, bool across_samples) {
   ColumnPlan plan{variant, kDirectThreads};
   const int64_t sample_threads = ceil_div(job.samples, variant.samples);
-  if (job.out.stride > 1) plan.lanes = static_cast<int>(std::min<int64_t>(sample_threads, kWarp));
+  if (across_samples) plan.lanes = static_cast<int>(std::min<int64_t>(sample_threads, kWarp));
   plan.sample_blocks = ceil_div(sample_threads, plan.lanes);
   plan.blocks = ceil_div(job.groups * plan.sample_blocks * plan.lanes * job.d, kDirectThreads);
   return plan;
@@ -20,7 +20,7 @@ void add_direct_transposes(const Planner& planner, bool tables, Candidates<Plan>
   const int c = planner.job.c;
   for (const Variant variant : kTransposeDirect) {
     if (planner.too_many(variant.samples)) continue;
-    const ColumnPlan plan = column_plan(planner.job, variant);
+    const ColumnPlan plan = column_plan(planner.job, variant, planner.job.out.stride > 1);
     const double table_reads =
         tables ? static_cast<double>(plan.sample_blocks) * kTableMissShare : 0;
     Work work;

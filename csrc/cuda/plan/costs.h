@@ -39,16 +39,37 @@ constexpr double kDivisionOps = 19.6, kScatteredStoreBusy = 4.53, kApartWaste = 
 constexpr double kLoadBusy = 0.11, kRouteBusy = 4.8, kCopyBusy = 14.5;
 constexpr double kCopiedBytesPerCycle = 41.2, kPackedPieceBusy = 0.744;
 // Bank conflicts, where bands do not have whole warps: extra loads for each byte of an element.
-constexpr double kConflictsPerByte = 2.92, kConflictLanes = 14.7;
+constexpr double kConflictsPerByte = 2.92, kConflictLanes = 14.7, kSharedBankBusy = 0.445;
 constexpr double kSetupWait = 540, kStepWait = 722, kBufferWait = 216, kPackedWaitPerBusy = 1.5;
 constexpr double kFirstStepBytesPerCycle = 9.35;
 // Memory serves many requests at once less well. These wastes are for each kFlightBytes on an SM.
 constexpr double kFlightBytes = 128 << 10, kFlightWaste = 0.0979, kFlightRereadWaste = 0.109;
 constexpr double kRereadWaste = 0.148, kLostBytesPerCopy = 11.3;
 // Blocks that share cache lines drift apart, fully so over an input of kDriftBytes.
+constexpr double kUnusedLineWaste = 2;
 constexpr double kPackedWaste = 0.404, kPackedTeamsWaste = 0.557, kDriftWaste = 0.233,
                  kDriftBytes = 4e9;
 }  // namespace project_staged
+
+namespace project_paired {
+constexpr double kSetupOps = 371, kStoreOps = 58.3, kStepOps = 117, kCopyOps = 10.7,
+                 kSeamOps = 11.5;
+constexpr double kHashOps = 76.2, kSignOps = 4.51, kTileOps = 25.1, kRowOps = 5.22;
+constexpr double kLoadBusy = 0.447, kConflicts = 1.77, kSeamBusy = 7.14, kSignBusy = 1.83;
+constexpr double kSetupWait = 2510, kTeamWait = 19.8, kStepWait = 2330,
+                 kFirstStepBytesPerCycle = 7.85;
+constexpr double kWaste = 0.22, kRereadWaste = 0.381;
+}  // namespace project_paired
+
+namespace transpose_paired {
+constexpr double kSetupOps = 138, kPairOps = 84.4, kChunkOps = 93.3, kHashOps = 66.3,
+                 kCellOps = 25.1;
+constexpr double kTurnOps = 111, kStoreOps = 8.76, kBandOps = 26.5, kHashingBandOps = 67.1,
+                 kTermOps = 3.52;
+constexpr double kCellBusy = 6.92, kStoreBusy = 1.22, kLoadBusy = 0.973, kConflicts = 1.76;
+constexpr double kSetupWait = 998, kPairWait = 965, kChunkWait = 691, kTurnWait = 488;
+constexpr double kWaste = 0.136;
+}  // namespace transpose_paired
 
 namespace transpose_direct {
 constexpr double kSetupOps = 179, kStoreOps = 53.2, kAddOps = 17.8;
@@ -90,9 +111,9 @@ constexpr double kLostBytesPerStore = 60.7, kRoundCycles = 13600, kCopyWaste = 1
 }  // namespace transpose_packed
 
 namespace scatter_direct {
-constexpr double kOps = 138, kAtomicBusy = 3.17, kWait = 885;
+constexpr double kOps = 188, kAtomicBusy = 3.12, kScatteredLoadBusy = 0.607, kWait = 916;
 constexpr double kUncachedWaste = 1, kUncachedBytes = 1e9;  // for sums that leave the cache
-constexpr double kContendedRows = 1610;  // with so few, atomics take twice as long
+constexpr double kContendedRows = 1160;  // with so few, atomics take twice as long
 }  // namespace scatter_direct
 
 namespace tables_staged {
@@ -100,7 +121,7 @@ constexpr double kGatherEntryOps = 13.1, kGatherAddOps = 0.781, kGatherStoreOps 
 constexpr double kScatterEntryOps = 74.3, kScatterAddOps = 34.4;
 constexpr double kLostBytesPerRaggedStore = 4.03, kTableRereadWaste = 0.0284,
                  kStridedByteBusy = 0.00466;
-constexpr double kStridedWaste = 0.484, kDriftWaste = 0.334, kDriftEntries = 442000;
+constexpr double kStridedWaste = 0.925, kDriftWaste = 0.334, kDriftEntries = 442000;
 constexpr double kGatherWordBusy = 4.91, kScatterByteBusy = 3.09, kTurnWait = 1530;
 // A thread reads a column's entries one by one, and past kCachedEntries they leave the cache.
 constexpr double kCachedEntryBusy = 0.869, kUncachedEntryBusy = 2.09;
@@ -119,6 +140,9 @@ constexpr double kWaste = 0.0451, kRaggedWaste = 0.395;
 namespace dense {  // products are those of each SM
 constexpr double kLaunchesCycles = 22000, kEntryCycles = 1.2, kSampleCycles = 4.6, kWaste = 0.08;
 constexpr double kProductsPerCycle = 1200, kDoubleProductsPerCycle = 80, kRaggedWaste = 1.8;
+constexpr double kUnalignedWaste = 0.293, kUnalignedStoreWaste = 0.9,
+                 kUnalignedProductsPerCycle = 325;
+constexpr double kDoubleTransposeWaste = 0.412, kSplitCycles = 9690, kSplitWaste = 0.211;
 }  // namespace dense
 
 namespace resident {
@@ -143,12 +167,28 @@ constexpr double kWaste = 0.0492, kRereadWaste = 0.631, kRecordWaste = 0.0961;
 }  // namespace sorted_staged
 
 namespace sorted_direct {
-constexpr double kSetupOps = 109, kTileOps = 18.4, kEntryOps = 36.4, kLoadOps = 7.62,
-                 kLoadBusy = 0.922;
-constexpr double kSetupWait = 3300, kTileWait = 316, kStepWait = 343, kScatteredStoreBusy = 1.99;
-constexpr double kWaste = 0.0214, kLostBytesPerRead = 55.2, kRereadWaste = 0.476,
+constexpr double kSetupOps = 108, kTileOps = 17.3, kEntryOps = 32.7, kLoadOps = 11.2,
+                 kLoadBusy = 1.02;
+constexpr double kSetupWait = 3350, kTileWait = 306, kStepWait = 374, kScatteredStoreBusy = 1.99;
+constexpr double kWaste = 0.0211, kLostBytesPerRead = 47.2, kRereadWaste = 0.318,
                  kRunsCycles = 7080;
+constexpr double kRaggedOps = 21.9, kRaggedBusy = 8.35;
 }  // namespace sorted_direct
+
+namespace sorted_wide {  // wastes are shares of the bytes read, copied or stored
+constexpr double kSortCycles = 87500, kEntryCycles = 2.89, kDigitCycles = 17400,
+                 kEntryDigitCycles = 1.25;
+constexpr double kTileSortShare = 0.864, kMergeCycles = 56000, kMergedEntryCycles = 0.544,
+                 kMergedRowCycles = 1.4;
+constexpr double kRunsCycles = 2160, kCopyCycles = 4730;
+constexpr double kSetupOps = 298, kStoreOps = 14.7, kEntryOps = 22.3, kRaggedEntryOps = 69.4,
+                 kSpread = 1.99;
+constexpr double kSetupWait = 726, kStepWait = 150;
+constexpr double kCachedWaste = 0.364, kMissedWaste = 0.609, kHalfMissedBytes = 33700000;
+constexpr double kLostBytesPerRead = 58.7, kLostBytesPerRaggedRead = 56;
+constexpr double kStoredWaste = 0.31, kAddedWaste = 2.21, kScatteredLaneWaste = 0.235;
+constexpr double kCopyWaste = 2.45, kFinishWaste = 1.75;
+}  // namespace sorted_wide
 
 namespace sparse {
 // The line kernel hashes a line again for each kRowsPerPass rows of S. Past kFreePasses, that

@@ -14,6 +14,21 @@ struct StreamedListPlan : TiledGrid {
   int parts = 1;  // warps that share a band
 };
 
+// So many samples are quick to copy into one matrix, which then costs about so many floors in all.
+constexpr int kSamplesToJoin = 16;
+constexpr double kJoinedFloors = 4;
+
+// Its time ÷ that of reading the input once. A warp waits for each stretch that it reads, and again
+// where a piece or a tile ends in it.
+inline double streamed_floors(int64_t width, int64_t c, DType dtype, int64_t mean_piece) {
+  constexpr double kStretch = StreamedListPlan::kStretch;
+  constexpr double kFloorsOfBytes = 2.7;  // with elements of one byte
+  const auto columns = static_cast<double>(width);
+  const double reads = 1 + kStretch / static_cast<double>(mean_piece) + kStretch / columns;
+  const double padding = std::ceil(columns / kStretch) * kStretch / columns;
+  return static_cast<double>(c) * reads * padding * kFloorsOfBytes / element_bytes(dtype);
+}
+
 // Whether it beats the staged kernel, which takes about a block's start for each piece.
 inline bool suits_streamed_list(int64_t samples, int64_t d, int64_t k, int64_t c, DType dtype,
                                 int64_t pieces) {
@@ -27,6 +42,8 @@ inline bool suits_streamed_list(int64_t samples, int64_t d, int64_t k, int64_t c
   // A stretch in which a piece ends is slow, so a large batch of thin pieces is better copied.
   const int64_t shortest = samples < kManySamples ? 0 : (is_16_bit ? 80 : 40) * c * c;
   const int64_t mean = d / pieces;
+  if (samples >= kSamplesToJoin && streamed_floors(k / c, c, dtype, mean) > kJoinedFloors)
+    return false;
   return shortest <= mean && static_cast<double>(mean) <= longest;
 }
 

@@ -49,6 +49,7 @@ struct Planner {
   Sorts sorts = Sorts::kIfQuicker;
   bool cublas_may_round = false;  // its sums of float16, if PyTorch is told to allow that
   bool may_use_cublas = true;
+  bool cublas_keeps_sums = true;  // PyTorch can ask it for a 16-bit product in float32
   int float64_slowdown = kHopperFloat64Slowdown;  // beside float32
   int interleaved = 1;  // samples that `job` takes as one, while `tiling` is still that of each
 
@@ -130,6 +131,8 @@ void add_candidates(const Planner& planner, Candidates<TransposePlan>& all);
 void add_candidates(const Planner& planner, Candidates<ProjectTablesPlan>& all);
 void add_candidates(const Planner& planner, Candidates<TransposeTablesPlan>& all);
 
+void add_paired(const Planner& planner, Candidates<ProjectPlan>& all);
+void add_paired(const Planner& planner, Candidates<TransposePlan>& all);
 void add_sorted(const Planner& planner, Candidates<ProjectTablesPlan>& all);
 
 // The quickest candidate. It depends only on the job's sizes, strides and alignment. Without one,

@@ -98,6 +98,23 @@ struct ProjectStagedPlan : TiledGrid {
   int tiles_per_step() const { return staging.tiles(); }
 };
 
+// project/paired.cu has a diagram of its shared memory.
+struct ProjectPairedPlan : TiledGrid {
+  static constexpr const char* kName = "paired";
+  int lanes = 1;       // threads side by side on the rows of a band
+  int bands = 1;       // per block
+  int parts = 1;       // blocks that share the k rows of a sample
+  int teams = 1;       // groups of threads that own the same rows and take different tiles
+  int run = 1;         // consecutive tiles per team and step; divides kTilesPerPairWord
+  int step_tiles = 1;  // of all teams; a power of two
+  int sign_rows = 0;   // whose sign words a block holds
+  int buffer_bytes = 0;
+  int seam_pitch = 0;  // bytes from one tile's seams to the next one's
+  int seams_offset = 0;
+  int shifts_offset = 0;
+  int signs_offset = 0;
+};
+
 // All its blocks run at once. The scratch space ends with a counter by which they keep pace.
 struct ResidentPlan : TiledGrid {
   static constexpr const char* kName = "resident";
@@ -129,6 +146,20 @@ struct TransposeNarrowPlan : TiledGrid {
   static constexpr const char* kName = "narrow";
   static constexpr int kColumns = 8;  // that a thread takes at a time
   int warp_bytes = 0;                 // of shared memory: y with its signs, and the results
+};
+
+// transpose/paired.cu has a diagram of its shared memory.
+struct TransposePairedPlan : TiledGrid {
+  static constexpr const char* kName = "paired";
+  int lanes = 1;        // threads side by side on the columns of a tile
+  int chunk_words = 1;  // sign words per row that are held at a time; a power of two
+  int band_cells = 0;
+  int turn = 0;          // lanes, of all tiles, whose results are stored together
+  int result_bytes = 0;  // of a turn
+  int cells_offset = 0;
+  int rows_offset = 0;
+  int signs_offset = 0;
+  int shifts_offset = 0;
 };
 
 struct TransposeSpreadPlan : TiledGrid {
@@ -220,14 +251,55 @@ struct SortedStagedPlan : SortedGrid {
   int record_offset = 0;
 };
 
-struct SortedDirectPlan : SortedGrid {
-  static constexpr const char* kName = "sorted direct";
+// A gather from sorted tables that reads its terms from global memory.
+struct SortedGather : SortedGrid {
   // A row with so many entries in a tile is summed beforehand, in aligned runs of that length.
   static constexpr int kRun = 256;
+  // Sums pass between threads in shared memory, which has room for those of so many.
+  static constexpr int kHeldThreads = kDirectThreads + kWarp;
 
   int lanes = 1;            // threads side by side on the samples
-  bool is_wide = false;     // a round is one tile, which the caller sorts
+  bool is_ragged = false;   // the packs are not aligned
   int64_t runs_offset = 0;  // of the runs' sums in the scratch space, or 0 for none
+};
+
+struct SortedDirectPlan : SortedGather {
+  static constexpr const char* kName = "sorted direct";
+};
+
+// The scratch space for sorting a wide tile. A radix sort needs all of it. Sorted tiles that are
+// merged take the place of all that lies before the words.
+//
+//   | the sort's own space | rows | other rows | other words | words | flags | starts |
+struct WideSorting {
+  static constexpr int64_t kBytesPerEntry = 17;
+
+  int64_t array_bytes;
+  int64_t work_bytes;
+  int64_t start_bytes;
+  int row_bits = 1;
+
+  WideSorting(int64_t columns, int c, int k)
+      : array_bytes(round_up(4 * columns * c, 256)),
+        work_bytes(round_up(array_bytes / 4, 256) + (256 << 10)),
+        start_bytes(round_up(4 * (int64_t{k} + 2), 256)) {
+    while (int64_t{1} << row_bits < k) ++row_bits;
+  }
+  int64_t array_offset(int number) const { return work_bytes + number * array_bytes; }
+  int64_t words_offset() const { return array_offset(3); }
+  int64_t flags_offset() const { return array_offset(4); }
+  int64_t bytes() const { return flags_offset() + start_bytes; }
+};
+
+// Each round is one wide tile.
+struct SortedWidePlan : SortedGather {
+  static constexpr const char* kName = "sorted wide";
+  int block_rows = 1;
+  int row_blocks = 1;   // that share the k rows of a sample
+  bool merges = false;  // sorted tiles, rather than take a radix sort
+  // If not 0, contiguous samples are first copied into packs, so many at a time.
+  int64_t copied_samples = 0;
+  int64_t copy_offset = 0;
 };
 
 // Either operation, for a matrix whose input fits in shared memory for many samples at once.
@@ -241,22 +313,25 @@ struct SmallPlan : Grid {
   bool transposed = false;
   int pitch = 0;  // from one output's terms to the next one's
   int outputs_per_split = 0;
+  int blocks_ahead = 0;  // of the one whose input a block prefetches, or 0 for none
 };
 
 // Either operation, as a product with the whole matrix, which the scratch space holds.
 struct DensePlan : Grid {
   static constexpr const char* kName = "dense";
   bool transposed = false;
+  int samples_per_warp = kWarp;  // that is searched for NaNs
+  bool has_sums = false;         // the product goes to the scratch space too, unrounded
 };
 
 // The kernels that can run each operation.
-using ProjectPlan =
-    std::variant<ProjectDirectPlan, ProjectStagedPlan, ResidentPlan, SmallPlan, DensePlan>;
-using TransposePlan =
-    std::variant<ColumnPlan, TransposePackedPlan, TransposeStagedPlan, TransposeNarrowPlan,
-                 TransposeSpreadPlan, TransposeStreamedPlan, SmallPlan, DensePlan>;
+using ProjectPlan = std::variant<ProjectDirectPlan, ProjectStagedPlan, ProjectPairedPlan,
+                                 ResidentPlan, SmallPlan, DensePlan>;
+using TransposePlan = std::variant<ColumnPlan, TransposePackedPlan, TransposeStagedPlan,
+                                   TransposeNarrowPlan, TransposePairedPlan, TransposeSpreadPlan,
+                                   TransposeStreamedPlan, SmallPlan, DensePlan>;
 using ProjectTablesPlan = std::variant<ColumnPlan, ScatterStagedPlan, SortedStagedPlan,
-                                       SortedDirectPlan, SmallPlan, DensePlan>;
+                                       SortedDirectPlan, SortedWidePlan, SmallPlan, DensePlan>;
 using TransposeTablesPlan =
     std::variant<ColumnPlan, TransposePackedPlan, GatherStagedPlan, SmallPlan, DensePlan>;
 

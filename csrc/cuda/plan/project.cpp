@@ -58,6 +58,17 @@ void lay_out_buffer(const Planner& planner, ProjectStagedPlan& plan) {
   layout.buffer_bytes = round_up(plan.variant.samples * layout.sample_pitch + 16, kBankBytes);
 }
 
+// How many of a warp's teams read the same banks. Each starts a run and a tile after the one
+// before.
+double teams_in_one_bank(const ProjectStagedPlan& plan) {
+  const Staging& layout = plan.staging;
+  const double teams = std::min<double>(layout.teams, ratio(kWarp, plan.lanes * layout.bands));
+  const int stride = (layout.run + 1) * layout.tile_pitch % kBankBytes;
+  const int distance = std::max(1, std::min(stride, kBankBytes - stride));
+  if (layout.tile_pitch > kBankBytes / 4 || teams < 1) return 1;
+  return std::clamp(ratio(layout.tile_pitch, distance), 1.0, teams);
+}
+
 Work work_of(const Planner& planner, const ProjectStagedPlan& plan, int resident) {
   using namespace cost::project_staged;
   const Staging& layout = plan.staging;
@@ -81,8 +92,9 @@ Work work_of(const Planner& planner, const ProjectStagedPlan& plan, int resident
   const double conflicts = kConflictsPerByte * std::min(element, 4.0) *
                            share(kConflictLanes, plan.lanes) * share(width * element, kBankBytes);
   const double loads = variant.items * variant.samples * std::max(1.0, element / 4);
-  const double tile_busy =
-      kLoadBusy * loads * (whole_warps ? 1 : 1 + conflicts) + kRouteBusy / std::min(plan.lanes, 8);
+  const double tile_busy = kLoadBusy * loads * (whole_warps ? 1 : 1 + conflicts) +
+                           kSharedBankBusy * loads * (teams_in_one_bank(plan) - 1) +
+                           kRouteBusy / std::min(plan.lanes, 8);
   // Packs are copied in pieces, unless the block takes all samples.
   const bool shares_lines = plan.sample_blocks > 1;
   const double pieces = bytes / (shares_lines ? element * variant.samples : kBankBytes);
@@ -91,8 +103,11 @@ Work work_of(const Planner& planner, const ProjectStagedPlan& plan, int resident
   const double flight = std::min<double>(resident, rounds(blocks, planner.device.num_sms)) * bytes /
                         steps * layout.buffers / kFlightBytes;
   const double drift = (layout.stages - 2) * kDriftWaste * share(planner.long_bytes(), kDriftBytes);
+  // With many parts, few blocks of samples run at a time, and they use little of each line.
+  const double used_bytes = element * variant.samples * rounds(planner.device.num_sms, plan.parts);
+  const double unused = kUnusedLineWaste * (1 - share(used_bytes, 2 * kBankBytes));
   const double waste = variant.packed && shares_lines
-                           ? (layout.teams > 1 ? kPackedTeamsWaste : kPackedWaste) + drift
+                           ? (layout.teams > 1 ? kPackedTeamsWaste : kPackedWaste) + drift + unused
                            : kFlightWaste * flight + kLostBytesPerCopy * copies / bytes;
   // Parts that do not run at the same time share nothing.
   const double apart = 1 - share(1.0 * resident * planner.device.num_sms, plan.parts);
@@ -284,6 +299,8 @@ void add_candidates(const Planner& planner, Candidates<ProjectPlan>& all) {
   add_resident(planner, all);
   add_staged(planner, all);
   planner.as_interleaved([&](const Planner& joined) { add_staged(joined, all); });
+  add_paired(planner, all);
+  planner.as_interleaved([&](const Planner& joined) { add_paired(joined, all); });
 }
 
 }  // namespace sjlt::cuda

@@ -5,6 +5,8 @@
 
 namespace sjlt::cuda {
 
+constexpr int kMaxSmallInputs = 2048;
+
 inline Work work_of(const Planner& planner, const SmallPlan& plan, bool tables) {
   using namespace cost::small;
   const Job& job = planner.job;
@@ -34,13 +36,12 @@ inline Work work_of(const Planner& planner, const SmallPlan& plan, bool tables) 
 template <class Plan>
 void add_small(const Planner& planner, bool tables, bool transposed, Candidates<Plan>& all) {
   using namespace cost::small;
-  constexpr int kMaxInputs = 2048;
   const Job& job = planner.job;
   const int64_t inputs = transposed ? job.k : job.d;
   const int64_t outputs = transposed ? job.d : job.k;
   const int samples = SmallPlan::kLineBytes / planner.bytes();
   if (planner.pieces > 1 || job.in.stride != 1 || job.out.stride != 1 || job.widens() ||
-      inputs > kMaxInputs || planner.too_many(samples))
+      inputs > kMaxSmallInputs || planner.too_many(samples))
     return;
   if (!transposed && SmallPlan::kEntryBytes * job.d * job.c > planner.device.shared_per_block)
     return;
@@ -61,6 +62,7 @@ void add_small(const Planner& planner, bool tables, bool transposed, Candidates<
     plan.pitch = static_cast<int>(pitch);
     plan.sample_blocks = ceil_div(job.samples, samples);
     const int resident = planner.resident_blocks(plan, kWideRegisters);
+    if (resident == 1 && !transposed) plan.blocks_ahead = planner.device.num_sms;
     const auto offer = [&](SmallPlan split, int64_t size) {
       split.outputs_per_split = static_cast<int>(std::min(size, outputs));
       const double cycles =
@@ -74,40 +76,84 @@ void add_small(const Planner& planner, bool tables, bool transposed, Candidates<
   }
 }
 
-// cuBLAS keeps float32 sums. It may round the parts of a product that it splits, but does not split
-// one with so many outputs. It may round float32 input, and is slow at float64 transposes. Older
-// GPUs have too few tensor cores. Tables must be small, as they are searched for a NaN's outputs.
-template <class Plan>
-void add_dense(const Planner& planner, bool tables, bool transposed, Candidates<Plan>& all) {
-  using namespace cost::dense;
+// cuBLAS may round float32 input. Older GPUs have too few tensor cores. Tables must be small, as
+// they are searched for a NaN's outputs.
+inline bool suits_cublas(const Planner& planner, bool tables, bool transposed) {
   constexpr int kHopperSharedBytes = 227 << 10, kMaxEntries = 1 << 15;
   const Job& job = planner.job;
-  const Device& device = planner.device;
-  const int bytes = planner.bytes();
+  if (!planner.may_use_cublas || planner.sorts == Sorts::kAlways) return false;
+  if (planner.device.shared_per_block < kHopperSharedBytes) return false;
+  if (job.dtype == DType::kFloat32 || job.widens()) return false;
+  if (job.dtype == DType::kFloat16 && planner.cublas_may_round) return false;
+  if (planner.pieces * job.groups > 1 || (tables && job.d * job.c > kMaxEntries)) return false;
   const bool are_rows = job.out.stride == 1;
   const int64_t pitch = are_rows ? job.in.sample_stride : job.in.stride;
   const int64_t length = are_rows ? (transposed ? job.k : job.d) : job.samples;
-  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(job.in.data) / bytes);
-  if (bytes == 4 || (bytes == 8 && transposed) || job.widens() || planner.pieces * job.groups > 1 ||
-      (are_rows ? job.in.stride : job.in.sample_stride) != 1 || planner.sorts == Sorts::kAlways ||
-      (address | pitch | length | job.d | job.k) % (16 / bytes) != 0 || pitch < length ||
-      job.samples * ceil_div(transposed ? job.d : job.k, 256) < int64_t{128} * device.num_sms ||
-      std::max(pitch, job.samples) > INT32_MAX || job.d > kMaxPartialBytes / bytes / job.k ||
-      (tables && job.d * job.c > kMaxEntries) || device.shared_per_block < kHopperSharedBytes ||
-      (job.dtype == DType::kFloat16 && planner.cublas_may_round) || !planner.may_use_cublas)
-    return;
-  const int64_t blocks = ceil_div(job.samples, kDirectThreads), scratch = bytes * job.d * job.k;
-  const DensePlan plan{{Variant{1}, kDirectThreads, 0, blocks, 1, 1, scratch}, transposed};
-  const bool ragged = transposed && (are_rows ? job.d : job.samples) * bytes % kSectorBytes != 0;
-  const double memory = (planner.long_bytes() + planner.short_bytes()) *
-                        (1 + (ragged ? kRaggedWaste : kWaste)) / planner.memory_bytes_per_cycle();
-  const double double_products_per_cycle =
-      kDoubleProductsPerCycle * ratio(kHopperFloat64Slowdown, planner.float64_slowdown);
-  const double products = planner.long_bytes() / bytes * round_up(job.k, 32) /
-                          (bytes == 2 ? kProductsPerCycle : double_products_per_cycle);
+  return (are_rows ? job.in.stride : job.in.sample_stride) == 1 && pitch >= length &&
+         std::max(pitch, job.samples) <= INT32_MAX;
+}
+
+// The bytes, up to 16, to which all lines of the product's three matrices are aligned.
+inline int64_t alignment_of_product(const Planner& planner) {
+  const Job& job = planner.job;
+  const int64_t counts =
+      job.k | (job.out.stride == 1 ? job.in.sample_stride | job.d : job.in.stride | job.samples);
+  const int64_t bits = counts * planner.bytes() | reinterpret_cast<intptr_t>(job.in.data) | 16;
+  return bits & -bits;
+}
+
+// Beside the other kernels, of which the small one serves short rows well.
+inline bool is_slow_in_cublas(const Planner& planner, bool transposed) {
+  const Job& job = planner.job;
+  const bool are_rows = job.out.stride == 1;
+  if (job.dtype == DType::kFloat64 && are_rows && transposed) return true;
+  const int64_t alignment = alignment_of_product(planner);
+  return alignment == 2 || (alignment < 16 && are_rows && (transposed || job.d <= kMaxSmallInputs));
+}
+
+inline double dense_cycles(const Planner& planner, const DensePlan& plan, bool is_split) {
+  using namespace cost::dense;
+  const Job& job = planner.job;
+  const int bytes = planner.bytes();
+  const bool is_aligned = alignment_of_product(planner) == 16;
+  const int64_t line = job.out.stride == 1 ? job.d : job.samples;
+  double waste = is_aligned ? kWaste : kUnalignedWaste;
+  if (plan.transposed && line * bytes % kSectorBytes != 0)
+    waste = is_aligned ? kRaggedWaste : kUnalignedStoreWaste;
+  if (bytes == 8 && plan.transposed) waste = kDoubleTransposeWaste;
+  if (is_split) waste += kSplitWaste;
+  const double memory = (planner.long_bytes() + planner.short_bytes()) * (1 + waste) /
+                        planner.memory_bytes_per_cycle();
+  const double rate =
+      bytes == 8 ? kDoubleProductsPerCycle * ratio(kHopperFloat64Slowdown, planner.float64_slowdown)
+                 : (is_aligned ? kProductsPerCycle : kUnalignedProductsPerCycle);
+  const double products = planner.long_bytes() / bytes * round_up(job.k, 32) / rate;
   const double others = kEntryCycles * static_cast<double>(job.d) * job.k +
                         kSampleCycles * static_cast<double>(job.samples);
-  all.push_back({plan, kLaunchesCycles + (others + std::max(memory, products)) / device.num_sms});
+  return kLaunchesCycles + (is_split ? kSplitCycles : 0) +
+         (others + std::max(memory, products)) / planner.device.num_sms;
+}
+
+template <class Plan>
+void add_dense(const Planner& planner, bool tables, bool transposed, Candidates<Plan>& all) {
+  constexpr int kLeastSamples = 64;
+  const Job& job = planner.job;
+  const int bytes = planner.bytes();
+  if (!suits_cublas(planner, tables, transposed) || is_slow_in_cublas(planner, transposed)) return;
+  if (job.samples < kLeastSamples || job.d > kMaxPartialBytes / bytes / job.k) return;
+  // cuBLAS may split a product that has few outputs, and round its parts to the output's type.
+  const int64_t enough = int64_t{kDirectThreads} * planner.device.num_sms;
+  const bool is_split = job.samples * ceil_div(transposed ? job.d : job.k, 256) < enough;
+  DensePlan plan{{Variant{1}, kDirectThreads}, transposed};
+  plan.has_sums = is_split && bytes == 2;
+  if (is_split && transposed) return;
+  if (plan.has_sums && !planner.cublas_keeps_sums) return;
+  plan.samples_per_warp = is_split ? 1 : kWarp;
+  plan.blocks = ceil_div(job.samples, plan.samples_per_warp * kDirectThreads / kWarp);
+  plan.scratch_bytes = bytes * job.d * job.k;
+  if (plan.has_sums) plan.scratch_bytes += job.projected_elements() * sum_bytes(job.dtype);
+  if (plan.scratch_bytes > kMaxPartialBytes) return;
+  all.push_back({plan, dense_cycles(planner, plan, is_split)});
 }
 
 }  // namespace sjlt::cuda

@@ -1,4 +1,6 @@
 // Plans for tables as they are: the projection is a scatter, and the transpose a gather.
+#include <numeric>
+
 #include "cuda/plan/columns.h"
 #include "cuda/plan/small.h"
 
@@ -11,6 +13,7 @@ constexpr int kEntriesPerCacheLine = 16;
 // Each part of a staged scatter reads the whole input. Past this many, global atomics win.
 constexpr int kMaxScatterParts = 8;
 constexpr int kSumsPerSector = 4;
+constexpr int kManyRows = 1 << 14;
 constexpr int kMaxReplicas = 256;
 // A table may send every column to one row, and a float that has grown large drops small terms.
 constexpr int64_t kTermsPerFlush = 1 << 16;
@@ -124,12 +127,17 @@ void add_candidates(const Planner& planner, Candidates<ProjectTablesPlan>& all) 
     add_dense(planner, true, false, all);
   }
   if (planner.sorts == Sorts::kAlways) return;
-  ColumnPlan plan = column_plan(job, Variant{1});
+  // With few contiguous samples and many rows, the sums are interleaved too.
+  const bool interleaves = job.out.stride > 1 || (job.samples <= kWarp && job.k > kManyRows);
+  ColumnPlan plan = column_plan(job, Variant{1}, interleaves);
   plan.scratch_bytes = job.projected_elements() * int64_t{sizeof(double)};
-  const Work work{kOps,
-                  kAtomicBusy * kDirectThreads * job.c * (1 + kContendedRows / job.k) /
-                      std::min(plan.lanes, kSumsPerSector),
-                  kWait,
+  // A column's sums start anywhere in a sector, unless there is a multiple of a sector's.
+  const double sectors =
+      ratio(plan.lanes + kSumsPerSector - std::gcd(plan.lanes, kSumsPerSector), kSumsPerSector);
+  const double load_busy = plan.lanes > 1 && job.in.stride == 1 ? kScatteredLoadBusy : 0;
+  const double atomic_busy =
+      kAtomicBusy * job.c * (1 + kContendedRows / job.k) * sectors / plan.lanes;
+  const Work work{kOps, kDirectThreads * (load_busy + atomic_busy), kWait,
                   planner.long_bytes() + planner.table_bytes() +
                       kUncachedWaste * job.c * planner.long_bytes() *
                           share(static_cast<double>(plan.scratch_bytes), kUncachedBytes)};

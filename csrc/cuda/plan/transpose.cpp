@@ -166,6 +166,7 @@ void add_tiled(const Planner& planner, Candidates<TransposePlan>& all) {
   add_staged(planner, all);
   add_spread(planner, all);
   add_streamed(planner, all);
+  add_paired(planner, all);
 }
 
 }  // namespace

@@ -78,6 +78,11 @@ constexpr int transpose_threads(Variant variant, int element_bytes) {
 
 inline constexpr std::array kTransposeSpread{Variant{1, 16}, Variant{4, 8}};
 
+// The kernels that take 16-bit numbers as pairs. A word holds a pair's signs in so many tiles.
+constexpr int kTilesPerPairWord = 16;
+inline constexpr std::array kPaired{Variant{1, 6}, Variant{1, 8}, Variant{1, 10}, Variant{1, 14},
+                                    Variant{1, 18}};
+
 // The gathers from sorted tables. A staged thread has 32 registers of sums.
 inline constexpr std::array kSortedStaged{Variant{1}, Variant{2}, Variant{4}, Variant{8}};
 constexpr bool fits_cell(Variant variant, int element_bytes) {
@@ -88,9 +93,19 @@ constexpr int sorted_rows(Variant variant, int element_bytes) {
 }
 inline constexpr std::array kSortedDirect{Variant{1, 8}, Variant{8, 2}, Variant{1, 4, true}};
 
-constexpr int sorted_direct_registers(int samples, int element_bytes) {
+constexpr int sorted_direct_registers(int samples, int element_bytes, bool is_ragged) {
+  if (is_ragged) return 96;
   return samples < 8 ? 64 : (element_bytes < 8 ? 80 : 128);
 }
+
+inline constexpr std::array kSortedWide{Variant{1, 8}, Variant{8, 2}, Variant{1, 4, true},
+                                        Variant{1, 8, true}};
+
+constexpr int sorted_wide_registers(int entries, bool is_ragged) {
+  return entries == 2 ? 128 : (is_ragged || entries > 4 ? 80 : 64);
+}
+// An unaligned pack takes twice the registers.
+constexpr bool may_be_ragged(Variant variant) { return variant.packed && variant.items <= 4; }
 
 inline constexpr std::array kGatherStaged{Variant{1, 2}, Variant{1, 4}, Variant{2, 2},
                                           Variant{2, 4}, Variant{4, 4}, Variant{8, 1},

@@ -1,5 +1,6 @@
 // What comes before and after a product with the whole matrix, which runs on the tensor cores.
 #include "cuda/common/columns.cuh"
+#include "cuda/common/sink.cuh"
 
 namespace sjlt::cuda {
 namespace {
@@ -24,10 +25,11 @@ __global__ void write_signs_kernel(Job job, Source source, T* signs) {
 template <class T, class Source>
 __global__ void confine_kernel(Job job, DensePlan plan, Source source, T* signs, Sum<T> scale) {
   wait_for_earlier_kernels();
-  const int64_t own = global_thread();
   const int lane = threadIdx.x % kWarp;
-  const bool is_spoilt = own < job.samples && (!isfinite(widen(*job.out.at<T>(0, own))) ||
-                                               widen(signs[job.d * job.k]) != 0);
+  const int64_t own = global_thread() / kWarp * plan.samples_per_warp + lane;
+  const bool is_spoilt =
+      lane < plan.samples_per_warp && own < job.samples &&
+      (!isfinite(widen(*job.out.at<T>(0, own))) || widen(signs[job.d * job.k]) != 0);
   for (uint32_t left = __ballot_sync(~0U, is_spoilt); left != 0; left &= left - 1) {
     const int64_t sample = own - lane + __ffs(left) - 1;
     const auto in = [&](int64_t position) { return widen(*job.in.at<T>(0, sample, position)); };
@@ -49,16 +51,18 @@ __global__ void confine_kernel(Job job, DensePlan plan, Source source, T* signs,
 
 }  // namespace
 
-cudaError_t run(const Launch& launch, const DensePlan& plan, const Matrix& matrix,
+cudaError_t run(const Launch& launch, const DensePlan& plan, const Matrix& matrix, void* sums,
                 const std::function<void()>& multiply) {
   return with_types(launch.job, matrix, [&](auto element, auto source) {
     using T = decltype(element);
     T* signs = static_cast<T*>(launch.scratch);
-    const cudaError_t error =
+    cudaError_t error =
         enqueue(write_signs_kernel<T, decltype(source)>, ceil_div(launch.job.d, kDirectThreads),
                 kDirectThreads, 0, launch.queue, launch.job, source, signs);
     if (error != cudaSuccess) return error;
     multiply();
+    if (plan.has_sums) error = finish<T>({launch.job, sums, launch.queue}, 1);
+    if (error != cudaSuccess) return error;
     return run_plan(confine_kernel<T, decltype(source)>, launch, plan, source, signs,
                     static_cast<Sum<T>>(launch.job.scale()));
   });

@@ -90,6 +90,18 @@ __device__ __forceinline__ void load_lines(const T* in, int64_t stride, int samp
   }
 }
 
+// A block that has its SM to itself leaves memory idle while it adds. So it asks for the input of
+// the block that will take its place.
+template <class T>
+__device__ __forceinline__ void prefetch_later_block(const Job& job, const SmallPlan& plan,
+                                                     int inputs) {
+  constexpr int kSamples = SmallPlan::kLineBytes / sizeof(T);
+  if (plan.blocks_ahead == 0 || threadIdx.x >= kSamples) return;
+  const Slice later(blockIdx.x + plan.blocks_ahead, job, plan, kSamples);
+  if (later.split < plan.splits && later.sample + threadIdx.x < job.samples)
+    prefetch(job.in.at<T>(later.group, later.sample + threadIdx.x), inputs * sizeof(T));
+}
+
 // Without `counts`, each output has c terms. The threads are a power of two.
 template <class T>
 __global__ void __launch_bounds__(kWideThreads, 1)
@@ -105,6 +117,8 @@ __global__ void __launch_bounds__(kWideThreads, 1)
   const int end = min(int64_t{begin} + plan.outputs_per_split, plan.transposed ? job.d : job.k);
   auto* cells = reinterpret_cast<Pack<T, kPack>*>(shared_memory());
   load_lines(job.in.at<T>(slice.group, slice.sample), job.in.sample_stride, samples, inputs, cells);
+
+  prefetch_later_block<T>(job, plan, inputs);
 
   const int step = blockDim.x / kCells;
   const int own = threadIdx.x / kCells;

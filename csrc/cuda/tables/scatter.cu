@@ -158,11 +158,11 @@ __global__ void __launch_bounds__(kWideThreads, 1)
 }
 
 // A thread adds one element into global memory. The sums are doubles because global float atomics
-// flush subnormals to zero.
+// flush subnormals to zero. Lanes that share a column have neighbouring sums, and so share sectors.
 template <class T>
 __global__ void __launch_bounds__(kDirectThreads)
     scatter_direct_kernel(Job job, const __grid_constant__ ColumnPlan plan, TableSource tables,
-                          double* sums) {
+                          View sums) {
   wait_for_earlier_kernels();
   uint64_t index = global_thread();
   const int lane = peel(index, plan.lanes);
@@ -173,17 +173,35 @@ __global__ void __launch_bounds__(kDirectThreads)
   const double value = widen(*job.in.at<T>(slice.group, sample, column));
   for (int slot = 0; slot < job.c; ++slot) {
     const Entry entry = tables.entry(column, slot);
-    atomicAdd(sums + job.out.index(slice.group, sample, entry.row), value * entry.sign);
+    atomicAdd(sums.at<double>(slice.group, sample, entry.row), value * entry.sign);
   }
   tables.report();
 }
 
+// A thread stores one output.
+template <class T>
+__global__ void __launch_bounds__(kFinishThreads) round_kernel(Job job, View sums, Sink<T> sink) {
+  wait_for_earlier_kernels();
+  uint64_t group = global_thread();
+  const int row = peel(group, job.k);
+  const int64_t sample = peel(group, job.samples);
+  if (group >= job.groups) return;
+  sink.store(0, job.out.index(group, sample, row),
+             static_cast<Sum<T>>(*sums.at<double>(group, sample, row)));
+}
+
 template <class T>
 cudaError_t scatter(const Launch& launch, const ColumnPlan& plan, const TableSource& tables) {
-  auto* sums = static_cast<double*>(launch.scratch);
-  cudaError_t error = cudaMemsetAsync(sums, 0, plan.scratch_bytes, launch.queue.stream);
+  const Job& job = launch.job;
+  const bool is_turned = plan.lanes > 1 && job.out.stride == 1;
+  View sums = is_turned ? View{nullptr, job.samples * job.k, 1, job.samples} : job.out;
+  sums.data = launch.scratch;
+  cudaError_t error = cudaMemsetAsync(sums.data, 0, plan.scratch_bytes, launch.queue.stream);
   if (error == cudaSuccess) error = run_plan(scatter_direct_kernel<T>, launch, plan, tables, sums);
-  return error == cudaSuccess ? finish<T, double>(launch, 1) : error;
+  if (error != cudaSuccess) return error;
+  if (!is_turned) return finish<T, double>(launch, 1);
+  return enqueue(round_kernel<T>, ceil_div(job.projected_elements(), kFinishThreads),
+                 kFinishThreads, 0, launch.queue, job, sums, Sink<T>::output(job));
 }
 
 template <class T, int kCount>

@@ -170,14 +170,23 @@ __device__ __forceinline__ void place_entries(int begin, int end, int k, const W
       next[i] = reinterpret_cast<const uint16_t*>(places)[rows[i]];
       __syncwarp();
     }
+    bool has_peers = false;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const bool is_real = i * kWarp < left;
-      uint32_t place = taken[i] >> rows[i] % 2 * 16 & 0xffff;
-      if (__any_sync(~0U, next[i] > place + 1))
-        place = next[i] - 1 - later_peers(rows[i], k, is_real);
-      if (is_real)
-        space.words()[place] = word_of(first + lane + i * kWarp) | (signs[i] >> lane & 1);
+      taken[i] = taken[i] >> rows[i] % 2 * 16 & 0xffff;
+      has_peers |= next[i] > taken[i] + 1;
+    }
+    if (__any_sync(~0U, has_peers)) {
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (__any_sync(~0U, next[i] > taken[i] + 1))
+          taken[i] = next[i] - 1 - later_peers(rows[i], k, i * kWarp < left);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const uint32_t word = word_of(first + lane + i * kWarp) | (signs[i] >> lane & 1);
+      if (i * kWarp < left) space.words()[taken[i]] = word;
     }
   }
 }

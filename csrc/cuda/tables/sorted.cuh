@@ -10,6 +10,9 @@
 // A row's words keep the tables' order. Bit 0 of a word is set for a negative sign. The other bits
 // are the entry's column within the tile. In an uneven tile they are the entry's number instead,
 // which is its column times c plus its slot.
+//
+// A wide tile has up to millions of entries, and numbers of 32 bits. Its words hold the column, and
+// below that all bits of the sign.
 #pragma once
 
 #include "cuda/common/sink.cuh"
@@ -20,6 +23,14 @@ constexpr uint32_t kUneven = 1;      // a row has more entries than the even_lim
 constexpr uint32_t kOtherSigns = 2;  // a sign is neither 1 nor -1, so read them from the tables
 constexpr uint32_t kLongRow = 4;     // then the number of the tile's entries follows
 constexpr int kEntriesShift = 16;
+
+constexpr int kWideSignBits = 8;
+
+struct WideTile {
+  uint32_t* flags;
+  int* starts;
+  uint32_t* words;
+};
 
 // Finds the column of a word in an uneven tile. A product is exact for numbers so small.
 class ColumnOfWord {
@@ -38,6 +49,12 @@ inline char* records_in(const Launch& launch, const SortedGrid& plan) {
 // Writes the records of the tables' first columns.
 cudaError_t sort_tiles(const Launch& launch, const SortedGrid& plan, const Tables& tables,
                        int64_t columns);
+
+// Both make them one wide tile. A radix sort may leave the words in other scratch space.
+cudaError_t merge_tiles(const Launch& launch, const SortedWidePlan& plan, const Tables& tables,
+                        int64_t columns, const WideTile& merged);
+cudaError_t radix_sort(const Launch& launch, const SortedWidePlan& plan, const Tables& tables,
+                       int64_t columns, WideTile& sorted);
 
 // Calls rounds(sink), and then adds up any partial sums. Later rounds add to those of the first.
 template <class T, class Rounds>
