@@ -98,7 +98,7 @@ std::optional<Sums> by_kernel(const Request& request) {
   const auto view = [](const at::Tensor& tensor) {
     return View{view_of(tensor).data, tensor.stride(0), tensor.stride(1), tensor.stride(2)};
   };
-  const Sums sums{output(has_factors), output(request.wants_terms)};
+  Sums sums{output(has_factors), output(request.wants_terms)};
   const FeatureSumsJob job{view(terms),
                            has_factors ? view(factors) : View{},
                            *statistics,
