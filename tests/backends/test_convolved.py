@@ -7,6 +7,7 @@ from support import needs_cuda, normal
 
 from sjlt._core import matrix as core
 from sjlt._core.tokens import SketchSum
+from sjlt.attribution._job.comparison import TF32_SHIFT
 from sjlt.attribution._methods.gradients import Convolved, Selection
 
 # Channels in and out, groups, the image's size, and the kernel, stride, padding and dilation.
@@ -110,7 +111,10 @@ def test_tf32_only_where_it_is_allowed(layout):
         gradient = convolved("many channels", *pair, allows_tf32=allows_tf32)
         gradient.project(core.Matrix(64, 1, 7), total, 1)
         wanted = matrix.project(expected).value
-        errors[allows_tf32] = float((total.result().cpu() - wanted).norm() / wanted.norm())
+        error = total.result().cpu() - wanted
+        errors[allows_tf32] = float(error.norm() / wanted.norm())
+        # Stores that were written without TF32 must still resume.
+        assert abs((error * wanted).sum() / wanted.square().sum()) < TF32_SHIFT
     assert errors[False] < 16 * torch.finfo(torch.float32).eps
     assert errors[True] < 2**-9  # each of the two factors keeps ten bits
     assert not torch.backends.cuda.matmul.allow_tf32

@@ -19,6 +19,7 @@ STANDARD_ERRORS = 5
 MIN_DISTINCT_ROWS = 8  # to tell a shift from scatter
 # Rounding also has a part that all rows share, as they share some of the computation.
 SHARED_ROUNDING = 0.5  # of the scatter, at most
+TF32_SHIFT = 1e-3  # of a sum of products, if the factors are rounded toward zero
 
 
 class Limits(NamedTuple):
@@ -35,6 +36,8 @@ def limits_for(manifest: Manifest, tolerance: float, is_same_device: bool) -> Li
     if not is_same_device:
         # One may compute float32 as TF32. In 16 bits, some ReLUs and routers decide otherwise.
         limits = Limits(max(0.2, 5 * tolerance), 0.2, 0.01)
+    if manifest.format < 3:  # whose convolutions were summed without TF32
+        limits = limits._replace(steady=max(limits.steady, min(tolerance, TF32_SHIFT)))
     if manifest.format == 1:  # whose sums come from the rounded rows
         rounding = 4 * torch.finfo(DTYPES[manifest.dtype]).eps
         limits = Limits(*(max(limit, rounding) for limit in limits))
