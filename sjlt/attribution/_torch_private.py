@@ -40,6 +40,8 @@ PASS_THROUGH = "_DDPSinkBackward", "RegisterPostBackwardFunctionBackward"
 
 # Before PyTorch 2.8, nothing shows which hooks on saved tensors are in force.
 SHOWS_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+# Without this, as in PyTorch 2.6, the compiler can make wrong code of the capture.
+CAN_SKIP_FRAMES = hasattr(torch._C._dynamo.eval_frame, "_FrameExecStrategy")
 
 
 def in_transform() -> bool:
@@ -101,10 +103,10 @@ def allowing_side_effects(function: Callable[..., Any], *args: Any, **kwargs: An
 def compile_only_inline(function: Callable[..., Any]) -> None:
     """Keeps the compiler from taking the function, or any that it calls, as a frame of its own.
 
-    The compiler still traces it as part of a caller. PyTorch 2.6 cannot compile the capture at all.
+    The compiler still traces it as part of a caller.
     """
     frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "_FrameExecStrategy"):
+    if CAN_SKIP_FRAMES:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 

@@ -74,7 +74,7 @@ class Capture(TorchFunctionMode):
             yield
             return
         with contextlib.ExitStack() as stack:
-            if self.purpose.is_uncompiled:
+            if self.purpose.is_uncompiled or not private.CAN_SKIP_FRAMES:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             model = self.trainable.model
             if self.purpose.uses_taps and not isinstance(model, ScriptModule):
