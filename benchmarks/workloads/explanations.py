@@ -13,7 +13,7 @@ from torch import Tensor
 
 from benchmarks.workloads import models
 from benchmarks.workloads.comparisons import Comparison
-from benchmarks.workloads.model_kinds import classifier_losses
+from benchmarks.workloads.setups import classifier_losses
 from sjlt.attribution import GradientSketcher, next_token_losses, sketch_dataset
 from sjlt.attribution._explain import explain
 

@@ -4,11 +4,10 @@ import functools
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from benchmarks.workloads import models
+from benchmarks.workloads import models, setups
 from benchmarks.workloads.comparisons import Comparison, check, seconds
-from benchmarks.workloads.model_kinds import classifier_losses
 
 # The samples of a batch, k, the method and the target.
 ON_GPU = [
@@ -27,9 +26,8 @@ ON_CPU = [
 
 def plain_networks(device: str) -> Iterator[Comparison]:
     """784 → 1024 → 1024 → 10 in float32. Times are for one batch, between audits."""
-    hidden = nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU()
-    model = nn.Sequential(*hidden, nn.Linear(1024, 10)).to(device)
-    loss = classifier_losses(model)
+    model = setups.perceptron(784, 1024, 1024, 10).to(device)
+    loss = setups.classifier_losses(model)
     count = models.BATCHES if device == "cuda" else 2
 
     def plain(batches: list[Tensor]) -> None:

@@ -14,28 +14,20 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
 import sjlt
-from benchmarks.workloads import models
+from benchmarks.workloads import models, setups
 from benchmarks.workloads.attribution_peers import bergson
 from benchmarks.workloads.comparisons import Comparison, check, compare
 from benchmarks.workloads.models import BATCHES, Cost, K, Loss
-from sjlt.attribution import GradientSketcher, next_token_losses, sketch_dataset
+from benchmarks.workloads.setups import classifier_losses
+from sjlt.attribution import GradientSketcher, sketch_dataset
 
 VMAP_BYTES = 2**34  # of per-sample gradients at once
 
 Job = tuple[nn.Module, Loss, list[Tensor]]
 
 
-def classifier_losses(model: Callable[[Tensor], Tensor]) -> Loss:
-    return lambda x: -model(x).float().log_softmax(1)[:, 0]
-
-
 def images(name: str, samples: int, side: int, device: str) -> Job:
-    import timm
-
-    model = timm.create_model(name).to(device, torch.bfloat16).eval()
-    for each in model.parameters():
-        if each.abs().max() < 1e-4:  # a gate that starts closed
-            nn.init.normal_(each, std=0.1)
+    model = setups.from_timm(name, device, torch.bfloat16)
     x = torch.randn(samples, side, side, 3, device=device, dtype=torch.bfloat16).movedim(-1, 1)
     return model.to(memory_format=torch.channels_last), classifier_losses(model), [x] * BATCHES
 
@@ -68,16 +60,8 @@ def llama(device: str, rank: int) -> Job:
 
 
 def packed(device: str) -> Job:
-    model = models.llama("1B", device)
-    positions = torch.cat([torch.arange(64 * n, device=device) for n in (5, 11, 3, 13)]).repeat(
-        4, 1
-    )
-
-    def losses(ids: Tensor) -> Tensor:
-        own = positions[: len(ids)]
-        return next_token_losses(model(ids, position_ids=own).logits, ids, position_ids=own)
-
-    return model, losses, models.texts(model, 4, 2048, BATCHES)
+    model, loss, *_ = setups.packed_llama(device)
+    return model, loss, models.texts(model, 4, 2048, BATCHES)
 
 
 KINDS: dict[str, Callable[[str], Job]] = {

@@ -27,6 +27,10 @@ def first_class(logits: Tensor) -> Tensor:
     return -logits.float().log_softmax(1)[:, 0]
 
 
+def classifier_losses(model: Callable[[Tensor], Tensor]) -> Loss:
+    return lambda x: first_class(model(x))
+
+
 def random_ids(vocabulary: int, tokens: int) -> Callable[[int], Tensor]:
     return lambda samples: torch.randint(3, vocabulary, (samples, tokens))
 
@@ -57,6 +61,10 @@ def packed(model: Any, lengths: list[int]) -> Job:
         return model(ids, position_ids=row.repeat(len(batch), 1), labels=ids).loss
 
     return Job(model, loss, random_ids(model.config.vocab_size, len(row)), own_loss)
+
+
+def packed_llama(device: str) -> Job:
+    return packed(models.llama("1B", device), [64 * each for each in (5, 11, 3, 13)])
 
 
 def translation(model: Any, tokens: int) -> Job:

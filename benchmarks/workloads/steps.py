@@ -132,10 +132,6 @@ def _resnet(depth: int, side: int, dtype: torch.dtype, last: bool) -> Callable[[
     )
 
 
-def _packed_llama(device: str) -> Job:
-    return setups.packed(models.llama("1B", device), [64 * each for each in (5, 11, 3, 13)])
-
-
 LARGE_K = 262_144
 BOTH = STORE, DATASET
 CASES = [
@@ -172,7 +168,9 @@ CASES = [
         4096,
         (DATASET,),
     ),
-    Case("Llama 1B, 16 texts packed in 4 × 2048, k = 4096", _packed_llama, 4, 4096, (DATASET,)),
+    Case(
+        "Llama 1B, 16 texts packed in 4 × 2048, k = 4096", setups.packed_llama, 4, 4096, (DATASET,)
+    ),
 ]
 
 

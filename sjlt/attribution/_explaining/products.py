@@ -48,9 +48,8 @@ def by_subscripts(
 
     has_sample_chosen = False
     for place, label, ids in summed:
-        if not _keeps_features(subscripts, place) or varies_along(
-            ids, -1
-        ):  # then it is the one that mixes
+        is_the_mixer = not _keeps_features(subscripts, place) or varies_along(ids, -1)
+        if is_the_mixer:
             has_sample_chosen = True
             continue
         chosen = _chosen_ids(call, operands[1 - place], operands[place], ids, result)

@@ -1,9 +1,8 @@
 """A parameter's per-sample gradients, in the form that one operation leaves them.
 
 Each form can be projected, or read at some entries, without being stored in full. `project` adds
-`factor` times the projection to a sum. `dense` gives the gradients
-as (samples, the parameter's shape). Unless the parameter is a matrix, its dimensions may be
-flattened.
+`factor` times the projection to a sum. `dense` gives the gradients as (samples, the parameter's
+shape). Unless the parameter is a matrix, its dimensions may be flattened.
 """
 
 import functools
