@@ -133,7 +133,8 @@ void add_candidates(const Planner& planner, Candidates<TransposeTablesPlan>& all
 
 void add_paired(const Planner& planner, Candidates<ProjectPlan>& all);
 void add_paired(const Planner& planner, Candidates<TransposePlan>& all);
-void add_sorted(const Planner& planner, Candidates<ProjectTablesPlan>& all);
+void add_sorted_staged(const Planner& planner, Candidates<ProjectTablesPlan>& all);
+void add_sorted_gathers(const Planner& planner, Candidates<ProjectTablesPlan>& all);
 
 // The quickest candidate. It depends only on the job's sizes, strides and alignment. Without one,
 // it throws std::length_error.

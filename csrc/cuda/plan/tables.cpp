@@ -122,7 +122,8 @@ void add_candidates(const Planner& planner, Candidates<ProjectTablesPlan>& all) 
   using namespace cost::scatter_direct;
   const Job& job = planner.job;
   if (planner.sorts != Sorts::kNever) {
-    add_sorted(planner, all);
+    add_sorted_staged(planner, all);
+    add_sorted_gathers(planner, all);
     add_small(planner, true, false, all);
     add_dense(planner, true, false, all);
   }
