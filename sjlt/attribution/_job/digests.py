@@ -65,7 +65,7 @@ def stand_in(value: Any) -> Any:
             return repr(value.tolist())
         is_plain = type(value) is numpy.ndarray and value.dtype.kind in "biuf"
         data = value if is_plain and value.flags.c_contiguous else value.tobytes()
-        return f"{_kind_of(value.dtype, value.shape)} {crc32(data)}"
+        return f"{kind_of(value.dtype, value.shape)} {crc32(data)}"
     if isinstance(value, (bytes, bytearray, memoryview)):
         return crc32(bytes(value))
     if isinstance(value, (os.PathLike, torch.dtype, torch.device)):
@@ -86,7 +86,7 @@ def stand_in(value: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _kind_of(dtype: numpy.dtype[Any], shape: tuple[int, ...]) -> str:
+def kind_of(dtype: numpy.dtype[Any], shape: tuple[int, ...]) -> str:
     return f"{dtype.str} {list(shape)}"
 
 

@@ -43,10 +43,19 @@ def outlines_of(samples: list[Any]) -> Array:
         places += [(row, number) for number in range(len(found))]
     if arrays:
         rows, numbers = numpy.array(places).T
-        weights = 1 + numbers * 0.618034 % 1  # all differ, so that a swap of two arrays shows
-        numpy.add.at(outlines["floats"], rows, weights[:, None] * _summaries(arrays))
+        numpy.add.at(outlines["floats"], rows, _weights(numbers)[:, None] * _summaries(arrays))
         outlines["rest"][rows] = rests
         outlines["reader"][rows] = _reader()
+    return outlines
+
+
+def outlines_of_columns(columns: list[Tensor], rests: list[str]) -> Array:
+    """The same, given each sample's text without its floats, and those as (samples, ...) arrays."""
+    outlines = numpy.zeros(len(rests), OUTLINE)
+    for weight, column in zip(_weights(numpy.arange(len(columns))), columns, strict=True):
+        outlines["floats"] += weight * _summarised(_projections(column))
+    outlines["rest"] = [crc32(rest.encode()) for rest in rests]
+    outlines["reader"] = _reader()
     return outlines
 
 
@@ -66,9 +75,15 @@ def _reader() -> int:
     return crc32(repr(conditions).encode()) | 1
 
 
+def _weights(numbers: Array) -> Array:
+    """Of a sample's arrays. All differ, so that a swap of two arrays shows."""
+    weights: Array = 1 + numbers * 0.618034 % 1
+    return weights
+
+
 def _without_floats(value: Any, found: list[Tensor]) -> Any:
     """Adds each array of floats to `found`, and leaves its shape in its place."""
-    floats = _as_floats(value)
+    floats = as_floats(value)
     if floats is not None:
         found.append(floats)
         return list(floats.shape)
@@ -80,7 +95,7 @@ def _without_floats(value: Any, found: list[Tensor]) -> Any:
     return _without_floats(parts, found)
 
 
-def _as_floats(value: Any) -> Tensor | None:
+def as_floats(value: Any) -> Tensor | None:
     """On the CPU, if the value is one float or an array of them."""
     if isinstance(value, Tensor):
         if value.is_complex():
@@ -94,7 +109,7 @@ def _as_floats(value: Any) -> Tensor | None:
         return value.detach().cpu() if value.requires_grad or not value.is_cpu else value
     if isinstance(value, (numpy.ndarray, numpy.generic)):
         if value.dtype.kind == "c":
-            return _as_floats(torch.from_numpy(numpy.array(value, complex)))
+            return as_floats(torch.from_numpy(numpy.array(value, complex)))
         holds_floats = value.dtype.kind == "f"
     elif isinstance(value, (list, tuple)):
         holds_floats = len(value) > 0 and all(type(item) is float for item in value)
@@ -104,24 +119,33 @@ def _as_floats(value: Any) -> Tensor | None:
 
 
 def _summaries(arrays: list[Tensor]) -> Array:
-    """For each array, the direction of its projection and the logarithm of its length."""
     alike: dict[Any, list[int]] = collections.defaultdict(list)
     for index, array in enumerate(arrays):
         is_small = array.nbytes <= MAX_STACKED_BYTES
         alike[(array.shape, array.dtype) if is_small else index].append(index)
     projections = numpy.empty((len(arrays), MATRIX.k))
     for indices in alike.values():
-        projections[indices] = _projections([arrays[index] for index in indices])
-    for index in numpy.flatnonzero(~numpy.isfinite(projections).all(1)).tolist():
-        projections[index] = _projections([arrays[index].double().nan_to_num(0, 0, 0)])[0]
+        group = [arrays[index] for index in indices]
+        projections[indices] = _projections(
+            torch.stack(group) if len(group) > 1 else group[0][None]
+        )
+    return _summarised(projections)
+
+
+def _summarised(projections: Array) -> Array:
+    """For each, its direction and the logarithm of its length."""
     lengths = numpy.hypot.reduce(projections, axis=1, keepdims=True)
     lengths[lengths == 0] = 1
     return numpy.hstack([projections / lengths, numpy.log(lengths)])
 
 
-def _projections(arrays: list[Tensor]) -> Array:
-    """Of arrays that have one shape and dtype."""
-    if not arrays[0].numel():
-        return numpy.zeros((len(arrays), MATRIX.k))
-    stacked = arrays[0] if len(arrays) == 1 else torch.stack(arrays)
-    return MATRIX.project(stacked.reshape(len(arrays), -1), 1, True).numpy()
+def _projections(stacked: Tensor) -> Array:
+    """Of each array in a stack, in float64."""
+    if not stacked.numel():
+        return numpy.zeros((len(stacked), MATRIX.k))
+    rows = stacked.reshape(len(stacked), -1)
+    projections: Array = MATRIX.project(rows, 1, True).numpy().astype(float)
+    faulty = numpy.flatnonzero(~numpy.isfinite(projections).all(1))
+    if len(faulty):
+        projections[faulty] = MATRIX.project(rows[faulty].double().nan_to_num(0, 0, 0), 1, True)
+    return projections

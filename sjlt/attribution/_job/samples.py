@@ -14,6 +14,7 @@ from zlib_ng.zlib_ng import crc32
 from sjlt import _checks
 from sjlt.attribution._copies import copied
 from sjlt.attribution._job.batching import spread
+from sjlt.attribution._job.columns import columns_of
 from sjlt.attribution._job.digests import PARTS, digest_of
 from sjlt.attribution._job.order import reorders
 from sjlt.attribution._job.outlines import differ_by_rounding, outlines_of
@@ -137,12 +138,8 @@ class Samples:
             samples = self._read_each(rows)
         is_list = isinstance(samples, list) and len(samples) == len(rows)  # or a whole batch
         separate_samples = samples if is_list else self._read_each(rows)
-        digests, problems = zip(*map(digest_of, separate_samples), strict=True)
-        problem = max(problems)  # empty only if all are
-        outlines = (
-            outlines_of(separate_samples) if has_outlines else numpy.zeros(len(rows), OUTLINE)
-        )
-        return Loaded(rows, numpy.array(digests, "<u4"), outlines, problem, samples, is_random)
+        digests, outlines, problem = _described(separate_samples, has_outlines)
+        return Loaded(rows, digests, outlines, problem, samples, is_random)
 
     def _read_each(self, rows: list[int]) -> list[Any]:
         if not self._is_random:  # seeding takes longer than most reads
@@ -204,6 +201,17 @@ def check_count(rows: list[int], sketches: int) -> None:
             f"{sketches}: collate_fn must keep every sample, and loss should return one value for "
             "each"
         )
+
+
+def _described(samples: list[Any], has_outlines: bool) -> tuple[Array, Array, str]:
+    """Their digests, their outlines or zeros, and the reason if a digest leaves something out."""
+    outlines = numpy.zeros(len(samples), OUTLINE)
+    if columns := columns_of(samples):
+        return columns.digests(), columns.outlines() if has_outlines else outlines, ""
+    digests, problems = zip(*map(digest_of, samples), strict=True)
+    if has_outlines:
+        outlines = outlines_of(samples)
+    return numpy.array(digests, "<u4"), outlines, max(problems)  # which is empty only if all are
 
 
 def _stacked(samples: Any) -> Any:
