@@ -33,6 +33,7 @@ CASES = {
     "depthwise with strides": (6, 6, 6, (12, 21), (5, 3), (2, 2), (0, 1), (1, 1)),
     "depthwise with gaps": (6, 6, 6, (7, 30), (2, 9), (1, 3), (2, 4), (3, 2)),
     "depthwise 1-D": (70, 70, 70, (70,), (31,), (1,), (15,), (1,)),
+    "depthwise with an unused end": (2, 2, 2, (5,), (2,), (2,), (0,), (1,)),
     "depthwise and odd": (5, 5, 5, (5, 4), (3, 3), (1, 1), (1, 1), (1, 1)),
 }
 SAMPLES = 5
@@ -97,6 +98,14 @@ def test_gradients_of_signs_are_exact(device, dtype, case, images):
             assert total.result().cpu().double().equal(2 * sketches), note
             assert gradient.dense().flatten(1).cpu().double().equal(expected), note
         assert gradient.entries(selection).cpu().double().equal(expected[:, positions]), number
+
+
+@pytest.mark.parametrize("case", ["depthwise with an unused end", "a shortcut"])
+def test_a_nan_that_the_strides_leave_out(device, dtype, case):
+    x, delta, expected = make(case, 1)
+    x[..., -1] = torch.nan
+    gradient = convolved(case, x.to(device, dtype), delta.to(device, dtype))
+    assert gradient.dense().flatten(1).cpu().double().equal(expected)
 
 
 @needs_cuda

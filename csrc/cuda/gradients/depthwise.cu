@@ -48,10 +48,12 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
       for (int i = 0; i < kOutputs; ++i) {
         const Sums delta = read(deltas, first + i, across.outputs);
+        // An output past the end could meet a NaN that a stride leaves out.
+        const int length = first + i < across.outputs ? across.inputs : 0;
 #pragma unroll
         for (int tap = 0; tap < kTaps; ++tap) {
           const int place = start + i * across.stride + tap * across.dilation;
-          const Sums input = kSlides ? window[i + tap] : read(inputs, place, across.inputs);
+          const Sums input = kSlides ? window[i + tap] : read(inputs, place, length);
           sums[tap][0] += delta[0] * input[0];
           sums[tap][1] += delta[1] * input[1];
         }
