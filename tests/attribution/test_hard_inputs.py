@@ -25,6 +25,7 @@ from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 from truth import (
     METHODS,
+    LearntPower,
     assert_rows_close,
     collected,
     entry_by_entry,
@@ -38,8 +39,10 @@ from truth import (
     unchecked_path,
 )
 
+from sjlt._core.tokens import SketchSum
 from sjlt.attribution import GradientSketcher, _torch_private, sketch_dataset
 from sjlt.attribution._capture import sources
+from sjlt.attribution._methods import sketches
 from sjlt.attribution._sketching import replay
 
 # Each known fault is mended at its cause, so the results must be right without the audit.
@@ -804,3 +807,41 @@ def test_a_norm_whose_gradient_has_another_layout_in_a_batch_of_one(frozen, norm
     for audit in ("never", "always"):
         with path():
             assert_rows_close(sketched(model, losses, *x.split(1), audit=audit), expected)
+
+
+class WaitingSum(SketchSum):
+    """Terms wait in it until they are flushed, as small ones do on a GPU."""
+
+    def __init__(self, max_bytes, is_simple):
+        super().__init__(max_bytes, is_simple)
+        self.waiting = []
+
+    def add_projection(self, *term):
+        self.waiting.append(term)
+
+    def flush(self):
+        while self.waiting:
+            super().add_projection(*self.waiting.pop())
+        super().flush()
+
+    def result(self):
+        self.flush()
+        return super().result()
+
+
+def test_a_hook_that_overwrites_the_gradient_which_a_parameter_shares(device, monkeypatch):
+    """With one sample, autograd gives both terms of a sum the same tensor."""
+    model = nn.Sequential(nn.Linear(4, 4), LearntPower())
+    model.shift = nn.Parameter(normal(1, 5, 4))
+    model.to(device, torch.float64)
+
+    def loss(x):
+        hidden = model[0](x)
+        hidden.register_hook(lambda gradient: gradient.mul_(3))
+        return model[1](hidden + model.shift).sum((1, 2))
+
+    x = normal(1, 5, 4, dtype=torch.float64, device=device)
+    if device.type == "cpu":
+        monkeypatch.setattr(sketches, "SketchSum", WaitingSum)
+    expected = expected_sketch(model, entry_by_entry(model, loss, x))
+    assert_rows_close(sketched(model, loss, x), expected)

@@ -45,13 +45,16 @@ class GradientSketches:
         if self._plan.projectors[index] is None:
             return
         layer = self._plan.layer_of[index]
-        total = self._layers[layer]
         if owners is not None:
             self._scatter(layer, self._plan.sketch(index, gradient, self._max_bytes), owners)
             return
-        self._plan.add(index, gradient, total)
+        self._plan.add(index, gradient, self._layers[layer])
         if self._plan.settings.per_layer:  # or terms would wait in every layer at once
-            total.flush()
+            self.flush(index)
+
+    def flush(self, index: int) -> None:
+        """Until this is called, nothing may write to the gradients that a parameter was given."""
+        self._layers[self._plan.layer_of[index]].flush()
 
     def stacked(self) -> Tensor:
         """(layers, samples, k), in at least float32, on the device of the first parameter."""

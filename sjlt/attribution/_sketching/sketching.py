@@ -33,6 +33,8 @@ class Sketching:
         """For one sample, whose gradient plain autograd gives."""
         for sums in self._all_sums:
             sums.add(index, Dense(gradient[None]))
+            if isinstance(sums, GradientSketches):  # the other kind takes a copy
+                sums.flush(index)  # as the rest of the pass may overwrite autograd's tensor
 
     def finish(self) -> tuple[Tensor, Tensor]:
         """The result and, if it `is_checked`, the gradients' sketches, as (layers, samples, k)."""
