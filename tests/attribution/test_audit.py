@@ -21,6 +21,7 @@ from truth import (
     expected_sketch,
     make_sketcher,
     path,
+    rounding,
     sketched,
 )
 
@@ -171,7 +172,7 @@ def test_a_planted_fault_is_caught_by_the_audit_alone(device, dtype, name, monke
     with pytest.warns(UserWarning, match=f"slow path.*{ALARM}.*{culprit}"):
         result = wide_sketches(model, model, ids)
     if name != "a sum's term":  # which the slow path has too
-        assert_rows_close(result, right, dtype)
+        assert_rows_close(result, right, rounding(device, dtype))
     sketcher = GradientSketcher(model, 64, seed=0)
     sketcher.record(model, ids).mean().backward()
     with pytest.raises(RuntimeError, match=f"{ALARM}.*{culprit}"):
@@ -240,7 +241,7 @@ def test_a_fault_in_compiled_code(device, dtype, name, monkeypatch):
     alarms = [str(each.message) for each in caught if ALARM in str(each.message)]
     assert [each.split(",")[0] for each in alarms] == ["running uncompiled", "taking the slow path"]
     assert all(culprit in each for each in alarms)
-    assert_rows_close(result, right, dtype)
+    assert_rows_close(result, right, rounding(device, dtype))
 
 
 def test_a_small_fault_in_compiled_code_whose_loss_depends_on_the_batchs_size(device, monkeypatch):

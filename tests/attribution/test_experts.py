@@ -26,6 +26,7 @@ from truth import (
     expected_sketch,
     needs,
     path,
+    rounding,
     sketched,
 )
 
@@ -68,11 +69,6 @@ def mixture(name, implementation, adapter, device):
         peft = needs("peft")
         model = peft.get_peft_model(model, peft.LoraConfig(r=RANK, **ADAPTERS[adapter]))
     return build(lambda: causal(model), device, torch.float32)
-
-
-def rounding(device):
-    """TF32 has as many digits as float16."""
-    return torch.float16 if device.type == "cuda" else torch.float32
 
 
 def check_every_way(model, losses, batch, dtype=torch.float64):

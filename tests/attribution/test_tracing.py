@@ -4,10 +4,10 @@ import families
 import pytest
 import torch
 from support import normal
-from test_experts import mixture, rounding
+from test_experts import mixture
 from torch import nn
 from torch.nn import functional
-from truth import assert_rows_close, entry_by_entry, expected_sketch, path, sketched
+from truth import assert_rows_close, entry_by_entry, expected_sketch, path, rounding, sketched
 
 from sjlt.attribution import next_token_losses
 

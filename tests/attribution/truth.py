@@ -133,6 +133,11 @@ def collected(model, loss, *batches, **options):
         return sketcher.collect()
 
 
+def rounding(device, dtype=torch.float32):
+    """The dtype that rounds as a model's operations may. TF32 has as many digits as float16."""
+    return torch.float16 if device.type == "cuda" and dtype == torch.float32 else dtype
+
+
 def assert_rows_close(result, expected, dtype=torch.float64):
     """A gradient passes through some tens of roundings, and the sketch's sums cancel."""
     assert result.shape == expected.shape
