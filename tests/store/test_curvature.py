@@ -90,6 +90,17 @@ def test_every_source_and_every_use(tmp_path, device, layers):
     assert "0.directions" in safetensors.torch.load_file(tmp_path / "file")
 
 
+@pytest.mark.parametrize("scale", [0, 1])  # zeros give no directions
+def test_a_loaded_one_can_go_into_a_checkpoint(tmp_path, scale):
+    rows = scale * normal(30, 21)
+    Curvature(rows, directions=4).save(tmp_path / "file")
+    loaded = Curvature.load(tmp_path / "file")
+    torch.save(loaded, tmp_path / "checkpoint")
+    again = torch.load(tmp_path / "checkpoint", weights_only=False)
+    given = normal(3, 21), normal(5, 21), "influence"
+    assert torch.equal(scores(*given, curvature=again), scores(*given, curvature=loaded))
+
+
 @pytest.mark.usefixtures("_method")
 def test_rows_of_zeros_and_of_nans(tmp_path):
     rows = {name: normal(6, 20) for name in "ab"}

@@ -53,9 +53,16 @@ def read(path: Path, kind: str) -> tuple[dict[str, str], dict[str, Tensor]]:
     tensors = {}
     for name, entry in header.items():
         first, last = entry["data_offsets"]
-        flat = data[start + first : start + last].view(DTYPES[entry["dtype"]])
+        flat = _sharing(data[start + first : start + last], DTYPES[entry["dtype"]])
         tensors[name] = flat.view(entry["shape"])
     return metadata, tensors
+
+
+def _sharing(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """With no copy, but a storage of its own: torch.save refuses one that has several dtypes."""
+    if not len(data):
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(data.numpy(), dtype=dtype)
 
 
 def _verified_bytes(path: Path, kind: str) -> Tensor:
