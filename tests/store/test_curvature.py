@@ -8,11 +8,13 @@ import pytest
 import safetensors.torch
 import torch
 from jobs import store_of
+from scipy.optimize import brentq
 from support import normal, peak_bytes
 from test_search import truth
 
 from sjlt.attribution import Curvature, GradientSketcher, scores, self_scores, sketch_dataset
-from sjlt.attribution._scoring import spectrum_fit
+from sjlt.attribution._scoring import spectrum_file, spectrum_fit
+from sjlt.attribution._store.tables import InMemory
 
 
 @pytest.fixture(params=["whole", "streamed"])
@@ -65,6 +67,27 @@ def test_the_other_eigenvalues_become_their_mean(device, is_half, monkeypatch):
         # A direction's error grows by the root of the condition number. Streaming forgets a tail.
         direction_error = 2**-11 if is_half else values[4] / values[3]
         assert_near(found, wanted, direction_error * math.sqrt(1 + values[0] / shift))
+
+
+@pytest.mark.parametrize("sources", [5, 100, 1000])
+def test_repeated_samples_keep_the_damping_up(tmp_path, device, sources):
+    count, k = 1000, 200
+    values = torch.arange(1, k + 1, dtype=torch.float64) ** -2
+    rows, queries = with_spectrum(count, values.tolist()), normal(20, k, dtype=torch.float64)
+    fit = spectrum_fit.SpectraFit({"": k}, k, device)
+    fit.add(InMemory("sketches", rows))
+    spectrum_file.write(tmp_path / "file", fit.finish(sources=sources), None)
+    Curvature.load(tmp_path / "file").save(tmp_path / "copy")
+    curvature = Curvature.load(tmp_path / "copy")
+
+    trace = float(values.sum())
+    at_a_fifth = brentq(lambda x: float((values * x / (values + x)).sum()) - trace / 5, 0, trace)
+    shifts = {5: at_a_fifth, 100: trace * (1 / 100 - 1 / count)}
+    damping = shifts[sources] * k / trace if sources < count else None
+    found = scores(queries.to(device), rows, "influence", curvature=curvature)
+    assert_near(found, truth(queries, rows, "influence", damping), 1e-6)
+    found = scores(queries.to(device), rows, "influence", damping=0.1, curvature=curvature)
+    assert_near(found, truth(queries, rows, "influence", 0.1), 1e-6)
 
 
 @pytest.mark.parametrize("layers", ["", "ab"])

@@ -80,6 +80,7 @@ def test_a_random_loss_gives_as_many_rows_as_asked_for(tmp_path, device):
     model = network(device)
     index = build(tmp_path, model, is_sampled=True, curvature_rows=8000, batch_size=1000)
     assert "curvature_rows=8000" in repr(index)
+    assert index.curvature.spectra.sources == SAMPLES
 
     # The Fisher matrix: each label counts with the probability that the model gives it.
     inputs = torch.stack([x for x, _ in samples()])

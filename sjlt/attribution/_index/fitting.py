@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -49,7 +50,7 @@ def ensure_curvature(
     stage.run("Fitting H", stamp, _sketching(state, probed.loss), totals[0] if totals else None)
 
     def finish() -> None:
-        spectra = totals.pop().fit.finish(is_compact=True)
+        spectra = totals.pop().fit.finish(is_compact=True, sources=len(numpy.unique(rows)))
         # No stamp may outlast its H. But if a write fails, an earlier H still serves.
         folder.write_contents(folder.read_contents()._replace(curvature=None))
         spectrum_file.write(folder.curvature, spectra, origin_of_store(store)._asdict())

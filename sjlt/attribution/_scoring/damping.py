@@ -9,6 +9,10 @@ from torch import Tensor
 DAMPING_IN_MEANS = 0.3
 DAMPING_IN_TYPICAL_VALUES = 8.0
 SMALLEST_SHARE = 0.01  # of the mean. It keeps eigenvalues of zero from ruling the typical one.
+# Of H's trace. Repeated samples raise λ only until it discounts this much. A text has a label for
+# each token, so its repeats do bring new directions, and the usual λ already discounts more.
+MAX_DISCOUNTED_SHARE = 0.2
+BISECTIONS = 32
 # Of the terms of a difference to their result. float64 then leaves about four digits of a score.
 MAX_CANCELLATION = 2.0**40
 
@@ -29,6 +33,23 @@ def shift_for(
     base = DAMPING_IN_MEANS * mean * shifted / typical
     # The small eigenvalues are mostly noise if there are about as many rows as k.
     return base + DAMPING_IN_TYPICAL_VALUES * typical * rank / max(count, k)
+
+
+def raised_for_repeats(shift: Tensor, values: Tensor, count: int, sources: int) -> Tensor:
+    """For an H with these eigenvalues, whose `count` rows came from fewer samples.
+
+    More rows make the automatic λ smaller, but more draws of a label show no new input. So λ stays
+    near trace / sources, the eigenvalue that an average sample makes by itself.
+    """
+    trace = values.sum()
+    low = shift
+    high = shift.maximum(trace * (1 / sources - 1 / count))
+    for _ in range(BISECTIONS):
+        middle = (low + high) / 2
+        is_allowed = (values * (middle / (values + middle))).sum() <= MAX_DISCOUNTED_SHARE * trace
+        low = middle.where(is_allowed, low)
+        high = high.where(is_allowed, middle)
+    return low
 
 
 def is_tiny(damping: float | None, k: int) -> bool:

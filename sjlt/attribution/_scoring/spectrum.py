@@ -5,7 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sjlt.attribution._scoring.damping import check_cancellation, is_tiny, shift_for
+from sjlt.attribution._scoring.damping import (
+    check_cancellation,
+    is_tiny,
+    raised_for_repeats,
+    shift_for,
+)
 from sjlt.attribution._store.products import is_traced, products
 
 # In the last eigenvalue kept. A smaller λ would weigh that direction far less than the next one.
@@ -25,6 +30,7 @@ class Spectrum:
         tail: Tensor,
         keys: Tensor,
         count: int,
+        sources: int,
     ) -> None:
         self.directions = directions  # (directions, k). They are rounded, and may have any length.
         self.overlaps = overlaps  # their inner products, with which H is inverted exactly
@@ -32,6 +38,7 @@ class Spectrum:
         self.tail = tail  # the sum of the other eigenvalues
         self.keys = keys  # of the largest rows, whose rounding noise the directions may follow
         self.count = count  # of the rows
+        self.sources = sources  # the different samples that those are known to have come from
         self._inverses: dict[float | None, tuple[Tensor, Tensor]] = {}  # for the latest damping
 
     def move_to(self, device: torch.device) -> None:
@@ -77,7 +84,11 @@ class Spectrum:
         shift = self._plain_shift(damping)
         if damping is None and self.tail > 0:
             shift = shift.maximum(LEAST_SHIFT * self.values[-1])
-        return shift, self.tail / max(1, self.directions.shape[1] - len(self.values))
+        k = self.directions.shape[1]
+        if damping is None and self.sources < self.count:
+            all_values = torch.cat([self.values, self._other_values(k)])
+            shift = raised_for_repeats(shift, all_values, self.count, self.sources)
+        return shift, self.tail / max(1, k - len(self.values))
 
     def _plain_shift(self, damping: float | None) -> Tensor:
         k = self.directions.shape[1]
@@ -99,7 +110,9 @@ class Spectra:
 
     def __init__(self, layers: dict[str, Spectrum]) -> None:
         self.layers = layers
-        self.samples = next(iter(layers.values())).count
+        first = next(iter(layers.values()))
+        self.samples = first.count
+        self.sources = first.sources
         self.widths = {name: layer.directions.shape[1] for name, layer in layers.items()}
 
     def part(self, layers: list[str]) -> "Spectra":

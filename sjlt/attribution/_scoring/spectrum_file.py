@@ -32,6 +32,7 @@ def write(path: Path, spectra: Spectra, origin: Any) -> None:
     metadata = {
         "format": FORMAT,
         "rows": str(spectra.samples),
+        "sources": str(spectra.sources),
         "layers": json.dumps(list(spectra.layers)),
         "origin": json.dumps(origin),
     }
@@ -41,6 +42,8 @@ def write(path: Path, spectra: Spectra, origin: Any) -> None:
 def read(path: Path) -> tuple[Spectra, Any]:
     """The spectra, on the CPU, and their origin."""
     metadata, tensors = verify(path)
+    count = int(metadata["rows"])
+    sources = int(metadata.get("sources", count))
     layers = {}
     for number, layer in enumerate(json.loads(metadata["layers"])):
         fields = {field: tensors[f"{number}.{field}"] for field in FIELDS}
@@ -48,7 +51,7 @@ def read(path: Path) -> tuple[Spectra, Any]:
         if narrow is not None:
             fields = {field: tensor.clone() for field, tensor in fields.items()}  # to free the file
             fields["directions"] = _joined(fields["directions"], narrow)
-        layers[layer] = Spectrum(**fields, count=int(metadata["rows"]))
+        layers[layer] = Spectrum(**fields, count=count, sources=sources)
     return Spectra(layers), json.loads(metadata["origin"])
 
 

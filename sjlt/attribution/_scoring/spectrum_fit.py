@@ -77,13 +77,18 @@ class SpectraFit:
             self._layers[name].restore(of_layer)
             self._largest[name].restore(of_layer, self._device)
 
-    def finish(self, is_compact: bool = False) -> Spectra:
-        """Compact directions are rounded more, which only the automatic damping is sure to hide."""
-        check_count(self.count)
-        with torch.inference_mode(False):
-            return Spectra({name: self._finish_layer(name, is_compact) for name in self.widths})
+    def finish(self, is_compact: bool = False, sources: int | None = None) -> Spectra:
+        """Compact directions are rounded more, which only the automatic damping is sure to hide.
 
-    def _finish_layer(self, name: str, is_compact: bool) -> Spectrum:
+        `sources` is the number of different samples, if some gave several rows.
+        """
+        check_count(self.count)
+        sources = min(sources or self.count, self.count)
+        with torch.inference_mode(False):
+            layers = {name: self._finish_layer(name, is_compact, sources) for name in self.widths}
+        return Spectra(layers)
+
+    def _finish_layer(self, name: str, is_compact: bool, sources: int) -> Spectrum:
         # One more than is kept shows whether any is left out.
         values, directions = self._layers.pop(name).leading(self._directions + 1)
         is_cut = len(values) > self._directions
@@ -104,7 +109,7 @@ class SpectraFit:
             rounded = directions
         overlaps = _overlaps(rounded)
         means = values / self.count, tail / self.count
-        return Spectrum(rounded, overlaps, *means, self._largest[name].keys(), self.count)
+        return Spectrum(rounded, overlaps, *means, self._largest[name].keys(), self.count, sources)
 
 
 class _LargestRows:

@@ -18,7 +18,7 @@ class StandIn(Spectrum):
 
     def __init__(self, fitted: Spectrum, samples: int, has_all_scored_rows: bool) -> None:
         fields = fitted.directions, fitted.overlaps, fitted.values, fitted.tail, fitted.keys
-        super().__init__(*fields, fitted.count)
+        super().__init__(*fields, fitted.count, fitted.sources)
         self._samples = samples  # of which `count` were fitted
         self._has_all_scored_rows = has_all_scored_rows
 
