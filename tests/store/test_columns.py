@@ -5,8 +5,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import TensorDataset, default_collate
 
-from sjlt.attribution._job.columns import columns_of
+from sjlt.attribution._job.columns import columns_of, gathered
 from sjlt.attribution._job.digests import digest_of
 from sjlt.attribution._job.outlines import outlines_of
 
@@ -122,3 +123,42 @@ def test_any_mixture_of_fields(by_column, others, container, count):
 )
 def test_other_samples_are_taken_one_by_one(samples):
     assert columns_of(samples) is None
+
+
+TENSORS = {
+    "vectors": lambda: torch.randn(7, 5),
+    "images": lambda: torch.randint(256, (7, 3, 4, 2)).byte(),
+    "large": lambda: torch.randn(7, 5000).half(),
+    "labels": lambda: torch.arange(7),
+    "flags": lambda: torch.arange(7) < 3,
+    "targets": lambda: torch.tensor(SPECIAL, dtype=torch.float64),
+    "not finite": lambda: torch.tensor([[1.0, each] for each in SPECIAL]),
+    "with a gradient": lambda: torch.randn(7, 3, requires_grad=True),
+    "empty": lambda: torch.ones(7, 3, 0),
+}
+
+
+@pytest.mark.parametrize("fields", [0, 1, 6])
+@pytest.mark.parametrize("kind", TENSORS)
+def test_rows_of_tensors_are_gathered_at_once(device, kind, fields):
+    names = [kind, *TENSORS][: max(1, fields)]
+    tensors = [TENSORS[name]().to(device) for name in names]
+    dataset = TensorDataset(*tensors) if fields else tensors[0]
+    rows = [5, 0, 6, 5, 2]
+    samples = [dataset[row] for row in rows]
+    columns, batch = gathered(dataset, rows)
+    check(columns, samples)
+    wanted = default_collate(samples)
+    assert type(batch) is type(wanted)
+    torch.testing.assert_close(batch, wanted, rtol=0, atol=0, equal_nan=True, check_stride=True)
+
+
+def test_other_data_sets_are_read_row_by_row():
+    class Flipped(TensorDataset):
+        def __getitem__(self, row):
+            return (-self.tensors[0][row],)
+
+    x = torch.randn(4, 3)
+    others = x.T, x.bfloat16(), x.to_sparse(), torch.nn.Parameter(x)
+    for dataset in (Flipped(x), TensorDataset(*[x] * 17), list(x), *others):
+        assert gathered(dataset, [0, 1]) is None

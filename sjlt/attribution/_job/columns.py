@@ -1,4 +1,4 @@
-"""Digests and outlines of small samples that are all alike, taken a field at a time.
+"""Digests and outlines of samples that are all alike, taken a field at a time.
 
 The results are those of digests.py and outlines.py, whose calls for each sample would take longer
 than a small model takes to sketch it.
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 from zlib_ng.zlib_ng import crc32
 
 from sjlt.attribution._job.digests import (
@@ -21,6 +22,10 @@ from sjlt.attribution._job.digests import (
 )
 from sjlt.attribution._job.outlines import MAX_STACKED_BYTES, as_floats, outlines_of_columns
 from sjlt.attribution._store.shards import OUTLINE, Array
+
+# The usual ones that NumPy has too.
+PLAIN_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+PLAIN_DTYPES |= {torch.float16, torch.float32, torch.float64}
 
 
 class Column(NamedTuple):
@@ -79,6 +84,25 @@ def columns_of(samples: list[Any]) -> Columns | None:
         return None
 
 
+def gathered(dataset: Any, rows: list[int]) -> tuple[Columns, Tensor | list[Tensor]] | None:
+    """The columns and the default batch, if the samples are just the rows of some tensors."""
+    is_bare = type(dataset) is not TensorDataset  # a subclass may read them in its own way
+    tensors = [dataset] if is_bare else dataset.tensors
+    if len(tensors) > MAX_FIELDS or not all(map(_is_plain, tensors)):
+        return None
+    places = torch.from_numpy(numpy.array(rows))
+    fields = [tensor.index_select(0, places.to(tensor.device)) for tensor in tensors]
+    columns = Columns(list(map(_column_of_stack, fields)), is_bare=is_bare)
+    return columns, fields[0] if is_bare else fields
+
+
+def _is_plain(tensor: Any) -> bool:
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    # Stacking the rows of another layout may give other strides.
+    return tensor.dtype in PLAIN_DTYPES and tensor.is_contiguous()
+
+
 def _columns(samples: list[Any]) -> Columns | None:
     kind = _common_type(samples)
     if kind not in (tuple, list, dict):
@@ -121,17 +145,20 @@ def _column_of_arrays(values: list[Any]) -> Column | None:
     first = values[0]
     if first.nbytes > MAX_STACKED_BYTES or len({value.dtype for value in values}) > 1:
         return None
-    holds_tensors = isinstance(first, Tensor)
-    stacked = torch.stack(values) if holds_tensors else numpy.array(values, first.dtype)
+    if isinstance(first, Tensor):
+        return _column_of_stack(torch.stack(values)) if first.dtype in PLAIN_DTYPES else None
+    is_plain = first.dtype.kind in "biuf" and first.itemsize <= 8
+    return _column_of_stack(numpy.array(values, first.dtype)) if is_plain else None
+
+
+def _column_of_stack(stacked: Tensor | Array) -> Column:
     array = stacked.numpy(force=True) if isinstance(stacked, Tensor) else stacked
-    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
-        return None
     if array.ndim == 1:
         texts = [f'"{number!r}"' for number in array.tolist()]
     else:
         kind = kind_of(array.dtype, array.shape[1:])
         texts = [f'"{kind} {crc}"' for crc in map(crc32, numpy.ascontiguousarray(array))]
-    return Column(texts, as_floats(stacked), holds_tensors)
+    return Column(texts, as_floats(stacked), isinstance(stacked, Tensor))
 
 
 def _common_type(values: Sequence[Any]) -> type:

@@ -147,5 +147,6 @@ def _projections(stacked: Tensor) -> Array:
     projections: Array = MATRIX.project(rows, 1, True).numpy().astype(float)
     faulty = numpy.flatnonzero(~numpy.isfinite(projections).all(1))
     if len(faulty):
-        projections[faulty] = MATRIX.project(rows[faulty].double().nan_to_num(0, 0, 0), 1, True)
+        finite = rows[torch.from_numpy(faulty)].double().nan_to_num(0, 0, 0)
+        projections[faulty] = MATRIX.project(finite, 1, True)
     return projections

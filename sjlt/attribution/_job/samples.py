@@ -14,7 +14,7 @@ from zlib_ng.zlib_ng import crc32
 from sjlt import _checks
 from sjlt.attribution._copies import copied
 from sjlt.attribution._job.batching import spread
-from sjlt.attribution._job.columns import columns_of
+from sjlt.attribution._job.columns import Columns, columns_of, gathered
 from sjlt.attribution._job.digests import PARTS, digest_of
 from sjlt.attribution._job.order import reorders
 from sjlt.attribution._job.outlines import differ_by_rounding, outlines_of
@@ -153,10 +153,21 @@ class Samples:
                 samples.append(self._dataset[row])
         return samples
 
+    def _gather(self, has_outlines: bool, rows: list[int]) -> Loaded | None:
+        """The default batch, if it can be made with no call for each sample."""
+        found = gathered(self._dataset, rows)
+        if found is None:
+            return None
+        columns, batch = found
+        return Loaded(rows, *_of_columns(columns, has_outlines), batch)
+
     def _digests(self, has_outlines: bool, rows: list[int]) -> Loaded:
-        return self._read(has_outlines, rows)._replace(batch=None)
+        loaded = self._gather(has_outlines, rows) or self._read(has_outlines, rows)
+        return loaded._replace(batch=None)
 
     def _batch(self, has_outlines: bool, rows: list[int]) -> Loaded:
+        if self._collate_fn is None and (whole := self._gather(has_outlines, rows)):
+            return whole
         loaded = self._read(has_outlines, rows)
 
         def collate(samples: list[Any], draw: int = 0) -> Any:
@@ -205,13 +216,16 @@ def check_count(rows: list[int], sketches: int) -> None:
 
 def _described(samples: list[Any], has_outlines: bool) -> tuple[Array, Array, str]:
     """Their digests, their outlines or zeros, and the reason if a digest leaves something out."""
-    outlines = numpy.zeros(len(samples), OUTLINE)
     if columns := columns_of(samples):
-        return columns.digests(), columns.outlines() if has_outlines else outlines, ""
+        return _of_columns(columns, has_outlines)
     digests, problems = zip(*map(digest_of, samples), strict=True)
-    if has_outlines:
-        outlines = outlines_of(samples)
+    outlines = outlines_of(samples) if has_outlines else numpy.zeros(len(samples), OUTLINE)
     return numpy.array(digests, "<u4"), outlines, max(problems)  # which is empty only if all are
+
+
+def _of_columns(columns: Columns, has_outlines: bool) -> tuple[Array, Array, str]:
+    digests = columns.digests()
+    return digests, columns.outlines() if has_outlines else numpy.zeros(len(digests), OUTLINE), ""
 
 
 def _stacked(samples: Any) -> Any:
