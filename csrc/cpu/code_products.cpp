@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/batch_lookup.h"
 #include "cpu/bit_lookup.h"
 #include "cpu/packed_products.h"
 #include "cpu/simd.h"
@@ -39,7 +40,9 @@ struct Avx2Bytes : Avx2 {
   using Sums = Vector<int16_t, kBytes / 2>;
 
   [[SJLT_AVX2]] static void add_products(Sums& sums, const Words& codes, const Words& digits) {
-    sums += Sums(_mm256_maddubs_epi16(__m256i(codes), __m256i(digits)));
+    Sums added = sums + Sums(_mm256_maddubs_epi16(__m256i(codes), __m256i(digits)));
+    asm("" : "+x"(added));  // or GCC reorders the additions, and keeps their terms on the stack
+    sums = added;
   }
 };
 
@@ -101,16 +104,25 @@ template <class Isa, int kBits, int kVectors>
 void multiply_tile(const TileRows<Isa>& rows, int64_t ahead, const int8_t* digits,
                    int64_t vector_bytes, int64_t steps, int32_t (&out)[Isa::kRows][kVectors]) {
   constexpr int kSums = Isa::kRows * kVectors;
-  Totals<Isa> totals[Isa::kRows][kVectors] = {};
-  for (int64_t byte = 0; byte < steps * kStepBytes; byte += Isa::kBytes) {
-    const int64_t in_step = byte % kStepBytes;
-    const int8_t* own = digits + (byte - in_step) * (8 / kBits) + in_step;
-    for (const uint8_t* row : rows) __builtin_prefetch(row + byte + ahead);
-    if constexpr (std::is_same_v<typename Isa::Sums, Totals<Isa>>) {
-      add_phases<Isa, kBits>(totals, rows, byte, own, vector_bytes);
-    } else {
-      typename Isa::Sums sums[Isa::kRows][kVectors] = {};
+  const auto add_bytes = [&](auto& sums, int64_t first, int64_t last) {
+    for (int64_t byte = first; byte < last; byte += Isa::kBytes) {
+      const int64_t in_step = byte % kStepBytes;
+      const int8_t* own = digits + (byte - in_step) * (8 / kBits) + in_step;
+      for (const uint8_t* row : rows) __builtin_prefetch(row + byte + ahead);
       add_phases<Isa, kBits>(sums, rows, byte, own, vector_bytes);
+    }
+  };
+  const int64_t bytes = steps * kStepBytes;
+  Totals<Isa> totals[Isa::kRows][kVectors] = {};
+  if constexpr (std::is_same_v<typename Isa::Sums, Totals<Isa>>) {
+    add_bytes(totals, 0, bytes);
+  } else {
+    // Sums in int16 are widened just before they could overflow.
+    constexpr int kMaxGain = 2 * (8 / kBits) * ((1 << kBits) - 1) * 128;
+    constexpr int kSpanBytes = (1 << 15) / kMaxGain * Isa::kBytes;
+    for (int64_t first = 0; first < bytes; first += kSpanBytes) {
+      typename Isa::Sums sums[Isa::kRows][kVectors] = {};
+      add_bytes(sums, first, std::min(first + kSpanBytes, bytes));
 #pragma GCC unroll 24
       for (int i = 0; i < kSums; ++i) {
         const auto pairs = Vector<uint32_t, Isa::kBytes / 4>(sums[i / kVectors][i % kVectors]);
@@ -174,14 +186,21 @@ void multiply_chunk(const CodeJob& job, const Chunk& chunk, int64_t vector = 0) 
   }
 }
 
+bool uses_vnni() {
+#ifdef __x86_64__
+  return active_instruction_set() == 2 && __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
 template <int kBits>
 void multiply_with_best_instructions(const CodeJob& job, const Chunk& chunk) {
 #ifdef __x86_64__
-  const int active = active_instruction_set();
-  if (active == 2 && __builtin_cpu_supports("avx512vnni")) {
+  if (uses_vnni()) {
     return VnniBytes::run([&](auto /*isa*/) { multiply_chunk<VnniBytes, kBits>(job, chunk); });
   }
-  if (active >= 1) {
+  if (active_instruction_set() >= 1) {
     return Avx2::run([&](auto /*isa*/) { multiply_chunk<Avx2Bytes, kBits>(job, chunk); });
   }
 #endif
@@ -218,7 +237,8 @@ void code_products(const CodeJob& job, const Threads& threads) {
 }
 
 void code_products(const CodeJob& job, const RowVisitor& visitor, const Threads& threads) {
-  const int64_t done = look_up_bit_products(job, visitor, threads);
+  const int64_t done = uses_vnni() ? look_up_bit_products(job, visitor, threads)
+                                   : look_up_batch_products(job, visitor, threads);
   if (done == job.queries) return;
   CodeJob rest = job;
   rest.queries -= done;

@@ -73,13 +73,28 @@ def test_products_by_tables(rows, width, queries, has_large_query):
     check_code_products(torch.device("cpu"), 1, codes, entries, 3)
 
 
+@pytest.mark.usefixtures("restore_threads")
+@pytest.mark.parametrize("bits", [1, 2, 4])
+@pytest.mark.parametrize(
+    ("rows", "width", "queries", "digit_count", "threads"),
+    [(512, 16, 16, 3, 1), (1023, 208, 17, 3, 3), (4097, 80, 45, 2, 1), (2500, 1104, 30, 3, 2)],
+)
+def test_products_by_tables_for_many_queries(bits, rows, width, queries, digit_count, threads):
+    """CPUs without VNNI take these for many rows, and leave a few last queries to the bytes."""
+    torch.set_num_threads(threads)
+    codes = torch.randint(256, (rows, width), dtype=torch.uint8)
+    limit = 127 * (256**digit_count - 1) // 255
+    entries = torch.randint(-limit, limit + 1, (queries, (width - 6) * 8 // bits - 1))
+    check_code_products(torch.device("cpu"), bits, codes, entries, digit_count)
+
+
 @pytest.mark.parametrize("bits", [1, 2, 4])
 @pytest.mark.parametrize("digit", [-128, 127])
 @pytest.mark.parametrize("queries", [1, 22])
 def test_the_largest_sums_do_not_overflow(device, bits, digit, queries):
     k = 2**18
     # A GPU gives each block its longest share of the codes only if there are many rows.
-    rows = 2**19 if device.type == "cuda" else 3
+    rows = 2**19 if device.type == "cuda" else 3 if queries == 1 else 512
     codes = torch.full((1, k * bits // 8), 255, dtype=torch.uint8, device=device).expand(rows, -1)
     shape = queries, 3, codes.shape[1] // 64, 8 // bits, 64
     digits = torch.full(shape, digit, dtype=torch.int8, device=device)
@@ -164,7 +179,13 @@ def test_reading_cells(tmp_path, cell_bytes):
 @pytest.mark.parametrize("bits", [1, 4])
 @pytest.mark.parametrize(
     ("rows", "width", "directions", "queries"),
-    [(3, 16, 0, 1), (1100, 208, 37, 1), (1025, 4272, 256, 1), (1093, 2112, 8, 3)],
+    [
+        (3, 16, 0, 1),
+        (1100, 208, 37, 1),
+        (1025, 4272, 256, 1),
+        (1093, 2112, 8, 3),
+        (2100, 96, 5, 16),
+    ],
 )
 @pytest.mark.parametrize("has_large_query", [False, True])
 def test_products_with_whole_packed_rows(bits, rows, width, directions, queries, has_large_query):
