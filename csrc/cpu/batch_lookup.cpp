@@ -19,7 +19,7 @@ constexpr int kLookupsPerWord = kWordBits / 4;
 constexpr int kWordsPerStep = 8 * kStepBytes / kWordBits;
 constexpr int kMaxTaskRows = 2048;  // so that their words and sums stay in L2
 // With fewer rows, making the tables takes longer than they save.
-constexpr int kMinRows = 512;
+constexpr int kMinRows = 192;
 // A batch takes as long as multiplying by this many vectors of digits, for each bit of a code.
 constexpr int kVectorsPerBit = 16;
 constexpr int kPortableVectorsPerBit = 4;

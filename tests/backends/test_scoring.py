@@ -77,7 +77,7 @@ def test_products_by_tables(rows, width, queries, has_large_query):
 @pytest.mark.parametrize("bits", [1, 2, 4])
 @pytest.mark.parametrize(
     ("rows", "width", "queries", "digit_count", "threads"),
-    [(512, 16, 16, 3, 1), (1023, 208, 17, 3, 3), (4097, 80, 45, 2, 1), (2500, 1104, 30, 3, 2)],
+    [(192, 16, 16, 3, 1), (1023, 208, 17, 3, 3), (4097, 80, 45, 2, 1), (2500, 1104, 30, 3, 2)],
 )
 def test_products_by_tables_for_many_queries(bits, rows, width, queries, digit_count, threads):
     """CPUs without VNNI take these for many rows, and leave a few last queries to the bytes."""
@@ -94,7 +94,7 @@ def test_products_by_tables_for_many_queries(bits, rows, width, queries, digit_c
 def test_the_largest_sums_do_not_overflow(device, bits, digit, queries):
     k = 2**18
     # A GPU gives each block its longest share of the codes only if there are many rows.
-    rows = 2**19 if device.type == "cuda" else 3 if queries == 1 else 512
+    rows = 2**19 if device.type == "cuda" else 3 if queries == 1 else 200
     codes = torch.full((1, k * bits // 8), 255, dtype=torch.uint8, device=device).expand(rows, -1)
     shape = queries, 3, codes.shape[1] // 64, 8 // bits, 64
     digits = torch.full(shape, digit, dtype=torch.int8, device=device)
