@@ -35,6 +35,17 @@ struct CodeJob {
   SJLT_INLINE int64_t steps() const { return ceil_div(row_bytes, kStepBytes); }
   SJLT_INLINE int64_t vectors() const { return queries * digits_per_query; }
   SJLT_INLINE int64_t vector_bytes() const { return steps() * kStepBytes * (8 / bits); }
+
+  // Joins the digits of a query's entries for one step, in the order in which they are stored.
+  template <int kCodes>
+  void read_entries(int64_t query, int64_t step, int32_t (&entries)[kCodes]) const {
+    for (int32_t& entry : entries) entry = 0;
+    for (int digit = 0; digit < digits_per_query; ++digit) {
+      const int8_t* vector = digits + (query * digits_per_query + digit) * vector_bytes();
+      const int8_t* of_step = vector + step * kCodes;
+      for (int i = 0; i < kCodes; ++i) entries[i] += of_step[i] * (1 << 8 * digit);
+    }
+  }
 };
 
 // Rounds queries to whole units, and writes their digits for a CodeJob.

@@ -68,12 +68,8 @@ class Block {
   void read_weights(int64_t step) {
     constexpr int kCodes = 8 / kBits * kStepBytes;
     for (int64_t lane = 0; lane < queries_; ++lane) {
-      int32_t entries[kCodes] = {};
-      for (int digit = 0; digit < job_.digits_per_query; ++digit) {
-        const int64_t vector = (first_query_ + lane) * job_.digits_per_query + digit;
-        const int8_t* digits = job_.digits + vector * job_.vector_bytes() + step * kCodes;
-        for (int i = 0; i < kCodes; ++i) entries[i] += digits[i] * (1 << 8 * digit);
-      }
+      int32_t entries[kCodes];
+      job_.read_entries(first_query_ + lane, step, entries);
       for (int byte = 0; byte < kStepBytes; ++byte) {
         for (int bit = 0; bit < 8; ++bit) {
           const int32_t entry = entries[bit / kBits * kStepBytes + byte];

@@ -48,23 +48,15 @@ struct alignas(64) Sums {
 
 // Of one query and step. Returns false if three planes cannot hold them.
 [[SJLT_LOOKUP]] bool make_tables(const CodeJob& job, int64_t query, int64_t step, Table* tables) {
-  int32_t entries[8][kStepBytes] = {};
-  for (int digit = 0; digit < job.digits_per_query; ++digit) {
-    const int64_t vector = query * job.digits_per_query + digit;
-    const int8_t* digits = job.digits + vector * job.vector_bytes() + step * 8 * kStepBytes;
-    for (int phase = 0; phase < 8; ++phase) {
-      for (int byte = 0; byte < kStepBytes; ++byte) {
-        entries[phase][byte] += digits[phase * kStepBytes + byte] * (1 << 8 * digit);
-      }
-    }
-  }
+  int32_t entries[8 * kStepBytes];
+  job.read_entries(query, step, entries);
   const Words values{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   Words too_large{};
   for (int byte = 0; byte < kStepBytes; ++byte) {
     for (int half = 0; half < 2; ++half) {
       Words sums{};
       for (int bit = 0; bit < 4; ++bit)
-        sums += -(values >> bit & 1) & entries[4 * half + bit][byte];
+        sums += -(values >> bit & 1) & entries[(4 * half + bit) * kStepBytes + byte];
       too_large |= (kMaxOfThreeDigits - sums) | (kMaxOfThreeDigits + sums);
       const Words digits = (sums + kDigitBiases) ^ kDigitBiases;
       for (int plane = 0; plane < kPlanes; ++plane) {
@@ -297,8 +289,7 @@ class Prefetcher {
 }
 
 bool suits_lookups(const CodeJob& job) {
-  return job.bits == 1 && job.rows >= kMinRows && job.row_bytes <= kMaxRowBytes &&
-         active_instruction_set() == 2 && __builtin_cpu_supports("avx512vnni") &&
+  return job.bits == 1 && job.rows >= kMinRows && job.row_bytes <= kMaxRowBytes && uses_vnni() &&
          __builtin_cpu_supports("avx512vbmi");
 }
 

@@ -186,14 +186,6 @@ void multiply_chunk(const CodeJob& job, const Chunk& chunk, int64_t vector = 0) 
   }
 }
 
-bool uses_vnni() {
-#ifdef __x86_64__
-  return active_instruction_set() == 2 && __builtin_cpu_supports("avx512vnni");
-#else
-  return false;
-#endif
-}
-
 template <int kBits>
 void multiply_with_best_instructions(const CodeJob& job, const Chunk& chunk) {
 #ifdef __x86_64__

@@ -32,6 +32,14 @@ std::vector<std::string> instruction_sets() {
 
 int active_instruction_set() { return active(); }
 
+bool uses_vnni() {
+#ifdef __x86_64__
+  return active_instruction_set() == 2 && __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
 void use_instruction_set(const std::string& name) {
   const std::vector<std::string> names = instruction_sets();
   const auto found = std::find(names.begin(), names.end(), name);

@@ -108,6 +108,8 @@ T sum_of_lanes(const Vector<T, kLanes>& values) {
 
 // An index into instruction_sets().
 int active_instruction_set();
+// Whether that is AVX-512, on a processor that can also sum products of bytes.
+bool uses_vnni();
 
 // Calls kernel(isa) as code for the active instruction set.
 template <class Kernel>
