@@ -120,6 +120,7 @@ def _scatter_entries(
     matrix: Matrix,
     samples_are_lines: bool,
     samples_first: bool,
+    check: bool,
     /,
 ) -> Tensor: ...
 def _sample_product(pattern: Pattern, a: Tensor, b: Tensor, check: bool, /) -> Tensor: ...

@@ -77,10 +77,10 @@ class _Job(NamedTuple):
     def to_dense(self, values: Tensor) -> Tensor:
         if not self._has_kernel(values):
             return self._plain_to_dense(values)
+        must_check = self.x is not None
         lines = self._compressed_samples(values, to_csr=False)
         if lines is not None:
             unrounded = self.dtype != values.dtype
-            must_check = self.x is not None
             y = call_kernel(
                 self.x, native._project_lines, lines, values, self.matrix, unrounded, must_check
             )
@@ -93,6 +93,7 @@ class _Job(NamedTuple):
             self.matrix,
             self.samples_are_lines,
             self.samples_first,
+            must_check,
         )
         # Scale and round in one pass.
         return torch.mul(sums, self.matrix.c**-0.5, out=torch.empty_like(sums, dtype=self.dtype))

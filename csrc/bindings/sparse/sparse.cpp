@@ -211,7 +211,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> project_to_csr_on_cpu(
 
 at::Tensor scatter_entries(const PatternArguments& pattern, const at::Tensor& values,
                            const MatrixArguments& matrix, bool samples_are_lines,
-                           bool samples_first) {
+                           bool samples_first, bool check) {
   return with_backend(values, [&](auto backend) {
     const SparseCall call(backend, pattern, values, matrix, samples_are_lines);
     const int64_t samples = samples_are_lines ? call.pattern.lines : call.pattern.length;
@@ -224,7 +224,7 @@ at::Tensor scatter_entries(const PatternArguments& pattern, const at::Tensor& va
       sums.zero_();
       backend.scatter_entries(call.job, call.matrix, sink);
     };
-    run_checked(backend, call.pattern, scatter);
+    check ? run_checked(backend, call.pattern, scatter) : scatter();
     return sums;
   });
 }

@@ -38,7 +38,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> project_to_csr_on_cpu(
 // Unscaled sums in float64, (samples, k) or else (k, samples).
 at::Tensor scatter_entries(const PatternArguments& pattern, const at::Tensor& values,
                            const MatrixArguments& matrix, bool samples_are_lines,
-                           bool samples_first);
+                           bool samples_first, bool check);
 
 // (groups, lines, inner) and (groups, length, inner) to (groups, entries), or all without groups.
 // Only a pattern that is known to be well formed may go without the check.
