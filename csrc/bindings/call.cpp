@@ -226,7 +226,9 @@ Call prepare_call(const at::Tensor& input, int64_t size, int64_t dim, int64_t c,
 
 Job job_into(const at::Tensor& sums, int64_t d, int64_t c, DType dtype) {
   const auto k = static_cast<int32_t>(sums.size(1));
-  return {{}, nullptr, view_of(sums), 1, sums.size(0), d, k, static_cast<int32_t>(c), dtype, true};
+  const bool unrounded = sums.element_size() > 2;
+  return {{}, nullptr, view_of(sums),           1,     sums.size(0),
+          d,  k,       static_cast<int32_t>(c), dtype, unrounded};
 }
 
 }  // namespace sjlt::bindings

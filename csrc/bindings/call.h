@@ -71,7 +71,8 @@ at::Tensor in_original_order(const at::Tensor& tensor, at::IntArrayRef order);
 Call prepare_call(const at::Tensor& input, int64_t size, int64_t dim, int64_t c, int64_t offset,
                   bool transposed, bool unrounded);
 
-// A projection of d columns into unrounded (samples, k) sums. Its input is still to be filled in.
+// A projection of d columns into (samples, k) sums, which are rounded if they have 16 bits. Its
+// input is still to be filled in.
 Job job_into(const at::Tensor& sums, int64_t d, int64_t c, DType dtype);
 
 }  // namespace sjlt::bindings

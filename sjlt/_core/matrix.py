@@ -51,16 +51,15 @@ class Matrix(NamedTuple):
             return route(y).transpose(y, d, dim, c, seed, seed_tensor, offset, False)
         return route(y).transpose_tables(y, d, dim, *tables, offset, False)
 
-    def project_pieces(self, pieces: list[Tensor], starts: list[int]) -> Tensor:
-        """The unrounded sum over (batch, ...) tensors, each flattened and put at its start."""
+    def project_pieces(self, pieces: list[Tensor], starts: list[int], unrounded: bool) -> Tensor:
+        """The sum over (batch, ...) tensors, each flattened and put at its start."""
         k, c, seed, seed_tensor, tables, offset = self
         if seed_tensor is not None:
             device = seed_tensor.device
             pieces = [piece if piece.device == device else piece.to(device) for piece in pieces]
         offsets = [offset + start for start in starts]
-        if tables is None:
-            return project_list(pieces, offsets, k, c, seed, seed_tensor)
-        return project_list(pieces, offsets, k, c, seed, seed_tensor, *tables)
+        indices, signs = tables or (None, None)
+        return project_list(pieces, offsets, k, c, seed, seed_tensor, indices, signs, unrounded)
 
     def entries(self, device: torch.device) -> plain.Entries:
         """A function from columns to their rows and signs."""

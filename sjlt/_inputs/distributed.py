@@ -142,13 +142,13 @@ class _Sums:
     def add_now(self, tensor: Tensor, start: int, samples: slice, weight: float = 1) -> None:
         dtype = torch.float64 if self.sums.dtype == torch.float64 else tensor.dtype
         tensor = tensor.to(self.sums.device, dtype)
-        projected = self._matrix.project_pieces([tensor], [start])
+        projected = self._matrix.project_pieces([tensor], [start], unrounded=True)
         self.sums[samples].add_(projected, alpha=weight)
 
     def result(self) -> Tensor:
         if self._waiting:
             tensors, starts = zip(*self._waiting, strict=True)
-            self.sums += self._matrix.project_pieces(list(tensors), list(starts))
+            self.sums += self._matrix.project_pieces(list(tensors), list(starts), unrounded=True)
             self._waiting = []
         return self.sums
 

@@ -23,7 +23,7 @@ def project_dense(pieces: Pieces, matrix: Matrix, unrounded: bool) -> Tensor:
     if is_eager and torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), tensors)):
         sums: Tensor = _ProjectList.apply(pieces, matrix, unrounded, *tensors)
         return sums
-    return _sums(pieces, matrix)
+    return _sums(pieces, matrix, unrounded)
 
 
 def project_sparse_pieces(pieces: Pieces, matrix: Matrix) -> Tensor:
@@ -46,12 +46,13 @@ def _widened(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.double() if dtype == torch.float64 else tensor
 
 
-def _sums(pieces: Pieces, matrix: Matrix) -> Tensor:
+def _sums(pieces: Pieces, matrix: Matrix, unrounded: bool) -> Tensor:
     if not (pieces.is_mixed and pieces.dtype == torch.float64):
-        return matrix.project_pieces(pieces.tensors, pieces.starts)
+        # A mixed list may owe its dtype to an empty tensor, which the operator does not see.
+        return matrix.project_pieces(pieces.tensors, pieces.starts, unrounded or pieces.is_mixed)
     # One at a time, so that there is never a float64 copy of the whole list.
     terms = (
-        matrix.project_pieces([tensor.double()], [start])
+        matrix.project_pieces([tensor.double()], [start], unrounded=True)
         for tensor, start in zip(pieces.tensors, pieces.starts, strict=True)
     )
     return functools.reduce(torch.add, terms)
@@ -70,7 +71,7 @@ class _ProjectList(torch.autograd.Function):
         ctx.dtype = pieces.dtype
         # A module moves its input to its own device.
         ctx.devices = None if matrix.device is None else [tensor.device for tensor in tensors]
-        sums = _sums(pieces, matrix)
+        sums = _sums(pieces, matrix, unrounded)
         # Round here, so that the gradient arrives in the list's dtype and needs no cast.
         return sums if unrounded else sums.to(pieces.dtype)
 

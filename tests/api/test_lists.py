@@ -94,6 +94,28 @@ def test_one_float64_tensor_gives_all_its_accuracy(device, form, narrow):
     matrix.project(whole, parts=4).check(proj([each.requires_grad_() for each in grads]))
 
 
+@pytest.mark.parametrize("narrow", [torch.float16, torch.bfloat16], ids=str)
+def test_an_empty_float32_tensor_keeps_the_sums_from_being_rounded(device, form, narrow):
+    grads = [normal(3, size, dtype=narrow, device=device) for size in (500, 300)]
+    grads.append(torch.empty(3, 0, device=device))
+    proj, matrix = make(form, 800, 16, 2, device)
+    y = proj(grads)
+    assert y.dtype == torch.float32
+    matrix.project(concatenated(grads), parts=2).check(y)
+
+
+@pytest.mark.parametrize("shapes", [[(900,)], [(900,), (40, 30)], SHAPES[:2]], ids=str)
+@pytest.mark.parametrize("batch", [2, 300])
+def test_the_operator_rounds_once_if_asked(device, dtype, batch, shapes):
+    grads = list(gradients(batch, dtype, device, shapes).values())
+    offsets = [5000 * number for number in range(len(grads))]
+    arguments = grads, offsets, 16, 4, 7, None
+    sums = torch.ops.sjlt.project_list(*arguments)
+    assert sums.dtype == torch.promote_types(dtype, torch.float32)
+    rounded = torch.ops.sjlt.project_list(*arguments, unrounded=False)
+    torch.testing.assert_close(rounded, sums.to(dtype), rtol=0, atol=0)
+
+
 def test_sparse_tensors_count(device, dtype, form):
     embedding = torch.nn.Embedding(20, 3, sparse=True, device=device, dtype=dtype)
     embedding(torch.tensor([4, 19, 4], device=device)).sum().backward()

@@ -14,14 +14,22 @@ namespace sjlt::bindings {
 
 class CudaList {
  public:
-  CudaList(const at::Tensor& first, int64_t k, int64_t c, Matrix matrix)
-      : options_(first.options()), samples_(first.size(0)), k_(k), c_(c), matrix_(matrix) {}
+  // Unless the result must be `unrounded`, a launch that takes the whole list rounds it.
+  CudaList(at::TensorList inputs, int64_t k, int64_t c, Matrix matrix, bool unrounded)
+      : inputs_(inputs),
+        samples_(inputs[0].size(0)),
+        k_(k),
+        c_(c),
+        matrix_(matrix),
+        unrounded_(unrounded) {
+    for (const at::Tensor& input : inputs) width_ += input.numel() / samples_;
+  }
 
-  at::Tensor project(at::TensorList inputs, at::IntArrayRef offsets) {
+  at::Tensor project(at::IntArrayRef offsets) {
     std::vector<TypedPiece> pieces;
     std::vector<const at::Tensor*> tensors;
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      const at::Tensor& input = inputs[i];
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      const at::Tensor& input = inputs_[i];
       const auto offset = static_cast<uint64_t>(offsets[i]);
       const std::optional<View> view = view_as_rows(input);
       if (view && (view->stride == 1 || is_seeded())) {
@@ -118,7 +126,7 @@ class CudaList {
     if (is_seeded() || pieces.size() > cuda::kMaxPieces ||
         !std::all_of(pieces.begin(), pieces.end(), is_alike))
       return false;
-    Job job = job_into(empty_sums(dtype), width, c_, dtype);
+    Job job = job_into(empty_result(dtype, width), width, c_, dtype);
     job.in = pieces[0].in;
     return CudaBackend::copies_list(job, pieces.size());
   }
@@ -225,10 +233,11 @@ class CudaList {
   }
 
   bool launch_together(const std::vector<Piece>& pieces, DType dtype) {
-    const at::Tensor sums = empty_sums(dtype);
-    Job job = job_into(sums, 0, c_, dtype);
+    int64_t d = 0;
+    for (const Piece& piece : pieces) d += piece.d;
+    const at::Tensor sums = empty_result(dtype, d);
+    Job job = job_into(sums, d, c_, dtype);
     job.in = pieces[0].in;
-    for (const Piece& piece : pieces) job.d += piece.d;
     if (const auto* seed = std::get_if<Seed>(&matrix_)) {
       CudaBackend::project_list(job, pieces, *seed);
     } else if (!CudaBackend::project_list(job, pieces, std::get<Tables>(matrix_))) {
@@ -239,7 +248,7 @@ class CudaList {
   }
 
   void launch_alone(const Piece& piece, DType dtype) {
-    const at::Tensor sums = empty_sums(dtype);
+    const at::Tensor sums = empty_result(dtype, piece.d);
     Job job = job_into(sums, piece.d, c_, dtype);
     job.in = piece.in;
     job.in_end = job.end_of_input(job.d);
@@ -253,16 +262,23 @@ class CudaList {
   }
 
   at::Tensor empty_sums(DType dtype) const {
-    return at::empty({samples_, k_},
-                     options_.dtype(dtype == DType::kFloat64 ? at::kDouble : at::kFloat));
+    return at::empty({samples_, k_}, inputs_[0].options().dtype(
+                                         dtype == DType::kFloat64 ? at::kDouble : at::kFloat));
+  }
+  // For a launch on d columns. Only tensors of one dtype share a launch.
+  at::Tensor empty_result(DType dtype, int64_t d) const {
+    if (unrounded_ || d < width_) return empty_sums(dtype);
+    return at::empty({samples_, k_}, inputs_[0].options());
   }
   void add_to_total(const at::Tensor& sums) { total_ = total_.defined() ? total_.add(sums) : sums; }
 
-  at::TensorOptions options_;
+  at::TensorList inputs_;
   int64_t samples_;
   int64_t k_;
   int64_t c_;
   Matrix matrix_;
+  bool unrounded_;
+  int64_t width_ = 0;  // of the whole list
   at::Tensor total_;
   std::map<Kind, std::vector<Piece>> waiting_;
   std::map<DType, Views> views_;

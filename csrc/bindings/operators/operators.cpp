@@ -88,9 +88,9 @@ TORCH_LIBRARY(sjlt, library) {
   for (const std::string& schema :
        {"project" + seeded, "transpose" + seeded, "project_tables" + tables,
         "transpose_tables" + tables, "project_tables_in_order" + tables,
-        std::string(
-            "project_list(Tensor[] inputs, SymInt[] offsets, SymInt size, int c, "
-            "SymInt seed, Tensor? spec, Tensor? indices=None, Tensor? signs=None) -> Tensor"),
+        std::string("project_list(Tensor[] inputs, SymInt[] offsets, SymInt size, int c, "
+                    "SymInt seed, Tensor? spec, Tensor? indices=None, Tensor? signs=None, "
+                    "bool unrounded=True) -> Tensor"),
         std::string("tables(Tensor spec, int d, int k, int c) -> (Tensor, Tensor)")}) {
     library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
   }
