@@ -227,7 +227,13 @@ def on_the_tensor_cores(call, x, size, dim, *rest):
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize(
     ("batch", "d", "k", "c"),
-    [(20_008, 264, 40, 3), (20_008, 2048, 8, 2), (20_002, 262, 22, 3), (1002, 8190, 20, 2)],
+    [
+        (20_008, 264, 40, 3),
+        (20_008, 2048, 8, 2),
+        (20_002, 262, 22, 3),
+        (1002, 8190, 20, 2),
+        (20_001, 263, 16, 3),
+    ],
 )
 def test_one_plan_on_the_tensor_cores(form, element, dim, transposed, batch, d, k, c):
     """A NaN or an infinity must reach only its own outputs, and a sum is rounded once."""

@@ -46,7 +46,7 @@ void launch(const Job& job, const Gpu& device, const cuda::DensePlan& plan, cons
       multiply_unrounded(rows(sums.get(), job.out, job.k, at::kFloat), left, right);
     } else {
       rows(job.out.data, job.out, right.size(1), signs.scalar_type())
-          .addmm_(left, right, 0, job.scale());
+          .addmm_(left, plan.copies_signs ? right.contiguous() : right, 0, job.scale());
     }
   };
   check_launch(

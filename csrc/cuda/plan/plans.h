@@ -322,6 +322,7 @@ struct DensePlan : Grid {
   bool transposed = false;
   int samples_per_warp = kWarp;  // that is searched for NaNs
   bool has_sums = false;         // the product goes to the scratch space too, unrounded
+  bool copies_signs = false;     // into the other order, for which cuBLAS has a quicker kernel
 };
 
 // The kernels that can run each operation.

@@ -150,7 +150,8 @@ void add_dense(const Planner& planner, bool tables, bool transposed, Candidates<
   if (plan.has_sums && !planner.cublas_keeps_sums) return;
   plan.samples_per_warp = is_split ? 1 : kWarp;
   plan.blocks = ceil_div(job.samples, plan.samples_per_warp * kDirectThreads / kWarp);
-  plan.scratch_bytes = bytes * job.d * job.k;
+  plan.copies_signs = bytes == 8 && transposed && alignment_of_product(planner) < 16;
+  plan.scratch_bytes = bytes * job.d * job.k * (plan.copies_signs ? 2 : 1);
   if (plan.has_sums) plan.scratch_bytes += job.projected_elements() * sum_bytes(job.dtype);
   if (plan.scratch_bytes > kMaxPartialBytes) return;
   all.push_back({plan, dense_cycles(planner, plan, is_split)});
