@@ -149,6 +149,10 @@ def _read_cells(
     out: memoryview,
     /,
 ) -> bool: ...
+def _set_own_threads(count: int, /) -> int: ...
+def _has_marked_tensor(
+    args: tuple[Any, ...], kwargs: dict[str, Any], ids: dict[int, Any], attribute: str, /
+) -> bool: ...
 def _plans(
     x: Tensor,
     size: int,

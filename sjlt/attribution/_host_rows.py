@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sjlt._integers import ceil_div
+from sjlt.attribution._threads import threads_for_copy
 
 # A thread copies about this much at once. Less takes longer to hand over than to copy.
 PART_BYTES = 2**23
@@ -64,7 +65,8 @@ class HostRows:
 
     def _start_copy(self, target: NDArray[Any], source: Tensor) -> list[Future[None]]:
         if not self._in_background or source.nbytes < PART_BYTES:
-            torch.from_numpy(target).copy_(source)
+            with threads_for_copy(source.nbytes):
+                torch.from_numpy(target).copy_(source)
             return []
         values = source.numpy()
         step = ceil_div(len(values), source.nbytes // PART_BYTES)

@@ -207,8 +207,10 @@ class _Job:
         rows_in_share = sum(map(len, share))
         done = 0
         shown = 0
-        quantizer = self.shards.quantizer(self.state.plan.devices[0])
-        loader = self.samples.loader((rows for _, rows in self.batching.batches(share)), True)
+        device = self.state.plan.devices[0]
+        quantizer = self.shards.quantizer(device)
+        batches = (rows for _, rows in self.batching.batches(share))
+        loader = self.samples.loader(batches, True, is_for_gpu=device.type == "cuda")
         options: Any = {"total": manifest.samples, "initial": manifest.samples - missing}
         with (
             tqdm(desc="Sketching", disable=not is_shown, unit="sample", **options) as bar,

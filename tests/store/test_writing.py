@@ -45,6 +45,33 @@ def test_each_row_is_the_sketch_of_its_sample(tmp_path, device, stored):
     assert torch.equal(torch.cat(loaded)[:, 0], store[:])
 
 
+@pytest.mark.parametrize(
+    "lengths", [None, [n % 5 + 2 for n in range(23)]], ids=["in order", "sorted"]
+)
+def test_batches_that_are_not_copied(tmp_path, device, lengths, monkeypatch):
+    monkeypatch.setattr(writer, "MIN_KEPT_BYTES", 0)
+    for size in (3, 23):
+        store = run(tmp_path / str(size), batch_size=size, model=linear(device), lengths=lengths)
+        assert torch.equal(store[:], expected(23))
+
+
+@pytest.mark.parametrize("collate_fn", [None, torch.stack])
+def test_a_gpu_gets_default_batches_in_pinned_memory(tmp_path, device, collate_fn):
+    model = linear(device)
+    were_pinned = set()
+
+    def loss(batch):
+        if not jobs.is_checking():
+            were_pinned.add(batch.is_pinned())
+        return model(batch.to(device, non_blocking=True))[:, 0]
+
+    sketcher = GradientSketcher(model, jobs.K, seed=jobs.SEED)
+    options = {"batch_size": 3, "collate_fn": collate_fn, "progress": False}
+    store = sketch_to_store(sketcher, jobs.inputs(23), loss, tmp_path, **options)
+    assert torch.equal(store[:], expected(23))
+    assert were_pinned == {device.type == "cuda" and collate_fn is None}
+
+
 @pytest.mark.parametrize("method", ["twosided", "factgrass"])
 def test_per_layer(tmp_path, device, method):
     model, x = (

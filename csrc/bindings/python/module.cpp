@@ -3,6 +3,7 @@
 
 #include "bindings/python/cells.h"
 #include "bindings/python/gradients.h"
+#include "bindings/python/host.h"
 #include "bindings/python/legacy.h"
 #include "bindings/python/test_hooks.h"
 #include "bindings/scoring/scoring.h"
@@ -52,6 +53,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   using torch::wrap_pybind_function;
   using torch::wrap_pybind_function_no_gil;
   define_gradient_functions(module);
+  define_host_functions(module);
   define_legacy_functions(module);
   define_test_hooks(module);
 

@@ -111,14 +111,16 @@ class Capture(TorchFunctionMode):
         return self._run(func, args, kwargs)
 
     def _run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        tensors = arguments.operands_of(func, args, kwargs)
-        if self.purpose.uses_taps and self.trainable.any_has_source(tensors):
+        purpose = self.purpose
+        if purpose.uses_taps and self.trainable.any_has_source(args, kwargs):
             self._follow_checkpoint()
+            tensors = arguments.operands_of(func, args, kwargs)
             result = run_tracked(self.tapper, func, args, kwargs, tensors)
         else:
             result = func(*args, **kwargs)
-        if self.purpose.observer is not None:
-            self.purpose.observer.note_call(func, args, kwargs, tensors, result)
+        if purpose.observer is not None:
+            tensors = arguments.operands_of(func, args, kwargs)
+            purpose.observer.note_call(func, args, kwargs, tensors, result)
         return result
 
     def _run_traced(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -190,9 +192,7 @@ class Capture(TorchFunctionMode):
     def _run_backward(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         """A backward pass that the loss starts, or that a custom Function starts inside ours."""
         if self.purpose.uses_taps and not self.purpose.in_training:
-            asks_for_weights = self.trainable.any_has_source(
-                arguments.operands_of(func, args, kwargs)
-            )
+            asks_for_weights = self.trainable.any_has_source(args, kwargs)
             if asks_for_weights or kwargs.get("create_graph"):
                 raise NeedsSlowPath("the loss holds a gradient")
         outer_pass = running_pass.get()

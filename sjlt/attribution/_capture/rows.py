@@ -31,6 +31,8 @@ class Rows:
             tensor = tensor.reshape(-1, *rest)[self.order]
         elif leading_dims == 2 and self.layout == 1 and shape[0] == self.groups:
             return tensor
+        elif leading_dims == 1 and self.layout == 1 and shape[0] == self.groups:
+            return tensor.unsqueeze(1)  # which is quicker than reshaping
         if self.layout == 1:
             return tensor.reshape(self.groups, -1, *rest)
         interleaved = tensor.reshape(self.layout, self.groups, -1, *rest)

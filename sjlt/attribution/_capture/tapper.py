@@ -302,7 +302,14 @@ def _computed_again(tracked: Tracked, values: dict[Source, Tensor]) -> Tensor:
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    device_type = "cuda" if x.is_cuda else x.device.type  # the first is quicker
+    device_type = _device_type(x)
     if torch.is_autocast_enabled(device_type) and x.dtype != torch.float64:
         return torch.get_autocast_dtype(device_type)
     return None
+
+
+def _device_type(x: Tensor) -> str:
+    """Reading `device.type` takes microseconds."""
+    if x.is_cuda:
+        return "cuda"
+    return "cpu" if x.is_cpu else x.device.type

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from sjlt._backend.extension import native
+from sjlt.attribution._capture.arguments import Args, Kwargs
 from sjlt.attribution._capture.sources import Parameter, Recipe, Source
 
 # Compiled code can pass only tensors and constants to an operator. So it names a parameter by a
@@ -67,12 +69,9 @@ class Trainable:
         source: Source | None = self._sources.get(id(tensor))
         return source or getattr(tensor, self.attribute, None)
 
-    def any_has_source(self, tensors: list[Tensor]) -> bool:
-        """For uncompiled code, in which this is asked of every call."""
-        for tensor in tensors:
-            if id(tensor) in self._sources or hasattr(tensor, self.attribute):
-                return True
-        return False
+    def any_has_source(self, args: Args, kwargs: Kwargs) -> bool:
+        """For uncompiled code, in which this is asked of every call's arguments."""
+        return native._has_marked_tensor(args, kwargs, self._sources, self.attribute)
 
     def set_source(self, tensor: Tensor, source: Parameter | Recipe) -> None:
         setattr(tensor, self.attribute, source)

@@ -22,6 +22,7 @@ from sjlt.attribution._job.digests import (
 )
 from sjlt.attribution._job.outlines import MAX_STACKED_BYTES, as_floats, outlines_of_columns
 from sjlt.attribution._store.shards import OUTLINE, Array
+from sjlt.attribution._threads import threads_for_copy
 
 # The usual ones that NumPy has too.
 PLAIN_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -91,7 +92,8 @@ def gathered(dataset: Any, rows: list[int]) -> tuple[Columns, Tensor | list[Tens
     if len(tensors) > MAX_FIELDS or not all(map(_is_plain, tensors)):
         return None
     places = torch.from_numpy(numpy.array(rows))
-    fields = [tensor.index_select(0, places.to(tensor.device)) for tensor in tensors]
+    with threads_for_copy(sum(tensor.nbytes for tensor in tensors) * len(rows) // len(dataset)):
+        fields = [tensor.index_select(0, places.to(tensor.device)) for tensor in tensors]
     columns = Columns(list(map(_column_of_stack, fields)), is_bare=is_bare)
     return columns, fields[0] if is_bare else fields
 

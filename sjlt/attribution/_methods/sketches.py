@@ -116,11 +116,11 @@ class StepSketches:
 
 def _stacked(plan: Plan, samples: int, layers: list[SketchSum]) -> Tensor:
     first = plan.parameters[0]
-    zero = first.new_zeros((), dtype=torch.promote_types(first.dtype, torch.float32))
     results = []
     for layer in layers:
         result = layer.result()
         if result is None:
+            zero = first.new_zeros((), dtype=torch.promote_types(first.dtype, torch.float32))
             result = zero.expand(samples, plan.settings.matrix.k)
         results.append(result.to(first.device))
     if len(results) == 1:  # stacking would copy it

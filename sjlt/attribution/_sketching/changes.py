@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sjlt.attribution._copies import Array
+from sjlt.attribution._threads import threads_for_copy
 from sjlt.attribution._torch_private import version_of
 
 SAMPLED_ENTRIES = 2**12
@@ -29,7 +30,8 @@ def some_entries(array: Array) -> Array:
         return entries
     if not _is_ordinary(array):
         return array
-    return _bits(array).take(_places(array.numel(), array.device))
+    with threads_for_copy(SAMPLED_ENTRIES * array.itemsize):
+        return _bits(array).take(_places(array.numel(), array.device))
 
 
 def are_equal(first: Array, second: Array) -> bool:

@@ -16,6 +16,7 @@ from sjlt.attribution._randomness import RandomState
 from sjlt.attribution._sketching.bounds import checking_indices
 from sjlt.attribution._sketching.changes import are_equal, some_entries, version
 from sjlt.attribution._sketching.history import History
+from sjlt.attribution._threads import threads_for_copy
 
 # Once a loss has been seen to leave its tensors alone, only this much of a batch is copied.
 MAX_COPIED_BYTES = 2**22
@@ -139,7 +140,8 @@ class Replay:
             size = _size(array)
             copy = array
             if self._is_worth_copying(len(pairs) + 1, copied_bytes + size, is_watched):
-                copy = cloned(array)
+                with threads_for_copy(size):
+                    copy = cloned(array)
                 copied_bytes += size
             pairs.append(_Pair(given=copy, pristine=array))
             return copy

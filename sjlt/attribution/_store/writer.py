@@ -15,6 +15,8 @@ from sjlt.attribution._store.shards import RECORD, Array, Shards, bytes_of
 # A shard ends at whichever comes first. The time bounds the work that a kill can undo.
 SHARD_BYTES = 2**25
 SHARD_SECONDS = 30.0
+# A smaller batch is copied, or a shard would hold thousands of pieces of pinned memory.
+MIN_KEPT_BYTES = 2**20
 MAX_UNDERFLOW = 0.01  # the share of a sketch's norm that float16 may lose
 
 
@@ -48,7 +50,7 @@ class Writer:
             self._wait()
 
     def add(self, window: range, rows: list[int], sketches: Tensor, records: Array) -> None:
-        """Takes one batch of a window, as (samples, layers, k), or packed."""
+        """Takes one batch of a window, as (samples, layers, k), or packed. It may keep them."""
         if not self._missing_rows:
             self._start_window(window)
         places = numpy.array(rows) - window.start
@@ -59,7 +61,11 @@ class Writer:
         else:
             self._check_range(rows, sketches)
             sketches = sketches.to(self._dtype)
-        self._parts[-1][places] = bytes_of(sketches.contiguous())
+        data = bytes_of(sketches.contiguous())
+        if data.nbytes >= MIN_KEPT_BYTES and rows == list(window):
+            self._parts[-1] = data
+        else:
+            self._parts[-1][places] = data
         self._records[-1][places] = records
         self._missing_rows -= len(rows)
 
