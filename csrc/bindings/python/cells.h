@@ -1,6 +1,7 @@
-// Reads and checks the cells of a shard without the GIL, so that many threads can do so at once.
+// Reads cells and takes checksums without the GIL, so that many threads can do so at once.
 #pragma once
 
+#include <ATen/Parallel.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -41,6 +42,23 @@ inline bool read_cells(int descriptor, int64_t cell_bytes, int64_t cells_start,
     PyErr_SetFromErrno(PyExc_OSError);
     throw pybind11::error_already_set();
   }
+}
+
+// The CRC-32 of each of the `count` equal parts of a flat array.
+inline std::vector<uint32_t> checksums_of_parts(const pybind11::buffer& array, int64_t count) {
+  constexpr int64_t kMinTaskBytes = int64_t{1} << 18;
+  const pybind11::buffer_info source = array.request();
+  if (!is_flat(source) || count < 1 || source.size % count != 0)
+    throw pybind11::value_error("the array must be flat, and have so many equal parts");
+  const auto* data = static_cast<const uint8_t*>(source.ptr);
+  const int64_t bytes = source.size / count * source.itemsize;
+  std::vector<uint32_t> checksums(count);
+  const pybind11::gil_scoped_release without_gil;
+  at::parallel_for(0, count, 1 + kMinTaskBytes / (1 + bytes), [&](int64_t begin, int64_t end) {
+    for (int64_t part = begin; part < end; ++part)
+      checksums[part] = cpu::crc32(data + part * bytes, bytes, 0);
+  });
+  return checksums;
 }
 
 }  // namespace sjlt::bindings

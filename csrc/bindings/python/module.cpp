@@ -81,6 +81,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("_float_products", wrap_pybind_function_no_gil(float_products));
   module.def("_top_places", wrap_pybind_function_no_gil(top_places));
   module.def("_read_cells", read_cells);
+  module.def("_checksums_of_parts", checksums_of_parts);
 
 #ifdef SJLT_WITH_CUDA
   module.attr("_with_cuda") = true;

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 from zlib_ng.zlib_ng import crc32
 
+from sjlt._backend.extension import native
 from sjlt.attribution._job.digests import (
     DIGEST_ERRORS,
     MAX_FIELDS,
@@ -159,7 +160,9 @@ def _column_of_stack(stacked: Tensor | Array) -> Column:
         texts = [f'"{number!r}"' for number in array.tolist()]
     else:
         kind = kind_of(array.dtype, array.shape[1:])
-        texts = [f'"{kind} {crc}"' for crc in map(crc32, numpy.ascontiguousarray(array))]
+        with threads_for_copy(array.nbytes):
+            checksums = native._checksums_of_parts(array.ravel(), len(array))
+        texts = [f'"{kind} {crc}"' for crc in checksums]
     return Column(texts, as_floats(stacked), isinstance(stacked, Tensor))
 
 
