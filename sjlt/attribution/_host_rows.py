@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sjlt._integers import ceil_div
+from sjlt._backend.extension import native
 from sjlt.attribution._threads import threads_for_copy
 
-# A thread copies about this much at once. Less takes longer to hand over than to copy.
-PART_BYTES = 2**23
+# Less takes longer to hand over to other threads than to copy.
+MIN_BACKGROUND_BYTES = 2**21
 # The thread that drives the GPU, and the driver's own, need cores too.
 SHARE_OF_CORES = 3 / 4
 PIECES_IN_FLIGHT = 2
@@ -31,10 +31,9 @@ class HostRows:
         self._in_background = in_background
         self._count = 0
         self._layers: list[NDArray[Any]] = []
-        # PyTorch's own copy would take all cores, and then wait for the one that it has to share.
         threads = max(1, int(torch.get_num_threads() * SHARE_OF_CORES))
-        self._pool = ThreadPoolExecutor(threads, "sjlt-rows")  # tasks start its threads
-        self._in_flight: collections.deque[list[Future[None]]] = collections.deque()
+        self._pool = ThreadPoolExecutor(1, "sjlt-rows", native._set_own_threads, (threads,))
+        self._in_flight: collections.deque[Future[None]] = collections.deque()
 
     def __enter__(self) -> "HostRows":
         return self
@@ -51,11 +50,15 @@ class HostRows:
         self._count += samples
         if len(self._layers[0]) < self._count:
             self._grow(first)
-        self._wait(PIECES_IN_FLIGHT - 1)
-        copies = []
-        for rows, new_rows in zip(self._layers, piece, strict=True):
-            copies += self._start_copy(rows[first : self._count], new_rows)
-        self._in_flight.append(copies)
+        targets = [rows[first : self._count] for rows in self._layers]
+        if not self._in_background:
+            _copy(targets, piece)
+        elif piece.nbytes < MIN_BACKGROUND_BYTES:
+            with threads_for_copy(piece.nbytes):
+                _copy(targets, piece)
+        else:
+            self._wait(PIECES_IN_FLIGHT - 1)
+            self._in_flight.append(self._pool.submit(_copy, targets, piece))
 
     def result(self) -> list[Tensor]:
         self._wait()
@@ -63,20 +66,9 @@ class HostRows:
             raise ValueError("batches must hold at least one batch, but is empty")
         return [torch.from_numpy(rows[: self._count]) for rows in self._layers]
 
-    def _start_copy(self, target: NDArray[Any], source: Tensor) -> list[Future[None]]:
-        if not self._in_background or source.nbytes < PART_BYTES:
-            with threads_for_copy(source.nbytes):
-                torch.from_numpy(target).copy_(source)
-            return []
-        values = source.numpy()
-        step = ceil_div(len(values), source.nbytes // PART_BYTES)
-        parts = [slice(first, first + step) for first in range(0, len(values), step)]
-        return [self._pool.submit(numpy.copyto, target[part], values[part]) for part in parts]
-
     def _wait(self, pieces_left: int = 0) -> None:
         while len(self._in_flight) > pieces_left:
-            for copy in self._in_flight.popleft():
-                copy.result()
+            self._in_flight.popleft().result()
 
     def _grow(self, filled: int) -> None:
         self._wait()
@@ -84,3 +76,8 @@ class HostRows:
             grown = numpy.empty((2 * self._count, rows.shape[1]), rows.dtype)
             torch.from_numpy(grown[:filled]).copy_(torch.from_numpy(rows[:filled]))
             self._layers[layer] = grown
+
+
+def _copy(targets: list[NDArray[Any]], piece: Tensor) -> None:
+    for target, source in zip(targets, piece, strict=True):
+        torch.from_numpy(target).copy_(source)

@@ -39,7 +39,7 @@ def test_large_results_arrive_whole_and_in_order(device):
 
     with GradientSketcher(model, 2**16, seed=0, method="exact", audit="never") as sketcher:
         each = [sketch_dataset(sketcher, [batch], losses, progress=False) for batch in batches]
-        assert each[0].nbytes >= _host_rows.PART_BYTES
+        assert each[0].nbytes >= _host_rows.MIN_BACKGROUND_BYTES
         for given in (batches, iter(batches)):
             result = sketch_dataset(sketcher, given, losses, progress=False)
             assert result.equal(torch.cat(each))
@@ -49,7 +49,7 @@ def test_large_results_arrive_whole_and_in_order(device):
 @pytest.mark.parametrize("expected_pieces", [1, 5, 9])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_rows_that_threads_copy(expected_pieces, dtype, monkeypatch):
-    monkeypatch.setattr(_host_rows, "PART_BYTES", 100)
+    monkeypatch.setattr(_host_rows, "MIN_BACKGROUND_BYTES", 100)
     pieces = [integers(2, samples, 7, dtype=dtype) for samples in (0, 4, 1, 30, 3)]
     with _host_rows.HostRows(expected_pieces, in_background=True) as rows:
         for piece in pieces:
@@ -63,5 +63,5 @@ def test_an_error_in_such_a_thread_is_raised():
     with _host_rows.HostRows(2, in_background=True) as rows:
         rows.append(torch.zeros(1, 1, 2**21))
         rows.append(torch.zeros(1, 1, 2**21 + 1))
-    with pytest.raises(ValueError, match="broadcast"):
+    with pytest.raises(RuntimeError, match="must match the size"):
         rows.result()
