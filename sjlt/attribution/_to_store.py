@@ -207,10 +207,8 @@ class _Job:
         rows_in_share = sum(map(len, share))
         done = 0
         shown = 0
-        device = self.state.plan.devices[0]
-        quantizer = self.shards.quantizer(device)
-        batches = (rows for _, rows in self.batching.batches(share))
-        loader = self.samples.loader(batches, True, is_for_gpu=device.type == "cuda")
+        quantizer = self.shards.quantizer(self.state.plan.devices[0])
+        loader = self.samples.loader((rows for _, rows in self.batching.batches(share)), True)
         options: Any = {"total": manifest.samples, "initial": manifest.samples - missing}
         with (
             tqdm(desc="Sketching", disable=not is_shown, unit="sample", **options) as bar,
@@ -292,8 +290,10 @@ class _Job:
     def _sketch(self, sketching: BatchSketcher, loaded: Loaded) -> Tensor:
         """(layers, samples, k). Many losses fail on a batch with no text of several tokens."""
         is_empty = _is_empty(loaded.batch, self.batching.are_empty(loaded.rows))
+        may_pin = self.samples.stacks_batches and self.state.plan.devices[0].type == "cuda"
+        sketch = sketching.sketch_pinned if may_pin else sketching.sketch
         try:
-            return sketching.sketch(loaded.batch)
+            return sketch(loaded.batch)
         except (UncheckedSketchesError, torch.OutOfMemoryError):
             raise
         except Exception:

@@ -58,18 +58,36 @@ def test_batches_that_are_not_copied(tmp_path, device, lengths, monkeypatch):
 @pytest.mark.parametrize("collate_fn", [None, torch.stack])
 def test_a_gpu_gets_default_batches_in_pinned_memory(tmp_path, device, collate_fn):
     model = linear(device)
-    were_pinned = set()
+    were_pinned = []
 
     def loss(batch):
-        if not jobs.is_checking():
-            were_pinned.add(batch.is_pinned())
+        were_pinned.append(batch.is_pinned())
         return model(batch.to(device, non_blocking=True))[:, 0]
 
     sketcher = GradientSketcher(model, jobs.K, seed=jobs.SEED)
     options = {"batch_size": 3, "collate_fn": collate_fn, "progress": False}
     store = sketch_to_store(sketcher, jobs.inputs(23), loss, tmp_path, **options)
     assert torch.equal(store[:], expected(23))
-    assert were_pinned == {device.type == "cuda" and collate_fn is None}
+    assert not were_pinned[0]
+    assert any(were_pinned) == (device.type == "cuda" and collate_fn is None)
+
+
+@pytest.mark.parametrize("only_the_last", [False, True])
+def test_a_loss_that_writes_to_a_batch_that_it_is_moving(tmp_path, device, only_the_last):
+    model = linear(device)
+    last = jobs.inputs(23)[-1]
+
+    def loss(batch):
+        if device.type == "cuda":
+            torch.cuda._sleep(10**7)  # so that a move from pinned memory comes after the write
+        x = batch.to(device, non_blocking=True, copy=True)
+        if not only_the_last or batch[-1].equal(last):
+            batch.zero_()
+        return model(x)[:, 0]
+
+    sketcher = GradientSketcher(model, jobs.K, seed=jobs.SEED)
+    store = sketch_to_store(sketcher, jobs.inputs(23), loss, tmp_path, batch_size=3, progress=False)
+    assert torch.equal(store[:], expected(23))
 
 
 @pytest.mark.parametrize("method", ["twosided", "factgrass"])

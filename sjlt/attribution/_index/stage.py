@@ -98,8 +98,7 @@ class Stage:
     def results(self, work: Work, batches: list[list[int]], seed: int) -> Iterator[Tensor]:
         """For batches of places among the stage's rows."""
         samples = self._job.data.samples_of(self._rows, seed)
-        is_for_gpu = self._state.plan.devices[0].type == "cuda"
-        for loaded in samples.loader(batches, True, has_outlines=False, is_for_gpu=is_for_gpu):
+        for loaded in samples.loader(batches, True, has_outlines=False):
             samples.reseed("loss", loaded.rows[0], self._state.plan.devices)
             rows = self._rows[loaded.rows].tolist()
             yield self._result(work, Batch(loaded.batch, rows, len(rows)), seed)

@@ -20,7 +20,6 @@ from sjlt.attribution._job.order import reorders
 from sjlt.attribution._job.outlines import differ_by_rounding, outlines_of
 from sjlt.attribution._randomness import RandomState
 from sjlt.attribution._store.manifest import MAX_SAMPLES
-from sjlt.attribution._store.pinning import pinned
 from sjlt.attribution._store.shards import OUTLINE, Array
 
 # A part of the samples counts as not random once this many reads, and samples, leave it the same.
@@ -59,28 +58,25 @@ class Samples:
         self._collated = 0  # batches, in this process
         self._varying = numpy.zeros(PARTS, bool)  # the parts that differ from read to read
 
+    @property
+    def stacks_batches(self) -> bool:
+        """Then their tensors are new, whereas those of a `collate_fn` may be the user's own."""
+        return self._collate_fn is None
+
     def loader(
         self,
         batches: Iterable[list[int]],
         collates: bool,
         in_turn: bool = False,
         has_outlines: bool = True,
-        is_for_gpu: bool = False,
     ) -> Iterator[Loaded]:
-        """All reads go through it: workers would share a file that the main process had opened.
-
-        A GPU gets default batches in pinned memory, so that moving them need not wait for it.
-        """
+        """All reads go through it: workers would share a file that the main process had opened."""
         rows: Any = range(len(self._dataset))
         workers = min(self._workers, 1) if in_turn else self._workers
         read: Any = functools.partial(self._batch if collates else self._digests, has_outlines)
         for loaded in DataLoader(rows, batch_sampler=batches, num_workers=workers, collate_fn=read):
             if loaded.problem:
                 self.warn_once(f"a sample cannot be digested ({loaded.problem})", "it")
-            if (
-                is_for_gpu and self._collate_fn is None
-            ):  # other batches may share the user's tensors
-                loaded = loaded._replace(batch=copied(loaded.batch, _pinned_if_plain))
             yield loaded
 
     def seed_for_data(self) -> int:
@@ -247,11 +243,6 @@ def _stacked(samples: Any) -> Any:
             f"cannot make a batch of these samples ({error}). If they need padding, pass a "
             f"collate_fn. {ADVICE}"
         ) from error
-
-
-def _pinned_if_plain(array: Any) -> Any:
-    is_plain = type(array) is torch.Tensor and not (array.requires_grad or array.is_quantized)
-    return pinned(array) if is_plain else array
 
 
 def _copied(samples: Any) -> Any:
