@@ -16,17 +16,9 @@ from sjlt.attribution._sketching import batches
 from sjlt.attribution._threads import MAX_SERIAL_BYTES, threads_for_copy
 
 
-@pytest.fixture
-def _three_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="needs OpenMP")
-@pytest.mark.usefixtures("_three_threads")
-def test_only_a_small_copy_and_only_its_own_thread_go_without_others():
+def test_only_a_small_copy_and_only_its_own_thread_go_without_others(restore_threads):
+    torch.set_num_threads(3)
     with threads_for_copy(MAX_SERIAL_BYTES + 1):
         assert torch.get_num_threads() == 3
     with threads_for_copy(100), ThreadPoolExecutor(1) as pool:

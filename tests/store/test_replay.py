@@ -180,11 +180,8 @@ def test_one_huge_gradient_hides_no_change(tmp_path):
 
 
 @pytest.fixture
-def several_threads():
-    threads = torch.get_num_threads()
+def several_threads(restore_threads):
     torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(threads)
 
 
 @dataclasses.dataclass
