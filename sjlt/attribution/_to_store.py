@@ -290,10 +290,8 @@ class _Job:
     def _sketch(self, sketching: BatchSketcher, loaded: Loaded) -> Tensor:
         """(layers, samples, k). Many losses fail on a batch with no text of several tokens."""
         is_empty = _is_empty(loaded.batch, self.batching.are_empty(loaded.rows))
-        may_pin = self.samples.stacks_batches and self.state.plan.devices[0].type == "cuda"
-        sketch = sketching.sketch_pinned if may_pin else sketching.sketch
         try:
-            return sketch(loaded.batch)
+            return sketching.sketch(loaded.batch)
         except (UncheckedSketchesError, torch.OutOfMemoryError):
             raise
         except Exception:

@@ -11,8 +11,6 @@ from sjlt._core import matrix as core
 from sjlt._core.tokens import SketchSum
 from sjlt.attribution import GradientSketcher, sketch_dataset
 from sjlt.attribution._methods.gradients import Lookup
-from sjlt.attribution._sketcher import internals
-from sjlt.attribution._sketching import batches
 from sjlt.attribution._threads import MAX_SERIAL_BYTES, threads_for_copy
 
 
@@ -48,46 +46,57 @@ def test_an_embedding_is_projected_without_waiting_for_the_gpu(k):
     Matrix.seeded(300 * 128, k, 1, 7).project(gradient.dense().flatten(1)).check(result)
 
 
-@pytest.mark.parametrize(
-    ("changed", "given_pinned"),
-    [
-        ((), [False, True, True, True]),
-        ((0,), [False, False, False, False]),
-        ((2,), [False, True, True, False, False]),
-    ],
-)
-def test_no_sketch_comes_from_pinned_memory_that_the_loss_wrote_to(
-    changed, given_pinned, monkeypatch
-):
-    """Marked copies stand for pinned ones, and a write spoils what was read from them."""
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "strided": lambda x: x[:, :, ::2],
+    "expanded": lambda x: x[:, :1].expand_as(x),
+}
 
-    def marked_copy(tensor):
-        copy = tensor.clone()
-        copy.stands_for_pinned = True
-        return copy
 
-    monkeypatch.setattr(batches, "pinned_if_plain", marked_copy)
-    model = torch.nn.Linear(5, 1)
-    were_pinned = []
+def moved_by_a_loss(x, move, device):
+    model = torch.nn.Linear(3, 1, device=device)
+    moved = []
 
     def loss(batch):
-        number, x = batch
-        is_pinned = hasattr(x, "stands_for_pinned")
-        were_pinned.append(is_pinned)
-        moved = x.clone()
-        if number in changed:
-            x.zero_()
-        is_overtaken = is_pinned and number in changed
-        return model((x if is_overtaken else moved) + torch.randn(5))[:, 0]
+        moved.append(move(batch["x"]))
+        return model(torch.ones(len(x), 3, device=device))[:, 0]
 
-    data = torch.randn(4, 3, 5)
     sketcher = GradientSketcher(model, 16, seed=0, audit="never")
-    torch.manual_seed(1)
-    with internals(sketcher).sketching_batches(loss) as sketching:
-        found = [sketching.sketch_pinned((n, x.clone()))[0] for n, x in enumerate(data)]
-    assert were_pinned == given_pinned
-    torch.manual_seed(1)
-    wanted = sketch_dataset(
-        sketcher, [(n, x.clone()) for n, x in enumerate(data)], loss, progress=False
-    )
-    assert torch.cat(found).equal(wanted)
+    sketch_dataset(sketcher, [{"x": x}], loss, progress=False)
+    return moved[0]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "options", [{}, {"dtype": torch.float16}, {"memory_format": torch.channels_last}], ids=str
+)
+def test_a_move_that_does_not_block_gives_what_pytorch_gives(device, layout, options):
+    x = LAYOUTS[layout](torch.randn(4, 3, 6, 5))
+    found = moved_by_a_loss(x, lambda x: x.to(device, non_blocking=True, **options), device)
+    wanted = x.to(device, **options)
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0, check_stride=True)
+    assert (found is x) == (wanted is x)
+
+
+def test_a_move_that_stays_on_the_cpu_copies_nothing(device):
+    x = torch.randn(4, 3)
+    assert moved_by_a_loss(x, lambda x: x.to(torch.float32, non_blocking=True), device) is x
+
+
+@needs_cuda
+@pytest.mark.parametrize("method", ["to", "cuda"])
+def test_a_large_batch_moves_without_waiting_for_the_gpu(method):
+    x = torch.randn(4, 2**22)
+    have_waited = []
+
+    def move(x):
+        torch.cuda._sleep(2**31)
+        has_slept = torch.cuda.current_stream().record_event()
+        moved = getattr(x, method)("cuda", non_blocking=True)
+        have_waited.append(has_slept.query())
+        return moved
+
+    moved_by_a_loss(x, move, "cuda")  # allocating may wait
+    assert moved_by_a_loss(x, move, "cuda").cpu().equal(x)
+    assert not have_waited[-1]

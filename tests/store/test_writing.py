@@ -55,23 +55,6 @@ def test_batches_that_are_not_copied(tmp_path, device, lengths, monkeypatch):
         assert torch.equal(store[:], expected(23))
 
 
-@pytest.mark.parametrize("collate_fn", [None, torch.stack])
-def test_a_gpu_gets_default_batches_in_pinned_memory(tmp_path, device, collate_fn):
-    model = linear(device)
-    were_pinned = []
-
-    def loss(batch):
-        were_pinned.append(batch.is_pinned())
-        return model(batch.to(device, non_blocking=True))[:, 0]
-
-    sketcher = GradientSketcher(model, jobs.K, seed=jobs.SEED)
-    options = {"batch_size": 3, "collate_fn": collate_fn, "progress": False}
-    store = sketch_to_store(sketcher, jobs.inputs(23), loss, tmp_path, **options)
-    assert torch.equal(store[:], expected(23))
-    assert not were_pinned[0]
-    assert any(were_pinned) == (device.type == "cuda" and collate_fn is None)
-
-
 @pytest.mark.parametrize("only_the_last", [False, True])
 def test_a_loss_that_writes_to_a_batch_that_it_is_moving(tmp_path, device, only_the_last):
     model = linear(device)
@@ -82,7 +65,7 @@ def test_a_loss_that_writes_to_a_batch_that_it_is_moving(tmp_path, device, only_
             torch.cuda._sleep(10**7)  # so that a move from pinned memory comes after the write
         x = batch.to(device, non_blocking=True, copy=True)
         if not only_the_last or batch[-1].equal(last):
-            batch.zero_()
+            batch.numpy()[:] = 0  # which no version counts
         return model(x)[:, 0]
 
     sketcher = GradientSketcher(model, jobs.K, seed=jobs.SEED)

@@ -17,7 +17,7 @@ from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
 
 from sjlt.attribution import _torch_private as private
-from sjlt.attribution._capture import arguments, checks, indexing, norm_gradients
+from sjlt.attribution._capture import arguments, checks, indexing, moves, norm_gradients
 from sjlt.attribution._capture.arguments import Args, Kwargs
 from sjlt.attribution._capture.calls import READERS
 from sjlt.attribution._capture.purpose import Purpose
@@ -55,11 +55,12 @@ _attention_steps = FunctionType(ATTENTION.__code__, _without_modes, None, ATTENT
 class Capture(TorchFunctionMode):
     """It serves one call of the loss, and the backward passes over that call's graph."""
 
-    def __init__(self, trainable: Trainable, purpose: Purpose) -> None:
+    def __init__(self, trainable: Trainable, purpose: Purpose, batch_tensors: list[Tensor]) -> None:
         super().__init__()
         self.trainable = trainable
         self.purpose = purpose
         self.tapper = Tapper(trainable, purpose)
+        self._batch_ids = {id(tensor) for tensor in batch_tensors}
         # What it has seen of the user's hooks on tensors.
         self.has_hooks = False
         self.changed_gradients = 0
@@ -116,6 +117,8 @@ class Capture(TorchFunctionMode):
             self._follow_checkpoint()
             tensors = arguments.operands_of(func, args, kwargs)
             result = run_tracked(self.tapper, func, args, kwargs, tensors)
+        elif kwargs.get("non_blocking"):
+            result = moves.run_non_blocking(func, args, kwargs, self._batch_ids)
         else:
             result = func(*args, **kwargs)
         if purpose.observer is not None:

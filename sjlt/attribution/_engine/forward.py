@@ -26,8 +26,9 @@ class Forward:
         if purpose.uses_taps:
             _check_unhooked(trainable)
         self.trainable = trainable
-        self.batch_shapes = [tensor.shape for tensor in tensors_of(batch)]
-        self.capture = Capture(trainable, purpose)
+        batch_tensors = tensors_of(batch)
+        self.batch_shapes = [tensor.shape for tensor in batch_tensors]
+        self.capture = Capture(trainable, purpose, batch_tensors)
         with self.capture.running():
             self.losses = errors.checked_losses(loss(batch))
         self.retaining_tensors = self.capture.take_retaining_tensors()

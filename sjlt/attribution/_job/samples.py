@@ -58,11 +58,6 @@ class Samples:
         self._collated = 0  # batches, in this process
         self._varying = numpy.zeros(PARTS, bool)  # the parts that differ from read to read
 
-    @property
-    def stacks_batches(self) -> bool:
-        """Then their tensors are new, whereas those of a `collate_fn` may be the user's own."""
-        return self._collate_fn is None
-
     def loader(
         self,
         batches: Iterable[list[int]],

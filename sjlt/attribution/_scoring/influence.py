@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sjlt.attribution._pinning import pinned
 from sjlt.attribution._scoring.damping import check_cancellation, is_tiny, shift_for
 from sjlt.attribution._scoring.noise import (
     ByKey,
@@ -19,7 +20,6 @@ from sjlt.attribution._scoring.spectrum import Solver, Spectrum
 from sjlt.attribution._scoring.spectrum_fit import DIRECTIONS, SpectraFit, check_count
 from sjlt.attribution._scoring.stand_in import StandIn
 from sjlt.attribution._store.pieces import Piece, Queries
-from sjlt.attribution._store.pinning import pinned
 from sjlt.attribution._store.tables import (
     InMemory,
     Layered,

@@ -12,13 +12,12 @@ from torch import Tensor
 from sjlt.attribution._capture.purpose import PLAIN, Purpose
 from sjlt.attribution._capture.tap import NeedsSlowPath
 from sjlt.attribution._capture.trainable import Trainable
-from sjlt.attribution._copies import copied
 from sjlt.attribution._engine.errors import GraphIsSpent, NotPlain, NotRepeatable, StrayGradients
 from sjlt.attribution._engine.forward import Forward, Loss
 from sjlt.attribution._engine.rounding import tolerance
 from sjlt.attribution._engine.step import Step
 from sjlt.attribution._methods.plan import Plan
-from sjlt.attribution._randomness import RandomState, preserved_randomness
+from sjlt.attribution._randomness import preserved_randomness
 from sjlt.attribution._ranks.torch_private import ddp_without_collectives
 from sjlt.attribution._sketching import compiled
 from sjlt.attribution._sketching.audit import Audit, Disagreement, Reference, on_same_graph
@@ -27,7 +26,6 @@ from sjlt.attribution._sketching.history import Histories, History
 from sjlt.attribution._sketching.replay import Replay
 from sjlt.attribution._sketching.sketching import Sketching
 from sjlt.attribution._sketching.slow import sketch_of_sum, sketch_slowly
-from sjlt.attribution._store.pinning import pinned_if_plain
 from sjlt.attribution._torch_private import is_compiler_error
 
 INDEPENDENT = "The sketches are right all the same"
@@ -110,22 +108,6 @@ class BatchSketcher:
         for message in messages:
             warnings.warn(message, stacklevel=4)
         return sketches
-
-    def sketch_pinned(self, batch: Any) -> Tensor:
-        """The same from a copy in pinned memory, which the loss can move without waiting.
-
-        A write to that copy could overtake such a move. So only a loss that has left its batches
-        alone gets one, and a batch that it changes after all is sketched again.
-        """
-        history = self._histories.of(self._loss_key, batch)
-        if history.changes_batches is False:
-            random_state = RandomState(self._plan.devices)
-            sketches = self.sketch(copied(batch, pinned_if_plain))
-            if not history.changes_batches:
-                return sketches
-            del sketches
-            random_state.rewind()
-        return self.sketch(batch)
 
     def sketch_first(self, batch: Any, samples: int) -> tuple[Tensor, float]:
         """Of the first sample's gradient, by plain autograd, and the error of rounding."""

@@ -15,9 +15,9 @@ from torch.nn.functional import pad
 from sjlt._backend.extension import native
 from sjlt._backend.fallback import with_kernels
 from sjlt._integers import ceil_div, round_up
+from sjlt.attribution._pinning import pinned
 from sjlt.attribution._store.digits import Digits
 from sjlt.attribution._store.pieces import Piece, Queries
-from sjlt.attribution._store.pinning import pinned
 from sjlt.attribution._store.products import (
     MAX_KERNEL_QUERIES,
     MIN_ROWS_AT_ONCE,

@@ -1,7 +1,5 @@
 """A GPU reads pinned memory of the host several times as fast as any other."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -17,8 +15,3 @@ def pinned(tensor: Tensor) -> Tensor:
         return tensor
     with torch.inference_mode(False), threads_for_copy(tensor.nbytes):
         return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-
-
-def pinned_if_plain(array: Any) -> Any:
-    is_plain = type(array) is Tensor and not (array.requires_grad or array.is_quantized)
-    return pinned(array) if is_plain else array
