@@ -290,3 +290,15 @@ def tensor_core_sweep(count: int = 80, seed: int = 1) -> list[Case]:
         c, transposed = generator.randint(1, 4), generator.random() < 0.5
         cases.append(Case("short", batch, d, k, c, dtype, None, layout, transposed, tables))
     return cases
+
+
+def narrow_sweep(count: int = 80, seed: int = 1) -> list[Case]:
+    """Seeded transposes of a few samples in narrow tiles, which the wide sweep seldom draws."""
+    generator, cases = random.Random(seed), []
+    for _ in range(count):
+        dtype = generator.choice(["float16", "bfloat16", "float32", "float64"])
+        c, batch = generator.randint(1, 6), _log_uniform(generator, 1, 8)
+        k = _log_uniform(generator, 2 * c, 64 * c)
+        d = _log_uniform(generator, 2**24, 2**29) // (batch * getattr(torch, dtype).itemsize)
+        cases.append(Case("narrow tiles", batch, d, k, c, dtype, transposed=True))
+    return cases

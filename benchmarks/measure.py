@@ -23,6 +23,7 @@ SUITES = {
     "wide": cases.wide_sweep(),
     # Other shapes, so that the planner is not fitted to what judges it.
     "fitting": cases.tensor_core_sweep()
+    + cases.narrow_sweep()
     + cases.wide_sweep(800, seed=1)
     + cases.hard_sweep()
     + cases.hard_sweep(seed=5),

@@ -104,8 +104,30 @@ class SeededMatrix : public Tiling {
     sign_key_ = stream(value, 1);
   }
 
+  // Its shifts and sign words in tile t are ours in tile `first` + t, if t starts a sign word.
+  // Moving the keys along like this saves 64-bit multiplications in a loop.
+  SJLT_INLINE SeededMatrix from_tile(uint64_t first) const {
+    SeededMatrix rest = *this;
+    rest.shift_key_ += kGamma * first * c;
+    rest.sign_key_ += kGamma * (first / kTilesPerSignWord) * k;
+    return rest;
+  }
+
   SJLT_INLINE int32_t shift(uint64_t tile, int32_t band) const {
     return below(height(band), stream(shift_key_, tile * c + band));
+  }
+
+  // Calls take(shifts, height) for each band, with its shifts in kTiles tiles that lie `step`
+  // apart.
+  template <int kTiles, class Take>
+  SJLT_INLINE void for_each_band(uint64_t tile, uint32_t step, Take&& take) const {
+    uint64_t key = shift_key_ + kGamma * (tile * c + 1);
+    for (int32_t band = 0; band < c; ++band, key += kGamma) {
+      int32_t shifts[kTiles];
+      for (int i = 0; i < kTiles; ++i)
+        shifts[i] = below(height(band), mix(key + kGamma * step * i * c));
+      take(shifts, height(band));
+    }
   }
 
   // The signs of a row in the 32 tiles around `tile`.
@@ -144,13 +166,12 @@ class SeededMatrix : public Tiling {
     const uint64_t tile = tile_of(column);
     const auto position = static_cast<uint32_t>(column - first_column(tile));
     const uint64_t sign_key = sign_key_ + kGamma * (tile / kTilesPerSignWord * k + 1);
-    uint64_t shift_key = shift_key_ + kGamma * (tile * c + 1);
     uint32_t first = 0;
-    for (int32_t band = 0; band < c; first += height(band++), shift_key += kGamma) {
-      const uint32_t row =
-          first + rotate(position, below(height(band), mix(shift_key)), height(band));
+    for_each_band<1>(tile, 0, [&](const int32_t* shifts, int32_t height) {
+      const uint32_t row = first + rotate(position, shifts[0], height);
       take(Entry{row, sign_in(static_cast<uint32_t>(mix(sign_key + kGamma * row)), tile)});
-    }
+      first += height;
+    });
   }
 
   SJLT_INLINE Landing landing(uint64_t tile, int32_t band) const {

@@ -80,14 +80,17 @@ constexpr double kTableMissShare = 0.505;  // of the blocks of samples, that rea
 
 namespace transpose_staged {
 constexpr double kSetupOps = 130, kSignWordOps = 11, kTurnOps = 48, kSampleOps = 3;
-constexpr double kStoreOps = 6.4, kBandOps = 22, kEntryOps = 5.6;
+constexpr double kShiftOps = 50, kStoreOps = 6.4, kBandOps = 22, kEntryOps = 5.6;
 constexpr double kLoadBusy = 0.67, kWideRowConflicts = 1.9;  // the second is a factor
 constexpr double kSetupWait = 1200, kRowWait = 820, kChunkWait = 320;
 constexpr double kLostBytesPerRaggedStore = 2.6;
 }  // namespace transpose_staged
 
 namespace transpose_narrow {
-constexpr double kSetupOps = 239, kStepOps = 237, kBandOps = 236, kRowBusy = 5.05, kSetupWait = 898;
+constexpr double kSetupOps = 60.5, kRowOps = 37.6, kTurnOps = 155, kHashOps = 61.9, kStepOps = 44,
+                 kBandOps = 69.4;
+constexpr double kStoreBusy = 44.6, kLeastStores = 2.03, kLoadBusy = 5.43, kConflicts = 2.69;
+constexpr double kSetupWait = 1880, kRowWait = 1980, kWaste = 0.405;
 }  // namespace transpose_narrow
 
 namespace transpose_spread {

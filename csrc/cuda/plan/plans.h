@@ -142,10 +142,13 @@ struct TransposeStagedPlan : TiledGrid {
   alignas(8) int lanes = 1;  // threads side by side on the columns of a tile
 };
 
+// transpose/narrow.cuh has a diagram of its shared memory.
 struct TransposeNarrowPlan : TiledGrid {
   static constexpr const char* kName = "narrow";
   static constexpr int kColumns = 8;  // that a thread takes at a time
-  int warp_bytes = 0;                 // of shared memory: y with its signs, and the results
+  int cells_offset = 0;
+  int rows_offset = 0;
+  int warp_bytes = 0;
 };
 
 // transpose/paired.cu has a diagram of its shared memory.

@@ -1,4 +1,6 @@
 // Plans for the seeded transpose.
+#include <numeric>
+
 #include "cuda/plan/columns.h"
 #include "cuda/plan/small.h"
 
@@ -21,7 +23,7 @@ Work work_of(const Planner& planner, const TransposeStagedPlan& plan) {
   const double waste = ragged ? kLostBytesPerRaggedStore / (columns * planner.bytes()) : 0;
   const double band_ops = kBandOps + columns * (kEntryOps + samples * planner.add_ops());
   Work work;
-  work.ops = kSetupOps +
+  work.ops = kSetupOps + kShiftOps * tiles * job.c / plan.threads +
              rows * (kSignWordOps * chunks * plan.chunk_words + cost::kStagedValueOps * samples) +
              turns * (kTurnOps + samples * (kSampleOps + kStoreOps * columns) + job.c * band_ops);
   work.busy = turns * columns * ratio(plan.threads, kWarp) *
@@ -59,26 +61,52 @@ void add_staged(const Planner& planner, Candidates<TransposePlan>& all) {
   }
 }
 
-void add_narrow(const Planner& planner, Candidates<TransposePlan>& all) {
+Work work_of(const Planner& planner, const TransposeNarrowPlan& plan) {
   using namespace cost::transpose_narrow;
-  constexpr int kTurns = 16;
+  constexpr int kBankedBytes = 4 * kWarp;
+  const int c = planner.job.c;
+  const int words = plan.variant.items;
+  const double turns = ratio(static_cast<double>(plan.tiles_per_split), words * plan.threads);
+  const double rows = rounds(planner.job.k, kWarp);
+  const double steps = rounds(planner.width(), plan.kColumns);
+  // The cells of a narrow band lie in different banks. Results lie a tile apart.
+  const int cell_bytes = 2 * sum_bytes(planner.job.dtype);
+  const double loads =
+      cell_bytes * (planner.tallest_band() * cell_bytes > kBankedBytes ? kConflicts : 1);
+  const double stores =
+      std::max(kLeastStores, ratio(std::gcd(planner.width() * planner.bytes(), kBankedBytes), 4));
+  Work work;
+  work.ops = kSetupOps + kRowOps * rows +
+             turns * (kTurnOps + words * (kHashOps * rows + steps * (kStepOps + kBandOps * c)));
+  work.busy = turns * words * steps * (kStoreBusy * stores + kLoadBusy * c * loads);
+  work.wait = kSetupWait + kRowWait * rows;
+  work.memory_bytes = planner.short_bytes() + planner.long_bytes() * (1 + kWaste);
+  return work;
+}
+
+void add_narrow(const Planner& planner, Candidates<TransposePlan>& all) {
+  constexpr int kMostColumns = 1 << 30;  // of a block, which counts them in 32 bits
   const Job& job = planner.job;
   if (job.out.stride != 1 || planner.width() > 4 * kWarp || job.c > kWarp) return;
-  TransposeNarrowPlan plan{Variant{1}, kDirectThreads};
-  plan.warp_bytes =
-      round_up(2 * sum_bytes(job.dtype) * job.k, 16) + kWarp * planner.width() * planner.bytes();
-  plan.shared_bytes = plan.warp_bytes * plan.threads / kWarp;
-  planner.cover_tiles(plan, kTilesPerSignWord);
-  const int64_t turns = std::min<int64_t>(kTurns, ceil_div(plan.tiles, plan.threads * kWarp));
-  plan.tiles_per_split = turns * plan.threads;
-  plan.sample_blocks = job.samples;
-  plan.blocks = job.groups * job.samples * ceil_div(plan.tiles, plan.tiles_per_split);
-  const double steps = static_cast<double>(turns) * rounds(planner.width(), plan.kColumns);
-  const Work work{kSetupOps + steps * (kStepOps + kBandOps * job.c),
-                  kRowBusy * steps * job.c * std::min(planner.width(), kWarp), kSetupWait,
-                  planner.short_bytes() + planner.long_bytes()};
-  if (const int resident = planner.resident_blocks(plan, kColumnRegisters))
-    planner.offer(all, plan, resident, work);
+  for (const Variant variant : kTransposeNarrow) {
+    if (!fits_narrow(variant, planner.bytes())) continue;
+    TransposeNarrowPlan plan{variant, kDirectThreads};
+    const int words = variant.items;
+    const int cells = words * 2 * job.k + plan.kColumns;  // a thread reads past its last column
+    plan.cells_offset = words * kWarp * planner.width() * planner.bytes() + 16;
+    plan.rows_offset = plan.cells_offset + 2 * sum_bytes(job.dtype) * cells;
+    plan.warp_bytes = round_up(plan.rows_offset + 8 * job.k, 16);
+    plan.shared_bytes = plan.warp_bytes * plan.threads / kWarp;
+    plan.sample_blocks = job.samples;
+    planner.cover_tiles(plan, kTilesPerSignWord);
+    const int resident = planner.resident_blocks(plan, kNarrowRegisters);
+    planner.for_each_split(plan, plan.tiles, words * plan.threads, job.groups * job.samples,
+                           resident, false, [&](TransposeNarrowPlan split, int64_t size) {
+                             if (size > kMostColumns / planner.width()) return;
+                             split.tiles_per_split = size;
+                             planner.offer(all, split, resident, work_of(planner, split));
+                           });
+  }
 }
 
 Work work_of(const Planner& planner, const TransposeSpreadPlan& plan) {

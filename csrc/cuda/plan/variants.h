@@ -63,6 +63,7 @@ constexpr int staged_occupancy(Variant variant, int element_bytes) {
 // The registers per thread that the planner expects of these kernels.
 constexpr int kWideRegisters = kRegistersPerSm / kWideThreads;
 constexpr int kColumnRegisters = 40;
+constexpr int kNarrowRegisters = 64;
 constexpr int kSpreadRegisters = 80;
 constexpr int streamed_registers(int element_bytes) { return element_bytes < 8 ? 80 : 128; }
 constexpr int kPackedRegisters = 64;
@@ -74,6 +75,12 @@ inline constexpr std::array kTransposeStaged{Variant{1, 1}, Variant{1, 8}, Varia
 
 constexpr int transpose_threads(Variant variant, int element_bytes) {
   return sum_registers(variant, element_bytes) <= 16 ? kWideThreads : kStagedThreads;
+}
+
+// Its items are tiles.
+inline constexpr std::array kTransposeNarrow{Variant{1, 1}, Variant{1, 2}, Variant{1, 4}};
+constexpr bool fits_narrow(Variant variant, int element_bytes) {
+  return sum_registers(variant, element_bytes) <= 4;  // for each of a thread's columns
 }
 
 inline constexpr std::array kTransposeSpread{Variant{1, 16}, Variant{4, 8}};

@@ -7,11 +7,10 @@
 //
 //   | results 0 | results 1 | the cells of each 16 tiles | each cell's rows | sign words | shifts |
 #include "cuda/common/pairs.cuh"
+#include "cuda/transpose/results.cuh"
 
 namespace sjlt::cuda {
 namespace {
-
-constexpr int kStoreElements = 8;
 
 struct alignas(8) Cell {
   uint32_t pair;
@@ -102,23 +101,6 @@ class Chunks {
   const SeededMatrix& matrix_;
 };
 
-// Copies the elements from `begin` to `end` between two aligned addresses.
-template <class T>
-__device__ __forceinline__ void store_results(T* out, const T* results, int begin, int end) {
-  using Vector = Pack<uint32_t, 4>;
-  const int inner_begin = min(round_up(begin, kStoreElements), end);
-  const int inner_end = max(end / kStoreElements * kStoreElements, inner_begin);
-#pragma unroll 1
-  for (int i = inner_begin + threadIdx.x * kStoreElements; i < inner_end;
-       i += blockDim.x * kStoreElements) {
-    *reinterpret_cast<Vector*>(out + i) = *reinterpret_cast<const Vector*>(results + i);
-  }
-  if (threadIdx.x >= 2 * kStoreElements) return;
-  const bool is_head = threadIdx.x < kStoreElements;
-  const int edge = (is_head ? begin : inner_end) + threadIdx.x % kStoreElements;
-  if (edge < (is_head ? inner_begin : end)) out[edge] = results[edge];
-}
-
 // A thread that takes whole tiles shares no shifts, and hashes its own.
 template <class T, int kColumns, bool kTakesWholeTiles>
 __global__ void __launch_bounds__(kWideThreads, 1)
@@ -161,8 +143,7 @@ __global__ void __launch_bounds__(kWideThreads, 1)
     T* out = job.out.at<T>(slice.group, slice.sample) + origin;
 #pragma unroll 1
     for (int first = 0; column_of(first) < high; first += plan.turn, buffer ^= plan.result_bytes) {
-      // Results keep their address modulo 16.
-      const int lead = reinterpret_cast<uintptr_t>(out + column_of(first)) % 16 / sizeof(T);
+      const int lead = lead_of(out + column_of(first));
       const int base = column_of(first) - lead;
       auto* results = reinterpret_cast<T*>(shared_memory() + buffer);
       const int last = min(first + plan.turn, chunks.tiles() * plan.lanes);
@@ -194,7 +175,8 @@ __global__ void __launch_bounds__(kWideThreads, 1)
       }
       __syncthreads();
       const int end = min(column_of(last), high) - base;
-      store_results(out + base, results, min(max(low - base, lead), end), end);
+      store_results(out + base, results, min(max(low - base, lead), end), end, threadIdx.x,
+                    blockDim.x);
     }
   }
 }
