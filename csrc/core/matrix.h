@@ -117,8 +117,7 @@ class SeededMatrix : public Tiling {
     return below(height(band), stream(shift_key_, tile * c + band));
   }
 
-  // Calls take(shifts, height) for each band, with its shifts in kTiles tiles that lie `step`
-  // apart.
+  // Calls take(shifts, height) for each band, with its shifts in kTiles tiles, `step` apart.
   template <int kTiles, class Take>
   SJLT_INLINE void for_each_band(uint64_t tile, uint32_t step, Take&& take) const {
     uint64_t key = shift_key_ + kGamma * (tile * c + 1);

@@ -12,6 +12,7 @@ from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespac
 from typing import Any
 
 import numpy
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import Dataset
@@ -27,6 +28,11 @@ MAX_ITEMS = 2**14
 NEVER_COPIED = str, bytes, int, float, type, ModuleType, FunctionType, nn.Module, Dataset
 # A subclass is made blank as the first of these that fits, so that none of its own code runs.
 BASES = OrderedDict, defaultdict, dict, list, tuple, SimpleNamespace, object
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return type(tensor) is Tensor and is_dense and not (tensor.is_conj() or tensor.is_neg())
 
 
 def cloned(array: Array) -> Array:

@@ -59,7 +59,15 @@ def test_imports_within_attribution(path):
     used = set(re.findall(r"sjlt\.attribution\.(\w+)", path.read_text())) - {own}
     if own == "_index":  # the top layer, which may use anything. Any use of it fails below.
         used = set()
-    helpers = {"_batch", "_copies", "_model", "_randomness", "_threads", "_torch_private"}
+    helpers = {
+        "_batch",
+        "_copies",
+        "_model",
+        "_pinning",
+        "_randomness",
+        "_threads",
+        "_torch_private",
+    }
     assert all(heights[each] < heights[own] for each in used - helpers)
     assert not (own == "_engine" and "_methods" in used), "the engine knows nothing of sketches"
 

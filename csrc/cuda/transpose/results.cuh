@@ -11,8 +11,7 @@ __device__ __forceinline__ int lead_of(const T* address) {
   return reinterpret_cast<uintptr_t>(address) % 16 / sizeof(T);
 }
 
-// Copies the elements from `begin` to `end` between two aligned addresses. It takes at least a
-// warp.
+// A warp or a block copies the elements from `begin` to `end` between two aligned addresses.
 template <class T>
 __device__ __forceinline__ void store_results(T* out, const T* results, uint32_t begin,
                                               uint32_t end, uint32_t thread, uint32_t threads) {

@@ -7,10 +7,10 @@ gets a pinned copy. The loss never sees that copy, as a write to it could overta
 from collections.abc import Container
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sjlt.attribution._capture.arguments import Args, Kwargs
+from sjlt.attribution._copies import is_ordinary
 from sjlt.attribution._pinning import pinned
 
 MOVES = {Tensor.to, Tensor.cuda}
@@ -27,5 +27,4 @@ def run_non_blocking(func: Any, args: Args, kwargs: Kwargs, batch_ids: Container
 
 
 def _is_plain_on_cpu(tensor: Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return type(tensor) is Tensor and tensor.is_cpu and is_dense and not tensor.requires_grad
+    return is_ordinary(tensor) and tensor.is_cpu and not tensor.requires_grad

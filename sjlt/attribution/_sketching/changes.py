@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from sjlt.attribution._copies import Array
+from sjlt.attribution._copies import Array, is_ordinary
 from sjlt.attribution._threads import threads_for_copy
 from sjlt.attribution._torch_private import version_of
 
@@ -28,7 +28,7 @@ def some_entries(array: Array) -> Array:
     if not isinstance(array, Tensor):
         entries: Array = numpy.asarray(array).flat[_places(array.size, "cpu").numpy()]
         return entries
-    if not _is_ordinary(array):
+    if not is_ordinary(array):
         return array
     with threads_for_copy(SAMPLED_ENTRIES * array.itemsize):
         return _bits(array).take(_places(array.numel(), array.device))
@@ -40,16 +40,11 @@ def are_equal(first: Array, second: Array) -> bool:
         return True
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return numpy.asarray(first).tobytes() == numpy.asarray(second).tobytes()
-    if not _is_ordinary(first):
+    if not is_ordinary(first):
         return True
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
         return False
     return torch.equal(_bits(first), _bits(second))
-
-
-def _is_ordinary(tensor: Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return type(tensor) is Tensor and is_dense and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _bits(tensor: Tensor) -> Tensor:
