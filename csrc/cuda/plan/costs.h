@@ -87,10 +87,10 @@ constexpr double kLostBytesPerRaggedStore = 2.6;
 }  // namespace transpose_staged
 
 namespace transpose_narrow {
-constexpr double kSetupOps = 60.5, kRowOps = 37.6, kTurnOps = 155, kHashOps = 61.9, kStepOps = 44,
-                 kBandOps = 69.4;
-constexpr double kStoreBusy = 44.6, kLeastStores = 2.03, kLoadBusy = 5.43, kConflicts = 2.69;
-constexpr double kSetupWait = 1880, kRowWait = 1980, kWaste = 0.405;
+constexpr double kSetupOps = 43.9, kRowOps = 22.5, kTurnOps = 125, kHashOps = 47.9, kStepOps = 64.5,
+                 kBandOps = 70.1;
+constexpr double kStoreBusy = 43.2, kLeastStores = 1.91, kLoadBusy = 4.11, kConflicts = 2.63;
+constexpr double kSetupWait = 3070, kRowWait = 3930, kUnevenEnds = 0.148, kWaste = 0.468;
 }  // namespace transpose_narrow
 
 namespace transpose_spread {

@@ -61,12 +61,16 @@ void add_staged(const Planner& planner, Candidates<TransposePlan>& all) {
   }
 }
 
-Work work_of(const Planner& planner, const TransposeNarrowPlan& plan) {
+Work work_of(const Planner& planner, const TransposeNarrowPlan& plan, int resident) {
   using namespace cost::transpose_narrow;
   constexpr int kBankedBytes = 4 * kWarp;
   const int c = planner.job.c;
   const int words = plan.variant.items;
-  const double turns = ratio(static_cast<double>(plan.tiles_per_split), words * plan.threads);
+  // The last blocks end at different times, which costs more the fewer waves there are.
+  const double last_wave =
+      share(resident * planner.device.num_sms, static_cast<double>(plan.blocks));
+  const double turns = ratio(static_cast<double>(plan.tiles_per_split), words * plan.threads) *
+                       (1 + kUnevenEnds * last_wave);
   const double rows = rounds(planner.job.k, kWarp);
   const double steps = rounds(planner.width(), plan.kColumns);
   // The cells of a narrow band lie in different banks. Results lie a tile apart.
@@ -104,7 +108,7 @@ void add_narrow(const Planner& planner, Candidates<TransposePlan>& all) {
                            resident, false, [&](TransposeNarrowPlan split, int64_t size) {
                              if (size > kMostColumns / planner.width()) return;
                              split.tiles_per_split = size;
-                             planner.offer(all, split, resident, work_of(planner, split));
+                             planner.offer(all, split, resident, work_of(planner, split, resident));
                            });
   }
 }
