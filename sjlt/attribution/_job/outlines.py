@@ -19,6 +19,7 @@ from sjlt._core.matrix import Matrix
 from sjlt.attribution._batch import is_flat
 from sjlt.attribution._job.digests import DIGEST_ERRORS, sorted_items, stand_in, text_of
 from sjlt.attribution._store.shards import OUTLINE, Array
+from sjlt.attribution._threads import threads_for_copy
 
 MATRIX = Matrix(OUTLINE["floats"].shape[0] - 1, 1)  # the last number is for the length
 TOLERANCE = 1e-4  # of a change, relative to the norm of its array
@@ -144,7 +145,8 @@ def _projections(stacked: Tensor) -> Array:
     if not stacked.numel():
         return numpy.zeros((len(stacked), MATRIX.k))
     rows = stacked.reshape(len(stacked), -1)
-    projections: Array = MATRIX.project(rows, 1, True).numpy().astype(float)
+    with threads_for_copy(rows.nbytes):  # which takes about as long
+        projections: Array = MATRIX.project(rows, 1, True).numpy().astype(float)
     faulty = numpy.flatnonzero(~numpy.isfinite(projections).all(1))
     if len(faulty):
         finite = rows[torch.from_numpy(faulty)].double().nan_to_num(0, 0, 0)
