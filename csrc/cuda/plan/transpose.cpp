@@ -104,6 +104,7 @@ void add_narrow(const Planner& planner, Candidates<TransposePlan>& all) {
     plan.sample_blocks = job.samples;
     planner.cover_tiles(plan, kTilesPerSignWord);
     const int resident = planner.resident_blocks(plan, kNarrowRegisters);
+    // NOLINTNEXTLINE(bugprone-implicit-widening-of-multiplication-result): a turn has few tiles
     planner.for_each_split(plan, plan.tiles, words * plan.threads, job.groups * job.samples,
                            resident, false, [&](TransposeNarrowPlan split, int64_t size) {
                              if (size > kMostColumns / planner.width()) return;
